@@ -1,0 +1,75 @@
+"""The finite sum that the representer theorem promises."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern import _inputs
+from jaxkern._kernels.base import Kernel, as_given, as_kernel, prepare
+from jaxkern._linalg.products import kernel_product
+from jaxkern._linalg.tiles import map_rows
+from jaxkern._platform import plan
+from jaxkern._pytree import Pytree, Tree, row_count, show, static
+
+
+class Expansion(Pytree):
+    """f(x) = Σᵢ αᵢ k(x, centersᵢ) + intercept. `alpha` is (n,) or (n, t).
+
+    >>> f = jk.Expansion(jk.Linear(), [1.0, 2.0], [3.0, -1.0])
+    >>> f([10.0]).tolist()
+    [10.0]
+    """
+
+    _kernel: Kernel
+    centers: Tree
+    alpha: jax.Array
+    intercept: jax.Array
+    _labels: tuple[Any, ...] | None = static()
+
+    def __init__(self, k: Any, centers: Any, alpha: Any, intercept: Any = 0.0) -> None:
+        dtype, labels = _inputs.float_type(centers, alpha), _inputs.column_labels(centers)
+        k, centers = as_kernel(k), _inputs.as_rows(centers, "centers")
+        _inputs.check_not_empty(centers, "centers")
+        alpha = _inputs.as_columns(alpha, "alpha", centers, "centers")
+        intercept = _inputs.as_array(intercept, "intercept")
+        if intercept.shape not in ((), alpha.shape[1:]):
+            raise ValueError(f"intercept has shape {intercept.shape} but alpha has shape {alpha.shape}.")
+        for name, value in {"centers": centers, "alpha": alpha, "intercept": intercept.reshape(-1)}.items():
+            _inputs.check_finite(value, name)
+        rows = _inputs.to_device(centers, dtype, "centers")
+        self._set(
+            _kernel=prepare(k, rows, dtype),
+            centers=rows,
+            alpha=_inputs.to_device(alpha, dtype, "alpha"),
+            intercept=jax.numpy.broadcast_to(
+                _inputs.to_device(intercept, dtype, "intercept"), alpha.shape[1:]
+            ),
+            _labels=labels,
+        )
+        _inputs.check_rounding(centers, "centers", dtype, lengths=k._lengths())
+
+    @property
+    def kernel(self) -> Any:
+        return as_given(self._kernel)
+
+    def __call__(self, Z: Any) -> jax.Array:
+        return _evaluate(self._kernel, self.centers, self.alpha, self.intercept, self._read(Z))
+
+    def _read(self, Z: Any) -> Tree:
+        _inputs.check_labels(_inputs.column_labels(Z), self._labels)
+        return _inputs.read_queries(Z, self.centers, np.dtype(self.alpha.dtype), self._kernel._lengths())
+
+    def __repr__(self) -> str:
+        return (
+            f"Expansion(kernel={self._kernel!r}, alpha={show(self.alpha)}, intercept={show(self.intercept)})"
+        )
+
+
+@jax.jit
+def _evaluate(k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree) -> jax.Array:
+    B, V = k._embed(centers), alpha.reshape(len(alpha), -1)
+    values = map_rows(
+        lambda z: kernel_product(k, k._embed(z), B, V) + intercept.reshape(1, -1), Z, plan().query_rows
+    )
+    return values.reshape(row_count(Z), *alpha.shape[1:])

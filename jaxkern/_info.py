@@ -1,0 +1,31 @@
+"""How a computation went."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._pytree import Pytree
+
+
+class FitError(ValueError):
+    """A fit that cannot be trusted or cannot be run. The message names the cause and the cure."""
+
+
+class Info(Pytree):
+    """`ok` says whether the answer can be trusted. Under `vmap`, each field has an entry a member."""
+
+    ok: jax.Array
+    residual: jax.Array  # ‖y − Aα‖ / ‖y‖, computed afresh from the answer
+    steps: jax.Array
+    jitter: jax.Array  # added to λ, on request
+
+    @classmethod
+    def of(cls, residual: jax.Array, limit: float | jax.Array, steps: jax.Array | int = 1) -> "Info":
+        return cls(residual <= limit, residual, jnp.asarray(steps, jnp.int32), jnp.zeros_like(residual))
+
+    def _requiring(self, condition: jax.Array) -> "Info":
+        return self._replace(ok=self.ok & condition)
+
+
+def nan_unless(ok: jax.Array, value: jax.Array) -> jax.Array:
+    """For results with no `info` beside them. A product, so that the gradient is NaN too."""
+    return value * jnp.where(ok, 1, jnp.nan).astype(value.dtype)

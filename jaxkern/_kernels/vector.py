@@ -1,0 +1,44 @@
+"""What the built-in kernels share: a point is a vector of features, and γ may differ by feature."""
+
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern import _inputs
+from jaxkern._kernels.base import Kernel
+from jaxkern._platform import plan
+from jaxkern._pytree import Tree
+
+
+class VectorKernel(Kernel):
+    def _embed(self, X: Tree) -> jax.Array:
+        dtype = jax.tree.leaves(self)[0].dtype
+        columns = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(X)]
+        return jnp.concatenate([column.astype(dtype) for column in columns], axis=1)
+
+    def _block_entries(self, B: Tree) -> int:
+        return plan().kernel_entries
+
+    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
+        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
+        for name in self._positive:
+            shape = getattr(self, name).shape
+            if shape not in ((), (features,)):
+                raise ValueError(
+                    f"{type(self).__name__}.{name} has shape {shape} but the points have shape "
+                    f"{_inputs.shapes(X)}. It must be one number or ({features},)."
+                )
+        return self
+
+
+def by_feature(parameter: jax.Array, A: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(parameter, A.shape[-1:])
+
+
+def inverse_size(like: jax.Array, sizes: jax.Array) -> jax.Array:
+    """A γ shaped as `like` for which Σ γⱼ sizesⱼ is 1. Features of size zero count as of size one."""
+    sizes = sizes * len(sizes) if like.ndim else sizes.sum()
+    return 1 / jnp.where(sizes > 0, sizes, 1)

@@ -1,0 +1,38 @@
+"""A⁻¹ through a Cholesky factor, with iterative refinement."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._linalg.factor import Factor
+from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
+from jaxkern._linalg.systems import System
+
+_REFINE_ABOVE = 3e-4
+_MOST_REFINEMENTS = 3
+
+
+class DirectInverse(Inverse):
+    factor: Factor
+
+    def solve(self, system: System, B: jax.Array) -> Solution:
+        """Solves, then refines while the residual is large and still shrinking. `steps` counts the solves."""
+
+        def step(state: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:
+            old, _ = state
+            X = old.X + self.factor.solve(old.residual)
+            new = Solution(X, B - system.times(X), old.steps + 1)
+            before, after = relative_residual(old.residual, B), relative_residual(new.residual, B)
+            better = (after < before) | (old.steps == 0)
+            best = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, old)
+            return best, (after > _REFINE_ABOVE) & (after < 0.8 * before) & (new.steps <= _MOST_REFINEMENTS)
+
+        start = Solution(jnp.zeros_like(B), B, jnp.int32(0)), jnp.array(True)
+        return lax.while_loop(lambda state: state[1], step, start)[0]
+
+    def apply(self, system: System, B: jax.Array) -> jax.Array:
+        return self.factor.solve(B)
+
+    def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
+        white = self.factor.whiten(B)
+        return inner(white, white, full)

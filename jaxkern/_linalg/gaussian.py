@@ -1,0 +1,149 @@
+"""The exact Gaussian log density −½ Σ rᵀA⁻¹r − (t/2) log|A|, for t columns r = y − b·trend.
+
+Its derivative in A is the trace rule, ⟨W, dA⟩ with W = ½ (ββᵀ − t A⁻¹) and β = A⁻¹r. The offsets b maximise
+the density, so their own change adds nothing to it.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern._linalg import implicit
+from jaxkern._linalg.direct import DirectInverse
+from jaxkern._linalg.factor import Factor, cholesky, tile_size
+from jaxkern._linalg.systems import KernelSystem, MatrixSystem, scaled_block
+from jaxkern._linalg.tangents import Mask, moving, push_forward, select, substitute, zero_tangents
+from jaxkern._linalg.tiles import add_at, merge, pick, split
+from jaxkern._linalg.trend import remove_trend, with_trend
+from jaxkern._platform import matmul
+from jaxkern._pytree import Tree
+
+
+class Density(NamedTuple):
+    value: jax.Array
+    residual: jax.Array  # r − Aβ
+    pivots: jax.Array
+
+
+def log_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
+    whole = tile_size(system.size) == system.size
+    return (_whole_density if whole else _tiled_density)(system, Y, trend)
+
+
+def _whole_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
+    held = system.dense()
+    factor = cholesky(held)
+    solved = implicit.apply_inverse(held, DirectInverse(factor), with_trend(Y, trend))
+    beta, R, _ = remove_trend(solved, Y, trend)
+    value = -(jnp.sum(R * beta) + Y.shape[1] * _log_determinant(held, factor)) / 2
+    return Density(value, lax.stop_gradient(R - held.times(beta)), factor.pivots)
+
+
+@jax.custom_jvp
+def _log_determinant(system: MatrixSystem, factor: Factor) -> jax.Array:
+    return factor.log_determinant()
+
+
+@_log_determinant.defjvp
+def _log_determinant_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _log_determinant(*primals), jnp.sum(_inverse(*primals) * tangents[0].matrix())
+
+
+@jax.custom_jvp
+def _inverse(system: MatrixSystem, factor: Factor) -> jax.Array:
+    return factor.solve(jnp.eye(system.size, dtype=system.K.dtype))
+
+
+@_inverse.defjvp
+def _inverse_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    inverse = _inverse(*primals)
+    return inverse, -matmul(inverse, tangents[0].times(inverse))
+
+
+def _factor_and_solve(
+    system: KernelSystem, Y: jax.Array, trend: jax.Array | None
+) -> tuple[Factor, jax.Array, jax.Array, jax.Array, jax.Array]:
+    factor = cholesky(system)
+    beta, R, offsets = remove_trend(factor.solve(with_trend(Y, trend)), Y, trend)
+    return factor, beta, R, offsets, -(jnp.sum(R * beta) + Y.shape[1] * factor.log_determinant()) / 2
+
+
+@jax.custom_jvp
+def _tiled_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
+    factor, beta, R, _, value = _factor_and_solve(system, Y, trend)
+    return Density(value, R - system.times(beta), factor.pivots)
+
+
+@partial(_tiled_density.defjvp, symbolic_zeros=True)
+def _tiled_density_jvp(primals: Any, tangents: Any) -> tuple[Density, Density]:
+    mask = moving(tangents)
+    density, gradients = _density_and_gradients(mask, *primals)
+    changes = [jnp.sum(g * t) for g, t in zip(gradients, select(tangents, mask), strict=True)]
+    return density, zero_tangents(density)._replace(value=sum(changes, jnp.zeros_like(density.value)))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _density_and_gradients(
+    mask: Mask, system: KernelSystem, Y: jax.Array, trend: jax.Array | None
+) -> tuple[Density, list[jax.Array]]:
+    """Each lower tile of W is made, contracted with its tile of dA and dropped, so A⁻¹ is never held."""
+    factor, beta, R, offsets, value = _factor_and_solve(system, Y, trend)
+    n, size = system.size, factor.size
+    flags = jax.tree.structure((system, Y, trend)).unflatten(mask)[0]
+    kernel_mask = tuple(jax.tree.leaves(flags.kernel))
+    point_mask = tuple(jax.tree.leaves((flags.rows, flags.scale)))
+    points, betas = system.split_points(size), split(beta, size, zeros=True)
+    inverse_at = factor.inverse_tiles()
+
+    def visit(i: jax.Array, j: jax.Array, sums: Tree) -> Tree:
+        kernel_sums, point_sums, shift_sums, product = sums
+        first, second = pick(points, i), pick(points, j)
+        beta_i, beta_j = pick(betas, i), pick(betas, j)
+        half_if_diagonal = jnp.where(i == j, 0.5, 1).astype(beta.dtype)
+        W = half_if_diagonal * (matmul(beta_i, beta_j.T) - Y.shape[1] * inverse_at(i, j))
+        K, pull_back = jax.vjp(
+            lambda k, a, b: scaled_block(
+                substitute(system.kernel, kernel_mask, k),
+                substitute(first, point_mask, a),
+                substitute(second, point_mask, b),
+            ),
+            select(system.kernel, kernel_mask),
+            select(first, point_mask),
+            select(second, point_mask),
+        )
+        d_kernel, d_first, d_second = pull_back(W)
+        product = add_at(product, i, half_if_diagonal * matmul(K, beta_j))
+        return (
+            jax.tree.map(jnp.add, kernel_sums, d_kernel),
+            add_at(add_at(point_sums, i, d_first), j, d_second),
+            add_at(shift_sums, i, jnp.where(i == j, jnp.diagonal(W), 0)),
+            add_at(product, j, half_if_diagonal * matmul(beta_i.T, K).T),
+        )
+
+    start = select(system.kernel, kernel_mask), select(points, point_mask), points[1], betas
+    kernel_sums, *by_row = lax.scan(
+        lambda sums, index: (visit(*index, sums), None),
+        jax.tree.map(jnp.zeros_like, start),
+        tuple(map(jnp.asarray, np.tril_indices(factor.count))),
+    )[0]
+    point_sums, shift_sums, product = merge(by_row, n)
+    d_rows, d_scale = substitute((system.rows, system.scale), point_mask, point_sums)
+    d_system = KernelSystem(shift_sums, substitute(system.kernel, kernel_mask, kernel_sums), d_rows, d_scale)
+    d_trend = None if trend is None else matmul(beta, offsets)
+    residual = R - product - system.shift[:, None] * beta
+    return Density(value, residual, factor.pivots), select((d_system, -beta, d_trend), mask)
+
+
+@partial(_density_and_gradients.defjvp, symbolic_zeros=True)
+def _second_order(mask: Mask, primals: Any, tangents: Any) -> Any:
+    def held_in_full(*inputs: Any) -> Any:
+        value = lambda values: _whole_density(*substitute(inputs, mask, values)).value  # noqa: E731
+        return jax.value_and_grad(value)(select(inputs, mask))
+
+    density, gradients = _density_and_gradients(mask, *primals)
+    d_value, d_gradients = push_forward(held_in_full, primals, tangents)
+    return (density, gradients), (zero_tangents(density)._replace(value=d_value), d_gradients)

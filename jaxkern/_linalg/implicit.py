@@ -1,0 +1,81 @@
+"""Derivatives of A⁻¹B taken from the equation A X = B, to any order and in both modes."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._linalg.systems import System
+from jaxkern._linalg.tangents import push_forward, zero_tangents
+from jaxkern._platform import matmul
+from jaxkern._pytree import Pytree
+
+
+class Solution(NamedTuple):
+    X: jax.Array
+    residual: jax.Array  # B − A X, computed afresh
+    steps: jax.Array
+
+
+class Inverse(Pytree):
+    """A solver's prepared means of applying A⁻¹. It holds no derivatives, so it may work in any way."""
+
+    def solve(self, system: System, B: jax.Array) -> Solution:
+        raise NotImplementedError
+
+    def apply(self, system: System, B: jax.Array) -> jax.Array:
+        """A⁻¹B alone, for derivatives."""
+        raise NotImplementedError
+
+    def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
+        """Bᵀ A⁻¹ B, or its diagonal."""
+        raise NotImplementedError
+
+
+def inner(U: jax.Array, V: jax.Array, full: bool = False) -> jax.Array:
+    """Uᵀ V, or its diagonal."""
+    return matmul(U.T, V) if full else jnp.sum(U * V, axis=0)
+
+
+def relative_residual(residual: jax.Array, B: jax.Array) -> jax.Array:
+    """‖residual‖ / ‖B‖ in the worst column, and infinity for NaN."""
+    residual, B = lax.stop_gradient((residual, B))
+    largest = jnp.max(jnp.abs(B), axis=0, keepdims=True)
+    unit = jnp.where(largest > 0, largest, 1)
+    squares = jnp.sum((residual / unit) ** 2, axis=0) / jnp.maximum(jnp.sum((B / unit) ** 2, axis=0), 1)
+    return jnp.sqrt(jnp.max(jnp.where(jnp.isnan(squares), jnp.inf, squares)))
+
+
+def apply_inverse(system: System, inverse: Inverse, B: jax.Array) -> jax.Array:
+    frozen = lax.stop_gradient(system)
+    return lax.custom_linear_solve(system.times, B, lambda _, rhs: inverse.apply(frozen, rhs), symmetric=True)
+
+
+@jax.custom_jvp
+def solve(system: System, inverse: Inverse, B: jax.Array) -> Solution:
+    return inverse.solve(system, B)
+
+
+@partial(solve.defjvp, symbolic_zeros=True)
+def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    system, inverse, B = primals
+    solution = solve(*primals)
+    change = push_forward(lambda A, _, B: B - A.times(solution.X), primals, tangents)
+    return solution, zero_tangents(solution)._replace(X=apply_inverse(system, inverse, change))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(3,))
+def quadratic(system: System, inverse: Inverse, B: jax.Array, full: bool) -> jax.Array:
+    return inverse.quadratic(system, B, full)
+
+
+@partial(quadratic.defjvp, symbolic_zeros=True)
+def _quadratic_jvp(full: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    X = apply_inverse(*primals)
+
+    def stationary_form(A: System, _: Inverse, B: jax.Array) -> jax.Array:
+        return inner(X, B, full) + inner(B, X, full) - inner(X, A.times(X), full)
+
+    return quadratic(*primals, full), push_forward(stationary_form, primals, tangents)

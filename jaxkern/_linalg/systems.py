@@ -1,0 +1,96 @@
+"""The symmetric matrices that fits solve with: a matrix or a kernel, plus a diagonal."""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._kernels.base import Kernel
+from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.tiles import pick, split
+from jaxkern._platform import matmul, plan
+from jaxkern._pytree import Pytree, Tree
+
+TileAt = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+class System(Pytree):
+    """K + diag(shift)."""
+
+    shift: jax.Array
+
+    @property
+    def size(self) -> int:
+        return len(self.shift)
+
+    def times(self, V: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def dense(self) -> "MatrixSystem":
+        raise NotImplementedError
+
+    def tiles(self, size: int) -> TileAt:
+        """Tile (i, j) of K, which is zero past its edge."""
+        raise NotImplementedError
+
+    def held_if_small(self) -> "System":
+        """Small matrices are cheaper to keep than to compute twice."""
+        return self.dense() if self.size <= plan().whole_rows else self
+
+
+class MatrixSystem(System):
+    K: jax.Array
+
+    def times(self, V: jax.Array) -> jax.Array:
+        return matmul(self.K, V) + self.shift[:, None] * V
+
+    def dense(self) -> Self:
+        return self
+
+    def matrix(self) -> jax.Array:
+        return add_to_diagonal(self.K, self.shift)
+
+    def tiles(self, size: int) -> TileAt:
+        padded = jnp.pad(self.K, (0, -self.size % size))
+        return lambda i, j: lax.dynamic_slice(padded, (i * size, j * size), (size, size))
+
+
+class KernelSystem(System):
+    """S K S + diag(shift), where S = diag(scale) holds the square roots of the weights."""
+
+    kernel: Kernel
+    rows: Tree  # embedded
+    scale: jax.Array
+
+    @classmethod
+    def of(cls, kernel: Kernel, X: Tree, weights: jax.Array, lam: jax.Array) -> Self:
+        """A masked row becomes a row of the identity, whatever λ is."""
+        active = weights != 0
+        scale = jnp.where(active, jnp.sqrt(jnp.where(active, weights, 1)), 0)
+        return cls(jnp.where(active, lam, 1), kernel, kernel._embed(X), scale)
+
+    def times(self, V: jax.Array) -> jax.Array:
+        scale = self.scale[:, None]
+        return scale * kernel_product(self.kernel, self.rows, self.rows, scale * V) + self.shift[:, None] * V
+
+    def dense(self) -> MatrixSystem:
+        points = self.rows, self.scale
+        return MatrixSystem(self.shift, scaled_block(self.kernel, points, points))
+
+    def split_points(self, size: int) -> Tree:
+        return split(self.rows, size), split(self.scale, size, zeros=True)
+
+    def tiles(self, size: int) -> TileAt:
+        points = self.split_points(size)
+        return lambda i, j: scaled_block(self.kernel, pick(points, i), pick(points, j))
+
+
+def scaled_block(kernel: Kernel, first: Tree, second: Tree) -> jax.Array:
+    """A block of S K S, for two pairs of (rows, scale)."""
+    return first[1][:, None] * kernel_matrix(kernel, first[0], second[0]) * second[1][None, :]
+
+
+def add_to_diagonal(matrix: jax.Array, values: jax.Array) -> jax.Array:
+    return matrix + jnp.where(jnp.eye(len(matrix), dtype=bool), values[:, None], 0)

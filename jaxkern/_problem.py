@@ -1,0 +1,97 @@
+"""The checked inputs of a fit, as one pytree."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import _inputs
+from jaxkern._kernels.base import Kernel, as_kernel, check_parameters, prepare
+from jaxkern._pytree import Pytree, Tree, row_count, static
+
+
+class Problem(Pytree):
+    kernel: Kernel
+    X: Tree
+    y: jax.Array
+    given_weights: jax.Array | None
+    lam: jax.Array
+    intercept: bool = static()
+    labels: tuple[Any, ...] | None = static()  # of a DataFrame's columns
+
+    @classmethod
+    def read(
+        cls, k: Any, X: Any, y: Any, lam: Any, weights: Any, intercept: bool, *, trust_lengths: bool = True
+    ) -> Self:
+        if intercept not in (True, False):
+            raise ValueError(f"intercept must be True or False, not {intercept!r}.")
+        dtype, labels = _inputs.float_type(X, y), _inputs.column_labels(X)
+        X = _inputs.as_rows(X, "X")
+        _inputs.check_not_empty(X, "X")
+        y = _inputs.as_columns(y, "y", X)
+        weights = None if weights is None else _inputs.as_weights(weights, X)
+        _inputs.check_finite(X, "X", weights)
+        _inputs.check_finite(y, "y", weights)
+        rows = _inputs.to_device(X, dtype, "X")
+        kernel = prepare(as_kernel(k), rows, dtype)
+        lengths = as_kernel(k)._lengths() if trust_lengths else None
+        _inputs.check_rounding(X, "X", dtype, lengths=lengths, weights=weights)
+        if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
+            _inputs.check_rounding(y, "y", dtype, weights=weights)
+        y, weights = _inputs.to_device(y, dtype, "y"), _inputs.to_device(weights, dtype, "weights")
+        return cls(kernel, rows, y, weights, _inputs.as_parameter(lam, "lam", dtype), bool(intercept), labels)
+
+    @property
+    def size(self) -> int:
+        return row_count(self.X)
+
+    @property
+    def Y(self) -> jax.Array:
+        return self.y.reshape(self.size, -1)
+
+    @property
+    def weights(self) -> jax.Array:
+        return jnp.ones(self.size, self.y.dtype) if self.given_weights is None else self.given_weights
+
+    @property
+    def share(self) -> jax.Array:
+        total = self.weights.sum()
+        return self.weights / jnp.where(total > 0, total, 1)
+
+    def masked(self) -> Self:
+        """Rows of weight zero copy the first counted row, so nothing in them reaches a value or a gradient."""
+        if self.given_weights is None:
+            return self
+        active = self.given_weights != 0
+        first = jnp.argmax(active)
+
+        def fill(leaf: jax.Array) -> jax.Array:
+            stand_in = jnp.where(active[first], leaf[first], jnp.ones_like(leaf[first]))
+            return jnp.where(active.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, stand_in[None])
+
+        return self._replace(X=jax.tree.map(fill, self.X), y=fill(self.y))
+
+    def centred(self) -> tuple[jax.Array, jax.Array]:
+        """Y less a constant that the intercept absorbs, and that constant. It keeps an offset out of the solve."""
+        if not self.intercept:
+            return self.Y, jnp.zeros_like(self.Y[0])
+        origin = self.Y[0]
+        mean = jax.lax.stop_gradient(origin + jnp.sum(self.share[:, None] * (self.Y - origin[None]), axis=0))
+        return self.Y - mean[None], mean
+
+    def kernel_scale(self) -> jax.Array:
+        """The mean of wᵢ k(xᵢ, xᵢ), against which λ is large or small."""
+        counted = jnp.maximum(jnp.sum(self.weights != 0), 1).astype(self.y.dtype)
+        return self.kernel._mean_diagonal(self.kernel._embed(self.X), self.weights / counted)
+
+    def valid(self) -> jax.Array:
+        """For a masked problem, whether `check` would pass. Negative weights show as a NaN solution."""
+        return _inputs.all_finite((self.X, self.lam)) & (self.lam >= 0) & self.kernel._in_range()
+
+    def check(self) -> None:
+        """Check values that were traced when they were read."""
+        _inputs.as_weights(self.weights, self.X)
+        _inputs.check_finite(self.X, "X", self.weights)
+        _inputs.check_finite(self.y, "y", self.weights)
+        check_parameters(self.kernel)
+        _inputs.check_range(self.lam, "lam")

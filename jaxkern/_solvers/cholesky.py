@@ -1,0 +1,103 @@
+"""The dense, exact solver."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern import _inputs, _platform
+from jaxkern._info import FitError, Info
+from jaxkern._linalg import implicit
+from jaxkern._linalg.direct import DirectInverse
+from jaxkern._linalg.factor import cholesky, stored_entries
+from jaxkern._linalg.gaussian import log_density
+from jaxkern._linalg.systems import MatrixSystem, System
+from jaxkern._problem import Problem
+from jaxkern._pytree import static
+from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._solvers.exact import exact_ridge, likelihood_constant, scaled_equations
+
+RESIDUAL_LIMIT = 1e-3
+
+
+class Cholesky(Solver):
+    """Exact, in n³/3 operations and a little over n²/2 values of memory.
+
+    `jitter` is a number to add to λ, or "auto" for the least on a tenfold ladder that makes the fit `ok`.
+    `info.jitter` reports it.
+
+    >>> model = jk.fit(jk.RBF(), [0.0, 0.0], [1.0, 2.0], lam=0.0, solver=jk.Cholesky(jitter="auto"))
+    >>> bool(model.info.jitter > 0)
+    True
+    """
+
+    jitter: float | str = static()
+
+    def __init__(self, jitter: float | str = 0.0) -> None:
+        if not (isinstance(jitter, str) and jitter == "auto"):
+            _inputs.as_parameter(jitter, 'jitter (a number or "auto")')
+            jitter = float(jitter)
+        self._set(jitter=jitter)
+
+    def _check(self, problem: Problem) -> None:
+        needed, available = dense_bytes(problem), _platform.device_bytes()
+        if needed > available:
+            raise FitError(
+                f"A Cholesky solve of {problem.size:,} rows in {problem.y.dtype} needs {needed:,} bytes "
+                f"({needed / 1e9:.1f} GB), and the device has {available / 1e9:.1f} GB. "
+                "Use solver=jk.CG(), which is exact, or solver=jk.Nystrom(m)."
+            )
+
+    def _ridge(self, problem: Problem) -> Fitted:
+        def attempt(problem: Problem, jitter: jax.Array) -> tuple[Fitted, Info]:
+            fitted = exact_ridge(problem._replace(lam=problem.lam + jitter), _invert, RESIDUAL_LIMIT)
+            return fitted, fitted.info
+
+        fitted, info = self._with_jitter(attempt, problem, problem.kernel_scale())
+        return fitted._replace(info=info)
+
+    def _log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
+        def attempt(problem: Problem, jitter: jax.Array) -> tuple[jax.Array, Info]:
+            system, Y, trend, _ = scaled_equations(problem._replace(lam=problem.lam + jitter))
+            density = log_density(system, Y, trend)
+            info = Info.of(implicit.relative_residual(density.residual, Y), RESIDUAL_LIMIT)
+            return density.value + likelihood_constant(problem), info
+
+        return self._with_jitter(attempt, problem, problem.kernel_scale())
+
+    def _solve(self, system: MatrixSystem, Y: jax.Array) -> tuple[jax.Array, Info]:
+        def attempt(inputs: tuple[MatrixSystem, jax.Array], jitter: jax.Array) -> tuple[jax.Array, Info]:
+            shifted, Y = inputs[0]._replace(shift=inputs[0].shift + jitter), inputs[1]
+            solution = implicit.solve(shifted, _invert(shifted), Y)
+            return solution.X, Info.of(
+                implicit.relative_residual(solution.residual, Y), RESIDUAL_LIMIT, solution.steps
+            )
+
+        return self._with_jitter(attempt, (system, Y), jnp.abs(jnp.diagonal(system.K)).mean())
+
+    def _with_jitter(
+        self, attempt: Callable[[Any, jax.Array], tuple[Any, Info]], inputs: Any, scale: jax.Array
+    ) -> tuple[Any, Info]:
+        if self.jitter == "auto":
+            # The search is outside the derivative, where a failed factor would leave NaN in the gradient.
+            frozen, scale = lax.stop_gradient((inputs, scale))
+            jitter = lax.while_loop(
+                lambda jitter: (jitter < scale) & ~attempt(frozen, jitter)[1].ok,
+                lambda jitter: jnp.maximum(10 * jitter, 10 * jnp.finfo(scale.dtype).eps * scale),
+                jnp.zeros_like(scale),
+            )
+        else:
+            jitter = jnp.asarray(self.jitter, scale.dtype)
+        result, info = attempt(inputs, jitter)
+        return result, info._replace(jitter=jitter)
+
+
+def dense_bytes(problem: Problem) -> int:
+    """The factor, and a quarter as much again for working tiles."""
+    return stored_entries(problem.size) * problem.y.dtype.itemsize * 5 // 4
+
+
+def _invert(system: System) -> DirectInverse:
+    return DirectInverse(cholesky(system))

@@ -1,0 +1,67 @@
+"""Kernel ridge regression on all rows, given any means of inverting its matrix.
+
+With S = diag(√w), it solves (S K S + λI) β = S (y − b) and gives α = S β. Unlike K + λ/w, this form stays
+finite as weights go to zero.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._info import Info
+from jaxkern._kernels.base import Kernel
+from jaxkern._linalg import implicit
+from jaxkern._linalg.products import kernel_matrix
+from jaxkern._linalg.systems import KernelSystem, System
+from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
+from jaxkern._problem import Problem
+from jaxkern._pytree import Tree
+from jaxkern._solvers.base import Fitted, Posterior
+
+
+class ExactPosterior(Posterior):
+    system: KernelSystem
+    inverse: implicit.Inverse
+    solved_trend: jax.Array | None
+
+    def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
+        cross = self.system.scale[:, None] * kernel_matrix(kernel, Z, self.system.rows).T
+        explained = implicit.quadratic(self.system, self.inverse, cross, full)
+        if self.solved_trend is None:
+            return explained
+        # The intercept is estimated too, and its uncertainty adds to the function's.
+        unmatched = 1 - implicit.inner(self.solved_trend, cross, full=True)
+        return (
+            explained
+            - implicit.inner(unmatched, unmatched, full) / (self.system.scale * self.solved_trend[:, 0]).sum()
+        )
+
+
+def scaled_equations(problem: Problem) -> tuple[KernelSystem, jax.Array, jax.Array | None, jax.Array]:
+    """The matrix, the right-hand sides, the intercept's column, and the offsets already taken out."""
+    system = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam)
+    Y, offsets = problem.centred()
+    return system, system.scale[:, None] * Y, system.scale if problem.intercept else None, offsets
+
+
+def exact_ridge(
+    problem: Problem, invert: Callable[[System], implicit.Inverse], limit: float | jax.Array
+) -> Fitted:
+    system, Y, trend, means = scaled_equations(problem)
+    held = system.held_if_small()
+    inverse = invert(jax.lax.stop_gradient(held))
+    solution = implicit.solve(held, inverse, with_trend(Y, trend))
+    beta, _, offsets = remove_trend(solution.X, Y, trend)
+    residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y)
+    posterior = ExactPosterior(system, inverse, None if trend is None else solution.X[:, -1:])
+    info = Info.of(residual, limit, solution.steps)
+    return Fitted(problem.X, system.scale[:, None] * beta, means + offsets, posterior, info)
+
+
+def likelihood_constant(problem: Problem) -> jax.Array:
+    """What turns the density of the scaled equations into the log marginal likelihood."""
+    active = problem.weights != 0
+    terms = jnp.log(jnp.where(active, problem.weights, 1)) - math.log(2 * math.pi)
+    return problem.Y.shape[1] / 2 * jnp.sum(jnp.where(active, terms, 0))

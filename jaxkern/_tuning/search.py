@@ -1,0 +1,134 @@
+"""Drives an optax optimiser: a Python loop on concrete values, so that Ctrl-C works, else a compiled loop."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxkern._pytree import is_traced
+
+State = TypeVar("State")
+Objective = Callable[[jax.Array], jax.Array]  # and a pytree
+
+LBFGS = optax.lbfgs(
+    memory_size=20,
+    linesearch=optax.scale_by_zoom_linesearch(max_linesearch_steps=12, initial_guess_strategy="one"),
+)
+
+
+class Search(NamedTuple):
+    position: jax.Array
+    value: jax.Array
+    gradient: jax.Array
+    optimizer_state: optax.OptState
+    best_position: jax.Array
+    best_value: jax.Array
+    history: jax.Array  # the last value fills the steps not taken
+    steps: jax.Array
+    converged: jax.Array
+    running: jax.Array
+
+
+def repeat(going: Callable[[State], jax.Array], step: Callable[[State], State], state: State) -> State:
+    while not is_traced(condition := going(state)):
+        if not condition:
+            return state
+        state = step(state)
+    return lax.while_loop(going, step, state)
+
+
+@jax.jit
+def evaluate(objective: Objective, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Value and gradient. A failure is an infinite value, from which a line search backs away."""
+    value, gradient = jax.value_and_grad(objective)(position)
+    ok = jnp.isfinite(value) & jnp.isfinite(gradient).all()
+    return jnp.where(ok, value, jnp.inf).astype(position.dtype), jnp.where(ok, gradient, 0)
+
+
+@jax.custom_jvp
+def _guarded(objective: Objective, position: jax.Array) -> jax.Array:
+    return evaluate(objective, position)[0]
+
+
+@_guarded.defjvp
+def _guarded_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    value, gradient = evaluate(*primals)
+    return value, jnp.sum(gradient * tangents[1])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _begin(
+    optimizer: optax.GradientTransformation,
+    max_steps: int,
+    position: jax.Array,
+    value: jax.Array,
+    gradient: jax.Array,
+    tol: float,
+) -> Search:
+    converged = jnp.isfinite(value) & jnp.all(jnp.abs(gradient) <= tol)
+    state = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), optimizer.init(position))  # no weak types
+    history, running = jnp.full(max_steps + 1, value), jnp.isfinite(value) & ~converged & (max_steps > 0)
+    return Search(
+        position, value, gradient, state, position, value, history, jnp.int32(0), converged, running
+    )
+
+
+@partial(jax.jit, static_argnums=0)
+def _advance(
+    optimizer: optax.GradientTransformation, objective: Objective, old: Search, tol: float
+) -> Search:
+    with jax.numpy_dtype_promotion("standard"), jax.default_matmul_precision("highest"):
+        updates, state = optax.with_extra_args_support(optimizer).update(
+            old.gradient,
+            old.optimizer_state,
+            old.position,
+            value=old.value,
+            grad=old.gradient,
+            value_fn=partial(_guarded, objective),
+        )
+    state = jax.tree.map(
+        lambda new, was: lax.convert_element_type(new, was.dtype), state, old.optimizer_state
+    )
+    position, steps = old.position + updates, old.steps + 1
+    value, gradient = optax.tree.get(state, "value"), optax.tree.get(state, "grad")
+    searches_a_line = value is not None and gradient is not None
+    if not searches_a_line:
+        value, gradient = evaluate(objective, position)
+    # A line search that gains next to nothing has reached a flat, or the objective's own rounding.
+    stalled = searches_a_line & (old.value - value <= tol / 100)
+    converged = jnp.isfinite(value) & (stalled | jnp.all(jnp.abs(gradient) <= tol))
+    better = value < old.best_value
+    return Search(
+        position,
+        value,
+        gradient,
+        state,
+        jnp.where(better, position, old.best_position),
+        jnp.where(better, value, old.best_value),
+        jnp.where(jnp.arange(len(old.history)) >= steps, value, old.history),
+        steps,
+        converged,
+        jnp.isfinite(value) & ~converged & (steps < len(old.history) - 1),
+    )
+
+
+def minimise(
+    objective: Objective,
+    position: jax.Array,
+    optimizer: optax.GradientTransformation,
+    max_steps: int,
+    tol: float,
+    report: Callable[[jax.Array], None],
+) -> Search:
+    def step(search: Search) -> Search:
+        search = _advance(optimizer, objective, search, tol)
+        if not is_traced(search):
+            report(search.best_value)
+        return search
+
+    search = _begin(optimizer, max_steps, position, *evaluate(objective, position), tol)
+    return repeat(lambda search: search.running, step, search) if position.size else search

@@ -1,0 +1,97 @@
+"""The parameters that tuning may move, as one vector that is zero at the start."""
+
+from collections.abc import Collection
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.constraints import map_positive
+from jaxkern._linalg.tangents import Mask, select, substitute
+from jaxkern._problem import Problem
+from jaxkern._pytree import Pytree, is_float, static
+
+# A positive parameter stays within e^±30 of its start, so that nothing overflows on degenerate data.
+_REACH = 30.0
+
+
+def relative_floor(rows: int, dtype: Any) -> float:
+    """The least λ, over the mean of wᵢ k(xᵢ, xᵢ), that stays well above the rounding in a factor of this size."""
+    return 20 * float(jnp.finfo(dtype).eps) * rows**0.5
+
+
+def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
+    """For each leaf of the kernel and then for λ, whether no name in `freeze` matches part of its path."""
+    leaves = jax.tree.leaves_with_path(kernel)
+    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
+    paths = [path.replace("_code.fn_arrays", "fn") for path in paths] + ["lam"]
+    floats = [is_float(leaf) for _, leaf in leaves] + [True]
+    tunable = [real and "_code.captured" not in path for path, real in zip(paths, floats, strict=True)]
+    names = [freeze] if isinstance(freeze, str) else list(freeze)
+    choices = [path for path, allowed in zip(paths, tunable, strict=True) if allowed]
+    for name in names:
+        if not any(f".{name}." in f".{path}." for path in choices):
+            raise ValueError(f"Cannot freeze {name!r}. The parameters are {', '.join(choices)}.")
+    return tuple(path in choices and not any(f".{name}." in f".{path}." for name in names) for path in paths)
+
+
+def start_from_data(problem: Problem, free: Mask, sharpness: jax.Array) -> Problem:
+    """The masked problem with its free parameters set from the scales of X and y."""
+    Y, _ = problem.centred()
+    variance = jnp.sum(problem.share[:, None] * Y**2) / Y.shape[1]
+    variance = jnp.where(variance > 0, variance, 1)
+    kernel = problem.kernel._scaled_to(problem.kernel._embed(problem.X), problem.share, variance, sharpness)
+    lam = variance * jnp.sum(problem.share * problem.weights) / 10
+    kernel, lam = substitute((problem.kernel, problem.lam), free, select((kernel, lam), free))
+    return problem._replace(kernel=kernel, lam=lam)
+
+
+class Space(Pytree):
+    """Positive parameters move by factors and others by steps, so units do not matter. λ stays above a floor."""
+
+    start: Problem  # masked. Its `lam` is the part above the floor, if λ is free
+    free: Mask = static()
+    floor: float = static()
+
+    @classmethod
+    def around(cls, problem: Problem, free: Mask, floor: float) -> Self:
+        if free[-1]:
+            least = floor * problem.kernel_scale()
+            problem = problem._replace(lam=jnp.maximum(problem.lam - least, least))
+        return cls(problem, free, floor)
+
+    def origin(self) -> jax.Array:
+        size = sum(leaf.size for leaf in select((self.start.kernel, self.start.lam), self.free))
+        return jnp.zeros(size)
+
+    def positive(self) -> list[bool]:
+        flags = map_positive(lambda _: True, jax.tree.map(lambda _: False, self.start.kernel))
+        return [flag for flag, free in zip([*jax.tree.leaves(flags), True], self.free, strict=True) if free]
+
+    def at(self, position: jax.Array) -> Problem:
+        parameters = self.start.kernel, self.start.lam
+        starts = select(parameters, self.free)
+        moves = ravel_pytree(starts)[1](position.astype(self.start.lam.dtype)) if starts else []
+        moved = [
+            start * jnp.exp(jnp.clip(move, -_REACH, _REACH)) if positive else start + move
+            for start, move, positive in zip(starts, moves, self.positive(), strict=True)
+        ]
+        kernel, lam = substitute(parameters, self.free, moved)
+        problem = self.start._replace(kernel=kernel)
+        return problem._replace(lam=lam + self.floor * problem.kernel_scale()) if self.free[-1] else problem
+
+    def scatter(self, key: jax.Array) -> jax.Array:
+        """A random restart: positive parameters by a factor of about e^±1.5, others by about their own size."""
+        starts = select((self.start.kernel, self.start.lam), self.free)
+        spreads = [
+            jnp.full(start.shape, 1.5 if positive else jnp.sqrt(jnp.mean(start**2)), float)
+            for start, positive in zip(starts, self.positive(), strict=True)
+        ]
+        origin = self.origin()
+        return (
+            ravel_pytree(spreads)[0] * jax.random.normal(key, origin.shape, origin.dtype)
+            if starts
+            else origin
+        )
