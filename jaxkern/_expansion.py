@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, as_given, as_kernel, prepare
+from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.products import kernel_product
 from jaxkern._linalg.tiles import map_rows
 from jaxkern._platform import plan
@@ -66,7 +67,7 @@ class Expansion(Pytree):
         )
 
 
-@jax.jit
+@compiled
 def _evaluate(k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree) -> jax.Array:
     B, V = k._embed(centers), alpha.reshape(len(alpha), -1)
     values = map_rows(

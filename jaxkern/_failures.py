@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxkern._info import FitError, Info
+from jaxkern._info import RESIDUAL_LIMIT, FitError, Info
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._problem import Problem
 from jaxkern._pytree import is_traced, take
@@ -63,9 +63,8 @@ def _error(
     eps = float(np.finfo(K.dtype).eps)
     wider = ', or use float64 (jax.config.update("jax_enable_x64", True) and float64 data)' * (K.itemsize < 8)
     residual = float(info.residual)
-    symptom = (
-        f"its relative residual is {residual:.2g}" if math.isfinite(residual) else "the solve broke down"
-    )
+    symptom = f"its relative residual is {residual:.2g}" if residual > RESIDUAL_LIMIT else "rounding decides it"
+    symptom = symptom if math.isfinite(residual) else "the solve broke down"
     start = f"The result cannot be trusted: {symptom}."
     if not np.isfinite(K).all():
         return FitError(

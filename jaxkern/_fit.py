@@ -9,6 +9,7 @@ import numpy as np
 from jaxkern import _inputs
 from jaxkern._failures import fit_error, has_failed, solve_error
 from jaxkern._info import Info, nan_unless
+from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.systems import MatrixSystem
 from jaxkern._losses.base import SQUARED, Loss
 from jaxkern._model import Model, solve_model
@@ -76,7 +77,7 @@ def log_marginal_likelihood(
     return guarded
 
 
-@jax.jit
+@compiled
 def _log_likelihood(problem: Problem, solver: Solver) -> tuple[jax.Array, jax.Array, Info]:
     problem = problem.masked()
     value, info = solver._log_likelihood(problem)
@@ -90,8 +91,8 @@ def solve(K: Any, y: Any, lam: Any = 1.0, *, jitter: float | str = 0.0, with_inf
     Failures, and `with_info`, are as for `log_marginal_likelihood`.
 
     >>> alpha = jk.solve([[2, 1, 0], [1, 3, 1], [0, 1, 2]], [4, 6, 2], lam=1.0)
-    >>> print(np.round(15 * alpha, 3))
-    [14. 18.  4.]
+    >>> print([f"{15 * value:.2f}" for value in alpha])
+    ['14.00', '18.00', '4.00']
     """
     dtype = _inputs.float_type(K, y)
     K = _inputs.as_array(K, "K")
@@ -114,7 +115,7 @@ def solve(K: Any, y: Any, lam: Any = 1.0, *, jitter: float | str = 0.0, with_inf
     return guarded
 
 
-@jax.jit
+@compiled
 def _solve(K: jax.Array, y: jax.Array, lam: jax.Array, solver: Cholesky) -> tuple[jax.Array, jax.Array, Info]:
     alpha, info = solver._solve(MatrixSystem(jnp.full(len(K), lam), K), y.reshape(len(y), -1))
     alpha, info = alpha.reshape(y.shape), info._requiring(lam >= 0)

@@ -6,6 +6,7 @@ import jax
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, as_kernel, prepare
+from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._pytree import Tree
 
@@ -51,11 +52,11 @@ def _embed(k: Kernel, X: Tree, Z: Tree) -> tuple[Tree, Tree]:
     return A, A if Z is None else k._embed(Z)
 
 
-@jax.jit
+@compiled
 def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
     return kernel_matrix(k, *_embed(k, X, Z))
 
 
-@jax.jit
+@compiled
 def _matvec(k: Kernel, X: Tree, Z: Tree, V: jax.Array) -> jax.Array:
     return kernel_product(k, *_embed(k, X, Z), V.reshape(len(V), -1)).reshape(-1, *V.shape[1:])

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 
 from jaxkern._pytree import Pytree
 
+RESIDUAL_LIMIT = 1e-3
+
 
 class FitError(ValueError):
     """A fit that cannot be trusted or cannot be run. The message names the cause and the cure."""

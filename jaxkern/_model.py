@@ -12,6 +12,7 @@ from jaxkern._expansion import Expansion
 from jaxkern._failures import fit_error
 from jaxkern._info import Info
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.roots import symmetric_root
 from jaxkern._linalg.tiles import map_rows
@@ -100,7 +101,7 @@ class Model(Expansion):
         )
 
 
-@jax.jit
+@compiled
 def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
     return Model(problem, loss, solver)
 
@@ -109,7 +110,7 @@ def _not_negative(variance: jax.Array) -> jax.Array:
     return jnp.where(variance < 0, 0, variance)
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(compiled, static_argnums=3)
 def _variance(k: Kernel, posterior: Posterior, Z: Tree, centers: int) -> jax.Array:
     def tile(z: Tree) -> jax.Array:
         rows = k._embed(z)
@@ -118,14 +119,14 @@ def _variance(k: Kernel, posterior: Posterior, Z: Tree, centers: int) -> jax.Arr
     return map_rows(tile, Z, max(plan().factor_tile[0], 4 * plan().kernel_entries // centers))
 
 
-@jax.jit
+@compiled
 def _covariance(k: Kernel, posterior: Posterior, Z: Tree) -> jax.Array:
     rows = k._embed(Z)
     C = kernel_matrix(k, rows, rows) - posterior.explained(k, rows, full=True)
     return jnp.where(jnp.eye(row_count(Z), dtype=bool), _not_negative(C), (C + C.T) / 2)
 
 
-@partial(jax.jit, static_argnums=3)
+@partial(compiled, static_argnums=3)
 def _sample(key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int) -> jax.Array:
     noise = jax.random.normal(key, (count, *mean.shape), mean.dtype)
     draws = matmul(jnp.moveaxis(noise, 1, -1), symmetric_root(covariance))

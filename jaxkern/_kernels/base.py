@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
-from jaxkern._kernels.user_code import UserCode
+from jaxkern._kernels.user_code import UserCode, compiled, map_code
 from jaxkern._platform import plan
 from jaxkern._pytree import Pytree, Tree, cast_floats, is_traced, show, static, take
 
@@ -314,11 +314,7 @@ def prepare(k: Kernel, X: Tree, dtype: np.dtype) -> Kernel:
 
 def as_given(k: Kernel) -> Any:
     """Undo `as_kernel` and `prepare`, for handing a kernel back."""
-    k = jax.tree.map(
-        lambda node: node.unbound() if isinstance(node, UserCode) else node,
-        k,
-        is_leaf=lambda node: isinstance(node, UserCode),
-    )
+    k = map_code(UserCode.unbound, k)
     return k.fn if type(k) is Plain else k
 
 
@@ -334,6 +330,6 @@ def _one_row(X: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), X)
 
 
-@jax.jit
+@compiled
 def _evaluate(k: Kernel, a: Tree, b: Tree) -> jax.Array:
     return k._pair(take(k._embed(a), 0), take(k._embed(b), 0))

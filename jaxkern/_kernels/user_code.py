@@ -1,5 +1,6 @@
 """A user's callable, held so that jit and custom derivatives can see all that it depends on."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -78,3 +79,29 @@ class UserCode(Pytree):
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
+
+
+def map_code(fn: Callable[[UserCode], Any], tree: Tree) -> Tree:
+    return jax.tree.map(
+        lambda node: fn(node) if isinstance(node, UserCode) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, UserCode),
+    )
+
+
+def compiled(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit`, keyed on what bound user code computes, so that a fresh lambda does not compile again."""
+    jitted = jax.jit(fn, **options)
+
+    @functools.wraps(fn)
+    def call(*arguments: Any) -> Any:
+        skeletons: list[_Keyed] = []
+
+        def hide(code: UserCode) -> UserCode:
+            skeletons.append(code.skeleton)
+            return code._replace(skeleton=_Keyed(None, (skeletons.index(code.skeleton),)))
+
+        result = jitted(*map_code(hide, arguments))
+        return map_code(lambda code: code._replace(skeleton=skeletons[code.skeleton.key[0]]), result)
+
+    return call

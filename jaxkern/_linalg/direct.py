@@ -10,6 +10,8 @@ from jaxkern._linalg.systems import System
 
 _REFINE_ABOVE = 3e-4
 _MOST_REFINEMENTS = 3
+# Past this, repeated rows leave the residual small but α, and gradients in single rows, wrong.
+_PIVOT_ROUNDING_LIMIT = 1 / 30
 
 
 class DirectInverse(Inverse):
@@ -36,3 +38,11 @@ class DirectInverse(Inverse):
     def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
         white = self.factor.whiten(B)
         return inner(white, white, full)
+
+    def resolves(self, system: System) -> jax.Array:
+        return jnp.all(pivot_rounding(system, self.factor.pivots) <= _PIVOT_ROUNDING_LIMIT)
+
+
+def pivot_rounding(system: System, pivots: jax.Array) -> jax.Array:
+    """The relative error that rounding A leaves in each squared pivot."""
+    return lax.stop_gradient(float(jnp.finfo(pivots.dtype).eps) * system.diagonal() / pivots**2)

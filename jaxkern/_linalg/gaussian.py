@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxkern._linalg import implicit
-from jaxkern._linalg.direct import DirectInverse
+from jaxkern._linalg.direct import DirectInverse, pivot_rounding
 from jaxkern._linalg.factor import Factor, cholesky, tile_size
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, scaled_block
 from jaxkern._linalg.tangents import Mask, moving, push_forward, select, substitute, zero_tangents
@@ -27,6 +27,15 @@ class Density(NamedTuple):
     value: jax.Array
     residual: jax.Array  # r − Aβ
     pivots: jax.Array
+    beta: jax.Array
+
+    def resolved(self, system: KernelSystem, Y: jax.Array) -> jax.Array:
+        """Whether rounding in A, which moves the value and its derivatives alike, is small beside them."""
+        system, Y, beta = lax.stop_gradient((system, Y, self.beta))
+        in_pivots = pivot_rounding(system, self.pivots)
+        in_quadratic = float(jnp.finfo(Y.dtype).eps) * jnp.sum(system.diagonal()[:, None] * beta * beta)
+        allowed = 5e-3 * Y.shape[1] * jnp.sum(system.scale != 0, dtype=Y.dtype) + 2e-4 * jnp.sum(Y * beta)
+        return jnp.all(in_pivots <= 0.01) & (in_quadratic + Y.shape[1] * in_pivots.sum() <= allowed)
 
 
 def log_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
@@ -40,7 +49,7 @@ def _whole_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) 
     solved = implicit.apply_inverse(held, DirectInverse(factor), with_trend(Y, trend))
     beta, R, _ = remove_trend(solved, Y, trend)
     value = -(jnp.sum(R * beta) + Y.shape[1] * _log_determinant(held, factor)) / 2
-    return Density(value, lax.stop_gradient(R - held.times(beta)), factor.pivots)
+    return Density(value, *lax.stop_gradient((R - held.times(beta), factor.pivots, beta)))
 
 
 @jax.custom_jvp
@@ -75,7 +84,7 @@ def _factor_and_solve(
 @jax.custom_jvp
 def _tiled_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
     factor, beta, R, _, value = _factor_and_solve(system, Y, trend)
-    return Density(value, R - system.times(beta), factor.pivots)
+    return Density(value, R - system.times(beta), factor.pivots, beta)
 
 
 @partial(_tiled_density.defjvp, symbolic_zeros=True)
@@ -135,7 +144,7 @@ def _density_and_gradients(
     d_system = KernelSystem(shift_sums, substitute(system.kernel, kernel_mask, kernel_sums), d_rows, d_scale)
     d_trend = None if trend is None else matmul(beta, offsets)
     residual = R - product - system.shift[:, None] * beta
-    return Density(value, residual, factor.pivots), select((d_system, -beta, d_trend), mask)
+    return Density(value, residual, factor.pivots, beta), select((d_system, -beta, d_trend), mask)
 
 
 @partial(_density_and_gradients.defjvp, symbolic_zeros=True)

@@ -33,6 +33,10 @@ class Inverse(Pytree):
         """Bᵀ A⁻¹ B, or its diagonal."""
         raise NotImplementedError
 
+    def resolves(self, system: System) -> jax.Array:
+        """False if rounding is known to swamp the system's small eigenvalues, whatever the residual."""
+        return jnp.array(True)
+
 
 def inner(U: jax.Array, V: jax.Array, full: bool = False) -> jax.Array:
     """Uᵀ V, or its diagonal."""

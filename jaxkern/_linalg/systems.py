@@ -28,6 +28,9 @@ class System(Pytree):
     def times(self, V: jax.Array) -> jax.Array:
         raise NotImplementedError
 
+    def diagonal(self) -> jax.Array:
+        raise NotImplementedError
+
     def dense(self) -> "MatrixSystem":
         raise NotImplementedError
 
@@ -45,6 +48,9 @@ class MatrixSystem(System):
 
     def times(self, V: jax.Array) -> jax.Array:
         return matmul(self.K, V) + self.shift[:, None] * V
+
+    def diagonal(self) -> jax.Array:
+        return jnp.diagonal(self.K) + self.shift
 
     def dense(self) -> Self:
         return self
@@ -74,6 +80,9 @@ class KernelSystem(System):
     def times(self, V: jax.Array) -> jax.Array:
         scale = self.scale[:, None]
         return scale * kernel_product(self.kernel, self.rows, self.rows, scale * V) + self.shift[:, None] * V
+
+    def diagonal(self) -> jax.Array:
+        return self.scale**2 * self.kernel._diagonal(self.rows) + self.shift
 
     def dense(self) -> MatrixSystem:
         points = self.rows, self.scale

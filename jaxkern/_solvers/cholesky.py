@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern import _inputs, _platform
-from jaxkern._info import FitError, Info
+from jaxkern._info import RESIDUAL_LIMIT, FitError, Info
 from jaxkern._linalg import implicit
 from jaxkern._linalg.direct import DirectInverse
 from jaxkern._linalg.factor import cholesky, stored_entries
@@ -18,8 +18,6 @@ from jaxkern._problem import Problem
 from jaxkern._pytree import static
 from jaxkern._solvers.base import Fitted, Solver
 from jaxkern._solvers.exact import exact_ridge, likelihood_constant, scaled_equations
-
-RESIDUAL_LIMIT = 1e-3
 
 
 class Cholesky(Solver):
@@ -63,17 +61,17 @@ class Cholesky(Solver):
             system, Y, trend, _ = scaled_equations(problem._replace(lam=problem.lam + jitter))
             density = log_density(system, Y, trend)
             info = Info.of(implicit.relative_residual(density.residual, Y), RESIDUAL_LIMIT)
-            return density.value + likelihood_constant(problem), info
+            return density.value + likelihood_constant(problem), info._requiring(density.resolved(system, Y))
 
         return self._with_jitter(attempt, problem, problem.kernel_scale())
 
     def _solve(self, system: MatrixSystem, Y: jax.Array) -> tuple[jax.Array, Info]:
         def attempt(inputs: tuple[MatrixSystem, jax.Array], jitter: jax.Array) -> tuple[jax.Array, Info]:
             shifted, Y = inputs[0]._replace(shift=inputs[0].shift + jitter), inputs[1]
-            solution = implicit.solve(shifted, _invert(shifted), Y)
-            return solution.X, Info.of(
-                implicit.relative_residual(solution.residual, Y), RESIDUAL_LIMIT, solution.steps
-            )
+            inverse = _invert(shifted)
+            solution = implicit.solve(shifted, inverse, Y)
+            info = Info.of(implicit.relative_residual(solution.residual, Y), RESIDUAL_LIMIT, solution.steps)
+            return solution.X, info._requiring(inverse.resolves(shifted))
 
         return self._with_jitter(attempt, (system, Y), jnp.abs(jnp.diagonal(system.K)).mean())
 

@@ -56,7 +56,7 @@ def exact_ridge(
     beta, _, offsets = remove_trend(solution.X, Y, trend)
     residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y)
     posterior = ExactPosterior(system, inverse, None if trend is None else solution.X[:, -1:])
-    info = Info.of(residual, limit, solution.steps)
+    info = Info.of(residual, limit, solution.steps)._requiring(inverse.resolves(system))
     return Fitted(problem.X, system.scale[:, None] * beta, means + offsets, posterior, info)
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from jaxkern._kernels.user_code import compiled
 from jaxkern._pytree import is_traced
 
 State = TypeVar("State")
@@ -41,7 +42,7 @@ def repeat(going: Callable[[State], jax.Array], step: Callable[[State], State], 
     return lax.while_loop(going, step, state)
 
 
-@jax.jit
+@compiled
 def evaluate(objective: Objective, position: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Value and gradient. A failure is an infinite value, from which a line search backs away."""
     value, gradient = jax.value_and_grad(objective)(position)
@@ -60,7 +61,7 @@ def _guarded_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]
     return value, jnp.sum(gradient * tangents[1])
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(compiled, static_argnums=(0, 1))
 def _begin(
     optimizer: optax.GradientTransformation,
     max_steps: int,
@@ -77,7 +78,7 @@ def _begin(
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(compiled, static_argnums=0)
 def _advance(
     optimizer: optax.GradientTransformation, objective: Objective, old: Search, tol: float
 ) -> Search:
@@ -90,9 +91,7 @@ def _advance(
             grad=old.gradient,
             value_fn=partial(_guarded, objective),
         )
-    state = jax.tree.map(
-        lambda new, was: lax.convert_element_type(new, was.dtype), state, old.optimizer_state
-    )
+    state = jax.tree.map(lambda new, was: jnp.asarray(new, was.dtype), state, old.optimizer_state)
     position, steps = old.position + updates, old.steps + 1
     value, gradient = optax.tree.get(state, "value"), optax.tree.get(state, "grad")
     searches_a_line = value is not None and gradient is not None
@@ -109,7 +108,7 @@ def _advance(
         state,
         jnp.where(better, position, old.best_position),
         jnp.where(better, value, old.best_value),
-        jnp.where(jnp.arange(len(old.history)) >= steps, value, old.history),
+        jnp.where(jnp.arange(len(old.history), dtype=steps.dtype) >= steps, value, old.history),
         steps,
         converged,
         jnp.isfinite(value) & ~converged & (steps < len(old.history) - 1),

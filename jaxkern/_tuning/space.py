@@ -19,7 +19,7 @@ _REACH = 30.0
 
 def relative_floor(rows: int, dtype: Any) -> float:
     """The least λ, over the mean of wᵢ k(xᵢ, xᵢ), that stays well above the rounding in a factor of this size."""
-    return 20 * float(jnp.finfo(dtype).eps) * rows**0.5
+    return 20 * float(jnp.finfo(dtype).eps) * max(rows, 400) ** 0.5
 
 
 def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:

@@ -11,6 +11,7 @@ import optax
 
 from jaxkern import _inputs
 from jaxkern._failures import has_failed
+from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.tangents import Mask
 from jaxkern._losses.base import SQUARED, Loss
 from jaxkern._model import Model, solve_model
@@ -150,7 +151,7 @@ def _rows_to_tune_on(problem: Problem, subset: Any, key: jax.Array) -> Problem:
     return problem._replace(X=X, y=y, given_weights=weights)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(compiled, static_argnums=(1, 2))
 def _space(problem: Problem, free: Mask, floor: float, sharpness: float | None) -> Space:
     problem = problem.masked()
     if sharpness is not None:
@@ -165,7 +166,7 @@ def _lowest(candidates: list[Tree], values: list[jax.Array]) -> Tree:
     return candidates[int(best)]
 
 
-@jax.jit
+@compiled
 def _tuned(problem: Problem, space: Space, position: jax.Array) -> tuple[Problem, jax.Array]:
     best = space.at(position)
     on_floor = space.free[-1] & (best.lam < 2 * space.floor * best.kernel_scale())

@@ -1,0 +1,48 @@
+import jax
+import pytest
+from hypothesis import settings
+
+from jaxkern._platform import PLANS, chosen_plan
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_disable_most_optimizations", True)  # these tests spend their time compiling
+jax.config.update("jax_num_cpu_devices", 3)
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=15)
+settings.load_profile("seeded")
+
+# Each platform's routes, with tiles so small that a test's rows span several and leave a ragged last one.
+_SMALL = dict(kernel_entries=36 * 36, pair_values=2048, whole_rows=16, factor_tile=(16, 16), query_rows=32)
+ROUTES = {"whole": None, "tiled": PLANS["cpu"]._replace(**_SMALL), "gpu": PLANS["gpu"]._replace(**_SMALL)}
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    """float32 is run as JAX's default: with 64-bit types off."""
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+@pytest.fixture
+def float32():
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture(params=["whole", "tiled"])
+def route(request):
+    with chosen_plan(ROUTES[request.param]):
+        yield request.param
+
+
+every_route = pytest.mark.parametrize("route", list(ROUTES), indirect=True)
+tiled = pytest.mark.parametrize("route", ["tiled"], indirect=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of live executables would pass the system's limit on memory maps."""
+    yield
+    jax.clear_caches()
