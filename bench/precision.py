@@ -63,7 +63,9 @@ def main():
     print(f"worst likelihood that was given, off by {np.nanmax(evidence):.2%} of max(n, |value|)")
     for value in np.unique(lam[ok])[::-1]:
         median, tail = np.percentile(gradient[ok & (lam == value)], [50, 95])
-        print(f"λ = {value:g}: error of an ok fit's gradient in y, median {median:.1e}, 95th percentile {tail:.1e}")
+        print(
+            f"λ = {value:g}: error of an ok fit's gradient in y, median {median:.1e}, 95th percentile {tail:.1e}"
+        )
     raise SystemExit(bool((ok & (mean > 0.01)).any() or (~ok[good]).mean() >= 0.05))
 
 

@@ -63,7 +63,9 @@ def _error(
     eps = float(np.finfo(K.dtype).eps)
     wider = ', or use float64 (jax.config.update("jax_enable_x64", True) and float64 data)' * (K.itemsize < 8)
     residual = float(info.residual)
-    symptom = f"its relative residual is {residual:.2g}" if residual > RESIDUAL_LIMIT else "rounding decides it"
+    symptom = (
+        f"its relative residual is {residual:.2g}" if residual > RESIDUAL_LIMIT else "rounding decides it"
+    )
     symptom = symptom if math.isfinite(residual) else "the solve broke down"
     start = f"The result cannot be trusted: {symptom}."
     if not np.isfinite(K).all():

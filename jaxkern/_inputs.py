@@ -26,7 +26,7 @@ def as_array(value: Any, name: str) -> Any:
         columns = [as_array(value[label], f"Column {label!r} of {name}") for label in value.columns]
         array = np.column_stack(columns)
     elif np.ma.isMaskedArray(value):
-        array = value.astype(float).filled(np.nan)
+        array = np.ma.filled(value.astype(float), np.nan)
     else:
         try:
             array = np.asarray(value)
@@ -115,7 +115,7 @@ def as_parameter(
 
 
 def as_count(value: Any, name: str, least: int = 1) -> int:
-    if is_traced(value) or not isinstance(value, int | float | np.number) or value % 1 or value < least:
+    if not isinstance(value, int | float | np.integer | np.floating) or value % 1 or value < least:
         raise ValueError(f"{name} must be a fixed whole number, at least {least}, not {value!r}.")
     return int(value)
 
@@ -146,7 +146,8 @@ def check_not_empty(rows: Tree, name: str) -> None:
 
 def check_alike(rows: Tree, name: str, other: Tree, other_name: str) -> None:
     """Points are compared only with points of the same structure and shape."""
-    mine, theirs = (jax.tree.flatten(tree) for tree in (rows, other))
+    mine: Any = jax.tree.flatten(rows)
+    theirs: Any = jax.tree.flatten(other)
     if mine[1] != theirs[1] or any(
         a.shape[1:] != b.shape[1:] for a, b in zip(mine[0], theirs[0], strict=True)
     ):

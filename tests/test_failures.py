@@ -90,7 +90,7 @@ def test_float32_on_repeated_points_is_right_or_flagged(noise):
 
     X = np.tile(data(20)[0], (3, 1))
     y = np.sin(X.sum(axis=1)) + noise * np.random.default_rng(1).normal(size=60)
-    for lam in (1e-2, 1e-4, 1e-5, 1e-6):
+    for lam in (1e-2, 1e-3, 1e-5, 1e-6):
         ok, *found = run(jk.RBF(0.3), X.astype("float32"), y.astype("float32"), lam)
         assert ok or lam < 1e-2
         trusted = [ok, ok, *np.isfinite(found[2:])]

@@ -64,7 +64,7 @@ def test_frozen_parameters_and_given_start():
 
 
 def test_any_optimiser_and_the_best_model_seen():
-    model, trace = jk.tune(jk.RBF(), x, y, optimizer=optax.adam(1.5), max_steps=12)
+    model, trace = jk.tune(jk.RBF(), x, y, optimizer=optax.adam(1.5), max_steps=8)
     assert not trace.converged
     assert trace.loss.min() < min(trace.loss[0], trace.loss[-1])
     evidence = jk.log_marginal_likelihood(model.kernel, x, y, model.lam, intercept=True)

@@ -4,6 +4,8 @@ Autodiff through √s fails at coincident points. Each profile's derivative in s
 next rougher profile instead, which is exact there to every order that exists.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
@@ -33,4 +35,4 @@ def _five_halves(s: jax.Array) -> jax.Array:
 _three_halves.defjvps(lambda ds, value, s: -_half(s) / 2 * ds)
 _five_halves.defjvps(lambda ds, value, s: -_three_halves(s) / 6 * ds)
 
-PROFILES = {0.5: _half, 1.5: _three_halves, 2.5: _five_halves}
+PROFILES: dict[float, Callable[[jax.Array], jax.Array]] = {0.5: _half, 1.5: _three_halves, 2.5: _five_halves}

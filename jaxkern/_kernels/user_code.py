@@ -47,7 +47,7 @@ class UserCode(Pytree):
             raise TypeError(f"Expected a kernel or a function, but got {type(fn).__name__}.")
         leaves, structure = jax.tree.flatten(fn)
         skeleton = structure, [None if _is_array(leaf) else leaf for leaf in leaves]
-        arrays = structure.unflatten(leaf if _is_array(leaf) else None for leaf in leaves)
+        arrays = jax.tree.unflatten(structure, [leaf if _is_array(leaf) else None for leaf in leaves])
         return cls(arrays, (), _Keyed(skeleton, skeleton), None)
 
     @property

@@ -102,7 +102,7 @@ def _density_and_gradients(
     """Each lower tile of W is made, contracted with its tile of dA and dropped, so A⁻¹ is never held."""
     factor, beta, R, offsets, value = _factor_and_solve(system, Y, trend)
     n, size = system.size, factor.size
-    flags = jax.tree.structure((system, Y, trend)).unflatten(mask)[0]
+    flags = jax.tree.unflatten(jax.tree.structure((system, Y, trend)), mask)[0]
     kernel_mask = tuple(jax.tree.leaves(flags.kernel))
     point_mask = tuple(jax.tree.leaves((flags.rows, flags.scale)))
     points, betas = system.split_points(size), split(beta, size, zeros=True)
@@ -135,7 +135,7 @@ def _density_and_gradients(
 
     start = select(system.kernel, kernel_mask), select(points, point_mask), points[1], betas
     kernel_sums, *by_row = lax.scan(
-        lambda sums, index: (visit(*index, sums), None),
+        lambda sums, index: (visit(index[0], index[1], sums), None),
         jax.tree.map(jnp.zeros_like, start),
         tuple(map(jnp.asarray, np.tril_indices(factor.count))),
     )[0]
