@@ -63,13 +63,19 @@ def print_table(records):
 def save_plot(records, path):
     import matplotlib.pyplot as plt
 
-    panels = {key: group for key, group in cases(records, "work", "dtype").items() if len(cases(group, "n")) > 1}
+    panels = {
+        key: group for key, group in cases(records, "work", "dtype").items() if len(cases(group, "n")) > 1
+    }
     panels = panels or cases(records, "work", "dtype")
-    figure, axes = plt.subplots(1, len(panels), figsize=(4 * len(panels), 4), squeeze=False, layout="constrained")
+    figure, axes = plt.subplots(
+        1, len(panels), figsize=(4 * len(panels), 4), squeeze=False, layout="constrained"
+    )
     colours = {who: f"C{index}" for index, (who,) in enumerate(cases(records, "who"))}
     for ax, (title, group) in zip(axes[0], panels.items(), strict=True):
         for (who,), line in cases(group, "who").items():
-            ax.loglog([r["n"] for r in line], [r["seconds"] for r in line], "o-", color=colours[who], label=who)
+            ax.loglog(
+                [r["n"] for r in line], [r["seconds"] for r in line], "o-", color=colours[who], label=who
+            )
         floors = dict(sorted((r["n"], r["floor"]) for r in group))
         ax.loglog(list(floors), list(floors.values()), "k:", label="floor")
         ax.set(title=", ".join(title), xlabel="n", ylabel="seconds")

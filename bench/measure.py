@@ -53,11 +53,15 @@ def race(contenders, repeats):
     times = {name: [] for name in prepared}
     for _ in range(repeats):
         for name, (run, record) in prepared.items():
-            time.sleep(0.2 * (jax.default_backend() == "cpu"))  # lets the last library's threads stop spinning
+            time.sleep(
+                0.2 * (jax.default_backend() == "cpu")
+            )  # lets the last library's threads stop spinning
             taken, answer = seconds(run)
             times[name].append(taken)
             record["answer"] = [np.ravel(np.asarray(part, float)) for part in jax.tree.leaves(answer)]
-    return {name: record | {"seconds": float(np.median(times[name]))} for name, (_, record) in prepared.items()}
+    return {
+        name: record | {"seconds": float(np.median(times[name]))} for name, (_, record) in prepared.items()
+    }
 
 
 def disagreement(answer, expected):

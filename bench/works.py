@@ -46,7 +46,9 @@ def pair_rbf(gamma, x, z):
 def on_torch_device(*arrays):
     import torch
 
-    return [torch.tensor(array, device="cuda" if jax.default_backend() == "gpu" else "cpu") for array in arrays]
+    return [
+        torch.tensor(array, device="cuda" if jax.default_backend() == "gpu" else "cpu") for array in arrays
+    ]
 
 
 def cupy_rbf(log_gamma, X, Z):
@@ -137,7 +139,9 @@ def gpytorch_evidence(problem):
             in_length, in_noise = torch.autograd.grad(value, (k.raw_lengthscale, noise.raw_noise))
         # From the softplus of a lengthscale and of λ to their logarithms.
         in_gamma = -in_length / torch.sigmoid(k.raw_lengthscale) * k.lengthscale / 2
-        return [part.detach().cpu() for part in (value, in_gamma, in_noise / torch.sigmoid(noise.raw_noise) * LAM)]
+        return [
+            part.detach().cpu() for part in (value, in_gamma, in_noise / torch.sigmoid(noise.raw_noise) * LAM)
+        ]
 
     return run
 
@@ -235,10 +239,14 @@ WORKS = {
         128,
         (4096,),
         lambda n: n**3,
-        {"jaxkern": our_evidence} | {name: _EVIDENCE_PEERS[name] for name in ("tinygp", "GPyTorch", "plain JAX")},
+        {"jaxkern": our_evidence}
+        | {name: _EVIDENCE_PEERS[name] for name in ("tinygp", "GPyTorch", "plain JAX")},
     ),
     "likelihood-function": Work(
-        8, (4096,), lambda n: n**3, {"jaxkern": our_evidence_of_a_function, "tinygp": tinygp_evidence_of_a_function}
+        8,
+        (4096,),
+        lambda n: n**3,
+        {"jaxkern": our_evidence_of_a_function, "tinygp": tinygp_evidence_of_a_function},
     ),
     "fit": Work(
         8,

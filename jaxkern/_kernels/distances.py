@@ -12,7 +12,7 @@ Term = Callable[[jax.Array, jax.Array], jax.Array]
 
 # With this few features, or pairs, differences cost no more than a matrix product.
 _FEW_FEATURES = 3
-_FEW_PAIRS = 32 * 32
+_FEW_PAIRS = 16 * 16
 
 
 def square(gamma: jax.Array, difference: jax.Array) -> jax.Array:

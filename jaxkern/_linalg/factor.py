@@ -88,9 +88,6 @@ class Factor(Pytree):
         zeros, identity = jnp.zeros_like(self.tiles[0]), jnp.eye(self.size, dtype=self.tiles.dtype)
 
         # Slot (i, j) comes to hold tile (i, j) of L⁻¹, transposed: XLA's CPU products are slow for Aᵀ B.
-        def invert_diagonal(i: jax.Array, M: jax.Array) -> jax.Array:
-            return place(M, _slot(i, i), solve_triangular(_tile(M, i, i), identity, lower=True).T)
-
         def invert_row(i: jax.Array, M: jax.Array) -> jax.Array:
             def entry(j: jax.Array, M: jax.Array) -> jax.Array:
                 total = lax.fori_loop(j, i, lambda k, t: t - matmul(_tile(M, k, j), _tile(M, i, k).T), zeros)
@@ -98,6 +95,10 @@ class Factor(Pytree):
 
             diagonal = _tile(M, i, i)
             return lax.fori_loop(0, i, entry, M)
+
+        # LAPACK's threads spin after each call and halve the speed of products, so its calls come first.
+        def invert_diagonal(i: jax.Array, M: jax.Array) -> jax.Array:
+            return place(M, _slot(i, i), solve_triangular(_tile(M, i, i), identity, lower=True).T)
 
         M = lax.fori_loop(
             1, self.count, invert_row, lax.fori_loop(0, self.count, invert_diagonal, self.tiles)
@@ -111,7 +112,8 @@ def cholesky(system: System) -> Factor:
     system = lax.stop_gradient(system)
     n, size = system.size, tile_size(system.size)
     if size == n:
-        L = lax.linalg.cholesky(system.dense().matrix(), symmetrize_input=False)
+        # The transpose is the same matrix, in the column order that LAPACK wants.
+        L = lax.linalg.cholesky(system.dense().matrix().T, symmetrize_input=False)
         return Factor(L[None], jnp.diagonal(L))
     tile_at = system.tiles(size)
     shifts = jnp.pad(system.shift, (0, -n % size), constant_values=1).reshape(-1, size)
@@ -125,7 +127,7 @@ def cholesky(system: System) -> Factor:
             return place(L, _slot(i, j), rest)
 
         def divide(i: jax.Array, L: jax.Array) -> jax.Array:
-            tile = lax.linalg.triangular_solve(diagonal, _tile(L, i, j), lower=True, transpose_a=True)
+            tile = solve_triangular(diagonal, _tile(L, i, j).T, lower=True).T
             return place(L, _slot(i, j), tile)
 
         L = lax.fori_loop(j, count, eliminate, factor.tiles)

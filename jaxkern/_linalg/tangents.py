@@ -26,7 +26,9 @@ def substitute(tree: Tree, mask: Mask, values: list[jax.Array]) -> Tree:
     """The inverse of `select`."""
     leaves, structure = jax.tree.flatten(tree)
     new = iter(values)
-    return jax.tree.unflatten(structure, [next(new) if chosen else leaf for leaf, chosen in zip(leaves, mask, strict=True)])
+    return jax.tree.unflatten(
+        structure, [next(new) if chosen else leaf for leaf, chosen in zip(leaves, mask, strict=True)]
+    )
 
 
 def push_forward(fn: Callable[..., Tree], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Tree:
