@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._platform import device_bytes
+
 
 def seconds(run):
     began = time.perf_counter()
@@ -42,14 +44,18 @@ def prepare(contender):
     jax.clear_caches()
     taken, program = seconds(lambda: jax.jit(fn).lower(*arguments).compile())
     memory = program.memory_analysis()
-    jax.block_until_ready(program(*arguments))
     record = {"compile": taken, "bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes}
+    if record["bytes"] > 0.7 * device_bytes():
+        return None, record
+    jax.block_until_ready(program(*arguments))
     return lambda: program(*arguments), record
 
 
 def race(contenders, repeats):
     """For each name, a record with the median time and the answer."""
     prepared = {name: prepare(contender) for name, contender in contenders.items()}
+    for name in [name for name, (run, _) in prepared.items() if run is None]:
+        print(f"skipping {name}: it needs {prepared.pop(name)[1]['bytes'] / 1e9:.0f} GB", file=sys.stderr)
     times = {name: [] for name in prepared}
     for _ in range(repeats):
         for name, (run, record) in prepared.items():

@@ -237,7 +237,7 @@ WORKS = {
     "likelihood": Work(8, (1024, 2048, 4096), lambda n: n**3, {"jaxkern": our_evidence} | _EVIDENCE_PEERS),
     "likelihood-d128": Work(
         128,
-        (4096,),
+        (2048, 4096),
         lambda n: n**3,
         {"jaxkern": our_evidence}
         | {name: _EVIDENCE_PEERS[name] for name in ("tinygp", "GPyTorch", "plain JAX")},

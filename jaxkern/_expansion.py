@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
@@ -10,7 +11,9 @@ from jaxkern._kernels.base import Kernel, as_given, as_kernel, prepare
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.products import kernel_product
 from jaxkern._linalg.tiles import map_rows
-from jaxkern._platform import plan
+from jaxkern._platform import matmul, plan
+from jaxkern._kernels.dot_product import Linear, Polynomial
+from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree, row_count, show, static
 
 
@@ -43,12 +46,17 @@ class Expansion(Pytree):
             _kernel=prepare(k, rows, dtype),
             centers=rows,
             alpha=_inputs.to_device(alpha, dtype, "alpha"),
-            intercept=jax.numpy.broadcast_to(
+            intercept=jnp.broadcast_to(
                 _inputs.to_device(intercept, dtype, "intercept"), alpha.shape[1:]
             ),
             _labels=labels,
         )
         _inputs.check_rounding(centers, "centers", dtype, lengths=k._lengths())
+
+    @staticmethod
+    def _of(problem: Problem, centers: Tree, alpha: jax.Array, intercept: jax.Array) -> "Expansion":
+        blank = object.__new__(Expansion)
+        return blank._replace(_kernel=problem.kernel, centers=centers, alpha=alpha, intercept=intercept, _labels=problem.labels)
 
     @property
     def kernel(self) -> Any:
@@ -56,6 +64,16 @@ class Expansion(Pytree):
 
     def __call__(self, Z: Any) -> jax.Array:
         return _evaluate(self._kernel, self.centers, self.alpha, self.intercept, self._read(Z))
+
+    def norm(self) -> jax.Array:
+        """‖f‖ = √(αᵀKα) in the kernel's function space, for each target. The intercept has no part in it."""
+        return _norm(self._kernel, self.centers, self.alpha)
+
+    def primal_weights(self) -> jax.Array:
+        """θ = Σ αₙ φ(xₙ), so that f = kernel.features(Z) @ θ, for a `Polynomial` or `Linear` kernel."""
+        if not isinstance(self._kernel, Polynomial | Linear):
+            raise TypeError(f"Only Polynomial and Linear kernels have primal weights, not {self._kernel!r}.")
+        return matmul(self._kernel.features(self.centers).T, self.alpha)
 
     def _read(self, Z: Any) -> Tree:
         _inputs.check_labels(_inputs.column_labels(Z), self._labels)
@@ -74,3 +92,10 @@ def _evaluate(k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, 
         lambda z: kernel_product(k, k._embed(z), B, V) + intercept.reshape(1, -1), Z, plan().query_rows
     )
     return values.reshape(row_count(Z), *alpha.shape[1:])
+
+
+@compiled
+def _norm(k: Kernel, centers: Tree, alpha: jax.Array) -> jax.Array:
+    rows, V = k._embed(centers), alpha.reshape(len(alpha), -1)
+    squares = jnp.sum(V * kernel_product(k, rows, rows, V), axis=0).reshape(alpha.shape[1:])
+    return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))

@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxkern._info import RESIDUAL_LIMIT, FitError, Info
 from jaxkern._linalg.products import kernel_matrix
+from jaxkern._losses.base import Loss, Squared
+from jaxkern._solvers.base import Solver
 from jaxkern._problem import Problem
 from jaxkern._pytree import is_traced, take
 
@@ -19,16 +21,23 @@ def has_failed(info: Info) -> bool:
     return not is_traced(info.ok) and not info.ok
 
 
-def fit_error(problem: Problem, info: Info, works: Callable[[Problem], jax.Array]) -> ValueError:
+def explain(
+    problem: Problem | None, loss: Loss, solver: Solver, info: Info, works: Callable[[Problem], jax.Array]
+) -> ValueError:
+    if problem is None:
+        return FitError(f"The result cannot be trusted: its relative residual is {float(info.residual):.2g}.")
     problem.check()
     problem = problem.masked()
+    loss._check(problem)
+    if error := solver._explain(info) if isinstance(loss, Squared) else loss._explain(info):
+        return error
     counted = np.flatnonzero(np.asarray(problem.weights))
     sample = problem.kernel._embed(take(problem.X, _spread(counted)))
     leaves = jax.tree.leaves(problem.X)
     points = np.column_stack([np.asarray(leaf, float).reshape(len(leaf), -1)[counted] for leaf in leaves])
     return _error(
         np.asarray(kernel_matrix(problem.kernel, sample, sample)),
-        _repeats(points, counted),
+        _repeats(points, counted) if isinstance(loss, Squared) else None,
         float(problem.lam),
         float(problem.kernel_scale()),
         info,

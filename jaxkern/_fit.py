@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
-from jaxkern._failures import fit_error, has_failed, solve_error
+from jaxkern._failures import explain, has_failed, solve_error
 from jaxkern._info import Info, nan_unless
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.systems import MatrixSystem
-from jaxkern._losses.base import SQUARED, Loss
+from jaxkern._losses.base import SQUARED, Loss, bind_loss
 from jaxkern._model import Model, solve_model
 from jaxkern._problem import Problem
 from jaxkern._solvers.base import Solver
@@ -37,10 +37,9 @@ def fit(
     >>> print(f"{model([2.0])[0]:.1f}")
     104.0
     """
-    if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be a loss such as jk.Squared(), not {loss!r}.")
     problem = Problem.read(k, X, y, lam, weights, intercept)
-    model = solve_model(problem, loss, choose_solver(solver, problem))
+    chosen = choose_solver(solver, problem)
+    model = solve_model(problem, bind_loss(loss, problem, chosen), chosen)
     if has_failed(model.info):
         jax.lax.stop_gradient(model).check()
     return model
@@ -55,9 +54,13 @@ def log_marginal_likelihood(
     intercept: bool = False,
     solver: Solver | None = None,
     *,
+    loss: Loss = SQUARED,
     with_info: bool = False,
 ) -> Any:
     """log N(y; b, K + λ/w), summed over targets. An intercept b takes its best value.
+
+    For `Logistic`, `Softmax` and `Poisson` it is Laplace's approximation. With `CG` it is a stochastic
+    estimate, and with `Nystrom` a lower bound.
 
     A value that cannot be trusted raises on concrete inputs and is NaN under a transformation.
     `with_info` does neither, and returns `(value, info)`.
@@ -66,22 +69,22 @@ def log_marginal_likelihood(
     -0.9189
     """
     problem = Problem.read(k, X, y, lam, weights, intercept)
-    chosen = choose_solver(solver, problem)
-    value, guarded, info = _log_likelihood(problem, chosen)
+    chosen = choose_solver(solver, problem, for_likelihood=True)
+    loss = bind_loss(loss, problem, chosen)
+    value, guarded, info = _log_likelihood(problem, loss, chosen)
     if with_info:
         return value, info
     if has_failed(info):
-        raise fit_error(
-            jax.lax.stop_gradient(problem), info, lambda other: _log_likelihood(other, chosen)[2].ok
-        )
+        problem, loss, chosen, info = jax.lax.stop_gradient((problem, loss, chosen, info))
+        raise explain(problem, loss, chosen, info, lambda other: _log_likelihood(other, loss, chosen)[2].ok)
     return guarded
 
 
 @compiled
-def _log_likelihood(problem: Problem, solver: Solver) -> tuple[jax.Array, jax.Array, Info]:
+def _log_likelihood(problem: Problem, loss: Loss, solver: Solver) -> tuple[jax.Array, jax.Array, Info]:
     problem = problem.masked()
-    value, info = solver._log_likelihood(problem)
-    info = info._requiring(problem.valid())
+    value, info = loss._log_evidence(problem, solver)
+    info = info._requiring(problem.valid() & loss._valid(problem))
     return value, nan_unless(info.ok, value), info
 
 

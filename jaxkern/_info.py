@@ -18,11 +18,20 @@ class Info(Pytree):
     ok: jax.Array
     residual: jax.Array  # ‖y − Aα‖ / ‖y‖, computed afresh from the answer
     steps: jax.Array
-    jitter: jax.Array  # added to λ, on request
+    jitter: jax.Array  # added to λ on request, or by Nyström to its centres' diagonal
+    standard_error: jax.Array  # of a stochastic likelihood
+    gap: jax.Array  # for a loss with kinks, a bound on how far the objective is above its least value
 
     @classmethod
     def of(cls, residual: jax.Array, limit: float | jax.Array, steps: jax.Array | int = 1) -> "Info":
-        return cls(residual <= limit, residual, jnp.asarray(steps, jnp.int32), jnp.zeros_like(residual))
+        zero = jnp.zeros_like(residual)
+        return cls(residual <= limit, residual, jnp.asarray(steps, jnp.int32), zero, zero, zero)
+
+    def _joined(self) -> "Info":
+        """One report for a stack of independent columns."""
+        worst = jnp.where(jnp.isnan(self.residual), jnp.inf, self.residual).max()
+        error = jnp.linalg.norm(self.standard_error)
+        return Info(self.ok.all(), worst, self.steps.max(), self.jitter.max(), error, self.gap.sum())
 
     def _requiring(self, condition: jax.Array) -> "Info":
         return self._replace(ok=self.ok & condition)

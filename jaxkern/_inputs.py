@@ -88,7 +88,7 @@ def as_columns(value: Any, name: str, rows: Tree, rows_name: str = "X") -> Any:
     return array
 
 
-def as_weights(weights: Any, rows: Tree) -> Any:
+def as_weights(weights: Any, rows: Tree, *, may_vanish: bool = False) -> Any:
     array = as_array(weights, "weights")
     n = row_count(rows)
     if array.shape not in ((n,), (n, 1)):
@@ -97,7 +97,7 @@ def as_weights(weights: Any, rows: Tree) -> Any:
         )
     array = array.reshape(n)
     check_range(array, "weights")
-    if not is_traced(array) and not array.any():
+    if not (may_vanish or is_traced(array) or array.any()):
         raise ValueError("Every weight is zero, so there are no rows to fit.")
     return array
 
@@ -255,23 +255,25 @@ def all_finite(tree: Tree) -> jax.Array:
     return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
 
 
-def read_queries(Z: Any, X: Tree, dtype: np.dtype, lengths: Any, name: str = "the training data") -> Tree:
+def read_queries(
+    Z: Any, X: Tree, dtype: np.dtype, lengths: Any, X_name: str = "the training data", name: str = "Z", weights: Any = None
+) -> Tree:
     """Checked points, in the form of the points X with which they will be compared."""
-    Z = as_rows(Z, "Z")
-    check_alike(Z, "Z", X, name)
-    check_finite(Z, "Z")
-    check_rounding(Z, "Z", dtype, lengths=lengths, beside=X)
+    Z = as_rows(Z, name)
+    check_alike(Z, name, X, X_name)
+    check_finite(Z, name, weights)
+    check_rounding(Z, name, dtype, lengths=lengths, weights=weights, beside=X)
     for (path, new), old in zip(jax.tree.leaves_with_path(Z), jax.tree.leaves(X), strict=True):
         if path and is_float(new) and not is_float(old):
             raise ValueError(
-                f"Z{jax.tree_util.keystr(path)} holds floats where {name} holds integers. Use one type."
+                f"{name}{jax.tree_util.keystr(path)} holds floats where {X_name} holds integers. Use one type."
             )
     return to_device(
         jax.tree.map(
             lambda new, old: new.astype(dtype) if is_float(old) and not is_float(new) else new, Z, X
         ),
         dtype,
-        "Z",
+        name,
     )
 
 

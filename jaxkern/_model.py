@@ -1,72 +1,112 @@
 """A fitted model."""
 
-from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _inputs
+from jaxkern import _growth, _inputs, _variances
 from jaxkern._expansion import Expansion
-from jaxkern._failures import fit_error
-from jaxkern._info import Info
-from jaxkern._kernels.base import Kernel
+from jaxkern._failures import explain, has_failed
+from jaxkern._info import FitError, Info
 from jaxkern._kernels.user_code import compiled
-from jaxkern._linalg.products import kernel_matrix
-from jaxkern._linalg.roots import symmetric_root
-from jaxkern._linalg.tiles import map_rows
-from jaxkern._losses.base import Loss
-from jaxkern._platform import matmul, plan
+from jaxkern._linalg.factor import Factor
+from jaxkern._losses.base import Loss, Squared
 from jaxkern._problem import Problem
-from jaxkern._pytree import Tree, is_traced, row_count, show, take
-from jaxkern._solvers.base import Posterior, Solver
+from jaxkern._pytree import Tree, is_traced, show, take
+from jaxkern._solvers.base import Fitted, Posterior, Solver
+from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._variances import LeaveOneOut
 
 
 class Model(Expansion):
-    """What `fit` and `tune` return: an expansion, with what is needed for variances and to explain a failure."""
+    """What `fit` and `tune` return: an expansion, with what is needed for variances, updates and errors."""
 
     info: Info
     loss: Loss
     solver: Solver
-    _problem: Problem
+    lam: jax.Array
+    _problem: Problem | None
     _posterior: Posterior | None
+    _used: jax.Array | None  # with a reserved capacity, how many rows have been asked of it
 
-    def __init__(self, problem: Problem, loss: Loss, solver: Solver) -> None:
-        masked = problem.masked()
-        fitted = loss._fit(masked, solver)
-        shape = problem.y.shape[1:]
+    def __init__(self, problem: Problem, loss: Loss, solver: Solver, fitted: Fitted) -> None:
+        shape, masked = loss._output_shape(problem), problem.masked()
+        alpha = fitted.alpha.reshape(len(fitted.alpha), *shape)
         self._set(
-            _kernel=problem.kernel,
-            centers=fitted.centers,
-            alpha=fitted.alpha.reshape(len(fitted.alpha), *shape),
-            intercept=fitted.offsets.reshape(shape),
-            _labels=problem.labels,
-            info=fitted.info._requiring(masked.valid() & jnp.any(problem.weights != 0)),
+            **vars(Expansion._of(problem, fitted.centers, alpha, fitted.offsets.reshape(shape))),
+            info=fitted.info._requiring(masked.valid() & loss._valid(masked) & jnp.any(problem.weights != 0)),
             loss=loss,
             solver=solver,
+            lam=problem.lam,
             _problem=problem,
             _posterior=fitted.posterior,
+            _used=None,
         )
 
-    @property
-    def lam(self) -> jax.Array:
-        return self._problem.lam
-
     def predict(self, Z: Any) -> jax.Array:
+        """Class labels for a classifier, rates for `Poisson`, and otherwise the values f + b."""
         return self.loss._predict(self(Z))
+
+    def predict_proba(self, Z: Any) -> jax.Array:
+        """The probability of each class, along the last axis, for `Logistic` and `Softmax`."""
+        return self.loss._probabilities(self(Z))
 
     def variance(self, Z: Any) -> jax.Array:
         """The posterior variance of f + b at each row, without the noise. All targets share it."""
-        return _variance(self._kernel, self._posterior, self._read(Z), len(self.alpha))
+        return self._solved(_variances.variance(self._kernel, self._uncertainty(), self._read(Z), len(self.alpha)))
 
     def covariance(self, Z: Any) -> jax.Array:
         """The posterior covariance of f + b between the rows of Z."""
-        return _covariance(self._kernel, self._posterior, self._read(Z))
+        return self._solved(_variances.covariance(self._kernel, self._uncertainty(), self._read(Z)))
 
     def sample(self, key: jax.Array, Z: Any, count: int = 1) -> jax.Array:
         """Joint posterior draws of f + b, of shape (count, m) or (count, m, t)."""
-        return _sample(key, self(Z), self.covariance(Z), _inputs.as_count(count, "count", least=0))
+        return _variances.sample(key, self(Z), self.covariance(Z), _inputs.as_count(count, "count", least=0))
+
+    def leave_one_out(self) -> LeaveOneOut:
+        """The `mean` and `variance` at each training row of the model fitted without it, in closed form."""
+        posterior, problem = self._uncertainty(), self._rows("leave_one_out")
+        if problem.intercept and problem.size == 1:
+            raise ValueError("With an intercept, leave_one_out needs at least two rows.")
+        fitted = Fitted(self.centers, self.alpha.reshape(len(self.alpha), -1), self.intercept.ravel(), None, self.info)
+        found = _variances.leave_one_out(problem, posterior, fitted)
+        return found._replace(variance=self._solved(found.variance))
+
+    def reserve(self, capacity: int) -> Self:
+        """The same model with room for `capacity` rows in all, so that `update` changes no shape.
+
+        >>> model = jk.fit(jk.RBF(), [0.0], [1.0]).reserve(10)
+        >>> model.update([1.0, 2.0], [0.0, 1.0]).alpha.shape
+        (10,)
+        """
+        problem = self._rows("reserve")
+        capacity = _inputs.as_count(capacity, "capacity", least=problem.size)
+        used = jnp.int32(problem.size) if self._used is None else self._used
+        return self._regrown(*_growth.padded(problem, self._factor(), capacity), used)
+
+    def update(self, X_new: Any, y_new: Any, weights: Any = None) -> Self:
+        """The model refitted with more rows. With the squared loss and `Cholesky`, each costs O(n²).
+
+        Past a reserved capacity it raises, or under a transformation sets `info.ok` false.
+        """
+        problem, factor, first = self._rows("update"), self._factor(), self._used
+        new = problem.with_rows(X_new, y_new, weights, name="the new data")
+        if first is None:
+            first = jnp.int32(problem.size)
+            problem, factor = _growth.padded(problem, factor, problem.size + new.size)
+        grown = _growth.filled(problem, factor, self.info.jitter, new, first)
+        return self._regrown(*grown, None if self._used is None else first + new.size)
+
+    def compact(self) -> Self:
+        """The model for predicting only: without the centres whose α is zero, and without its factor."""
+        if is_traced(self) or self.lam.ndim:
+            raise TypeError("compact() changes shapes by value, so it needs one concrete model.")
+        alpha = np.asarray(self.check().alpha)
+        used = np.flatnonzero(alpha.reshape(len(alpha), -1).any(axis=1))
+        centers, alpha = take((self.centers, self.alpha), used if len(used) else np.array([0]))
+        return self._replace(centers=centers, alpha=alpha, _problem=None, _posterior=None, _used=None)
 
     def check(self) -> Self:
         """Raise what `fit` would have raised on concrete values, for the first failed member of a batch."""
@@ -75,59 +115,82 @@ class Model(Expansion):
         failed = np.argwhere(~np.asarray(self.info.ok))
         if not len(failed):
             return self
-        member = take(self, tuple(failed[0]))
         try:
-            raise fit_error(
-                member._problem,
-                member.info,
-                lambda problem: solve_model(problem, member.loss, member.solver).info.ok,
-            )
+            raise take(self, tuple(failed[0]))._error()
         except ValueError as error:
             if self.info.ok.ndim:
                 error.args = (f"{error} (Member {failed[0].tolist()} of the batch; {len(failed)} failed.)",)
             raise
 
-    def _read(self, Z: Any) -> Tree:
-        if self.lam.ndim:
-            raise ValueError(
-                "This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models)."
+    def _error(self) -> ValueError:
+        if self._used is not None and self._problem and self._used > self._problem.size:
+            return FitError(
+                f"The model was given {self._used} rows, but has a capacity of {self._problem.size}. "
+                "Call model.reserve with a larger capacity before the updates."
             )
+        works = lambda problem: solve_model(problem, self.loss, self.solver).info.ok  # noqa: E731
+        return explain(self._problem, self.loss, self.solver, self.info, works)
+
+    def _regrown(self, problem: Problem, factor: Factor | None, used: jax.Array | None) -> Self:
+        model = _regrown(problem, self.loss, self.solver._bind(problem), factor, self.info, used)
+        if has_failed(model.info):
+            jax.lax.stop_gradient(model).check()
+        return model
+
+    def _factor(self) -> Factor | None:
+        posterior: Any = self._posterior
+        return posterior.inverse.factor if posterior and isinstance(self.solver, Cholesky) else None
+
+    def _rows(self, purpose: str) -> Problem:
+        self._refuse_batch()
+        if self._problem is None:
+            raise ValueError(f"{purpose} needs the training rows, which a compact or streamed model lacks.")
+        return self._problem
+
+    def _uncertainty(self) -> Posterior:
+        if not isinstance(self.loss, Squared):
+            raise TypeError(f"Variances and samples are for the squared loss, not for {self.loss!r}.")
+        if self._posterior is None:
+            raise ValueError("This model was compacted, or saved for its mean only, so it has no variances.")
+        return self._posterior
+
+    def _solved(self, variances: jax.Array) -> jax.Array:
+        if not is_traced(variances) and not jnp.isfinite(variances).all():
+            self.check()
+            raise FitError(f"{self.solver!r} could not solve for the variances. Raise max_steps, rank or lam.")
+        return variances
+
+    def _refuse_batch(self) -> None:
+        if self.lam.ndim:
+            raise ValueError("This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models).")
+
+    def _read(self, Z: Any) -> Tree:
+        self._refuse_batch()
         return super()._read(Z)
 
     def __repr__(self) -> str:
-        return (
-            f"Model(kernel={self._kernel!r}, lam={show(self.lam)}, loss={self.loss!r}, solver={self.solver!r}, "
-            f"alpha={show(self.alpha)}, intercept={show(self.intercept)}, info={self.info!r})"
-        )
+        shown = {"kernel": self._kernel, "lam": self.lam, "loss": self.loss, "solver": self.solver}
+        shown |= {"alpha": self.alpha, "intercept": self.intercept, "ok": self.info.ok, "residual": self.info.residual}
+        return "Model(\n" + "".join(f"  {name}={show(value)},\n" for name, value in shown.items()) + ")"
 
 
-@compiled
+def _solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
+    return Model(problem, loss, solver, loss._fit(problem.masked(), solver))
+
+
+_compiled_solve_model = compiled(_solve_model)
+
+
 def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
-    return Model(problem, loss, solver)
-
-
-def _not_negative(variance: jax.Array) -> jax.Array:
-    return jnp.where(variance < 0, 0, variance)
-
-
-@partial(compiled, static_argnums=3)
-def _variance(k: Kernel, posterior: Posterior, Z: Tree, centers: int) -> jax.Array:
-    def tile(z: Tree) -> jax.Array:
-        rows = k._embed(z)
-        return _not_negative(k._diagonal(rows) - posterior.explained(k, rows, full=False))
-
-    return map_rows(tile, Z, max(plan().factor_tile[0], 4 * plan().kernel_entries // centers))
+    stepwise = isinstance(loss, Squared) and solver._runs_in_python(problem) and not is_traced((problem, solver))
+    return (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
 
 
 @compiled
-def _covariance(k: Kernel, posterior: Posterior, Z: Tree) -> jax.Array:
-    rows = k._embed(Z)
-    C = kernel_matrix(k, rows, rows) - posterior.explained(k, rows, full=True)
-    return jnp.where(jnp.eye(row_count(Z), dtype=bool), _not_negative(C), (C + C.T) / 2)
-
-
-@partial(compiled, static_argnums=3)
-def _sample(key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int) -> jax.Array:
-    noise = jax.random.normal(key, (count, *mean.shape), mean.dtype)
-    draws = matmul(jnp.moveaxis(noise, 1, -1), symmetric_root(covariance))
-    return mean[None] + jnp.moveaxis(draws, -1, 1)
+def _regrown(
+    problem: Problem, loss: Loss, solver: Solver, factor: Factor | None, before: Info, used: jax.Array | None
+) -> Model:
+    fitted = loss._fit(problem.masked(), solver) if factor is None else _growth.refitted(problem, factor, before.jitter)
+    model = Model(problem, loss, solver, fitted)
+    fits = jnp.array(True) if used is None else used <= problem.size
+    return model._replace(_used=used, info=model.info._requiring(fits))

@@ -4,10 +4,11 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, as_kernel, check_parameters, prepare
-from jaxkern._pytree import Pytree, Tree, row_count, static
+from jaxkern._pytree import Pytree, Tree, row_count, static, take
 
 
 class Problem(Pytree):
@@ -18,6 +19,7 @@ class Problem(Pytree):
     lam: jax.Array
     intercept: bool = static()
     labels: tuple[Any, ...] | None = static()  # of a DataFrame's columns
+    boolean: bool = static()  # whether y came as booleans
 
     @classmethod
     def read(
@@ -29,6 +31,7 @@ class Problem(Pytree):
         X = _inputs.as_rows(X, "X")
         _inputs.check_not_empty(X, "X")
         y = _inputs.as_columns(y, "y", X)
+        boolean = y.dtype == bool
         weights = None if weights is None else _inputs.as_weights(weights, X)
         _inputs.check_finite(X, "X", weights)
         _inputs.check_finite(y, "y", weights)
@@ -39,7 +42,30 @@ class Problem(Pytree):
         if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
             _inputs.check_rounding(y, "y", dtype, weights=weights)
         y, weights = _inputs.to_device(y, dtype, "y"), _inputs.to_device(weights, dtype, "weights")
-        return cls(kernel, rows, y, weights, _inputs.as_parameter(lam, "lam", dtype), bool(intercept), labels)
+        return cls(kernel, rows, y, weights, _inputs.as_parameter(lam, "lam", dtype), bool(intercept), labels, boolean)
+
+    @classmethod
+    def without_targets(cls, k: Any, X: Any, lam: Any = 0.0) -> Self:
+        return cls.read(k, X, np.zeros(row_count(_inputs.as_rows(X, "X")), int), lam, None, False)
+
+    def with_rows(self, X: Any, y: Any, weights: Any = None, *, name: str) -> Self:
+        """The same problem on other rows, which are checked against these."""
+        dtype = np.dtype(self.y.dtype)
+        _inputs.check_labels(_inputs.column_labels(X), self.labels)
+        X = _inputs.as_rows(X, "X")
+        _inputs.check_not_empty(X, name)
+        y = _inputs.as_columns(y, "y", X)
+        if y.size // len(y) != self.Y.shape[1]:
+            raise ValueError(f"y has shape {y.shape} in {name}, but {self.y.shape} in the training data.")
+        weights = None if weights is None else _inputs.as_weights(weights, X, may_vanish=True)
+        _inputs.check_finite(y, "y", weights)
+        X = _inputs.read_queries(X, self.X, dtype, self.kernel._lengths(), name="X", weights=weights)
+        y = _inputs.to_device(y, dtype, "y").reshape(len(y), *self.y.shape[1:])
+        return self._replace(X=X, y=y, given_weights=_inputs.to_device(weights, dtype, "weights"))
+
+    def rows(self, index: jax.Array) -> Self:
+        X, y, weights = take((self.X, self.y, self.given_weights), index)
+        return self._replace(X=X, y=y, given_weights=weights)
 
     @property
     def size(self) -> int:
@@ -54,22 +80,20 @@ class Problem(Pytree):
         return jnp.ones(self.size, self.y.dtype) if self.given_weights is None else self.given_weights
 
     @property
+    def counted_weights(self) -> jax.Array:
+        """The weights, with no derivative at zero: a masked row holds a stand-in's values."""
+        return jnp.where(self.weights != 0, self.weights, 0)
+
+    @property
     def share(self) -> jax.Array:
         total = self.weights.sum()
         return self.weights / jnp.where(total > 0, total, 1)
 
     def masked(self) -> Self:
-        """Rows of weight zero copy the first counted row, so nothing in them reaches a value or a gradient."""
         if self.given_weights is None:
             return self
-        active = self.given_weights != 0
-        first = jnp.argmax(active)
-
-        def fill(leaf: jax.Array) -> jax.Array:
-            stand_in = jnp.where(active[first], leaf[first], jnp.ones_like(leaf[first]))
-            return jnp.where(active.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, stand_in[None])
-
-        return self._replace(X=jax.tree.map(fill, self.X), y=fill(self.y))
+        X, y = fill_masked((self.X, self.y), self.given_weights)
+        return self._replace(X=X, y=y)
 
     def centred(self) -> tuple[jax.Array, jax.Array]:
         """Y less a constant that the intercept absorbs, and that constant. It keeps an offset out of the solve."""
@@ -79,14 +103,21 @@ class Problem(Pytree):
         mean = jax.lax.stop_gradient(origin + jnp.sum(self.share[:, None] * (self.Y - origin[None]), axis=0))
         return self.Y - mean[None], mean
 
+    def random_rows(self, key: jax.Array) -> jax.Array:
+        """The row numbers shuffled, with masked rows last."""
+        return jnp.argsort(
+            jnp.where(self.weights != 0, jax.random.uniform(key, (self.size,), jnp.float32), 2)
+        )
+
     def kernel_scale(self) -> jax.Array:
         """The mean of wᵢ k(xᵢ, xᵢ), against which λ is large or small."""
         counted = jnp.maximum(jnp.sum(self.weights != 0), 1).astype(self.y.dtype)
         return self.kernel._mean_diagonal(self.kernel._embed(self.X), self.weights / counted)
 
     def valid(self) -> jax.Array:
-        """For a masked problem, whether `check` would pass. Negative weights show as a NaN solution."""
-        return _inputs.all_finite((self.X, self.lam)) & (self.lam >= 0) & self.kernel._in_range()
+        """For a masked problem, whether `check` would pass."""
+        in_range = (self.lam >= 0) & self.kernel._in_range() & jnp.all(self.weights >= 0)
+        return _inputs.all_finite((self.X, self.lam)) & in_range
 
     def check(self) -> None:
         """Check values that were traced when they were read."""
@@ -95,3 +126,15 @@ class Problem(Pytree):
         _inputs.check_finite(self.y, "y", self.weights)
         check_parameters(self.kernel)
         _inputs.check_range(self.lam, "lam")
+
+
+def fill_masked(rows: Tree, weights: jax.Array) -> Tree:
+    """Rows of weight zero copy the first counted row, so nothing in them reaches a value or a gradient."""
+    active = weights != 0
+    first = jnp.argmax(active)
+
+    def fill(leaf: jax.Array) -> jax.Array:
+        stand_in = jnp.where(active[first], leaf[first], jnp.ones_like(leaf[first]))
+        return jnp.where(active.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, stand_in[None])
+
+    return jax.tree.map(fill, rows)

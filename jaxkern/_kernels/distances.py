@@ -36,11 +36,12 @@ def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> 
     return lax.scan(lambda total, column: (total + feature(*column), None), start, (gamma, A.T, B.T))[0]
 
 
-def squared_distances(gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
+def squared_distances(gamma: jax.Array, A: jax.Array, B: jax.Array, slack: int = 1) -> jax.Array:
     """Σⱼ γⱼ (aⱼ − bⱼ)², by a matrix product where that is safe. Rounding may leave it just below zero.
 
     The product's error is about ε (‖a‖² + ‖b‖²) ≤ ε (3‖b‖² + 2‖a − b‖²), measured from B's centre. So the
-    test needs B alone, and a query never changes the route of the others in its batch.
+    test needs B alone, and a query never changes the route of the others in its batch. `slack`
+    multiplies the error allowed, for results that will not be factorised.
     """
     if A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS:
         return by_differences(square, gamma, A, B)
@@ -54,7 +55,7 @@ def squared_distances(gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array
         return norms(A)[:, None] + B_norms[None, :] + cross
 
     B_norms = norms(B)
-    limit = 16 if B.dtype == jnp.float32 else 256
+    limit = slack * (16 if B.dtype == jnp.float32 else 256)
     safe = _for_whole_batch(jnp.all(B_norms <= limit))
     return lax.cond(safe, by_product, lambda: by_differences(square, gamma, A, B))
 

@@ -1,5 +1,8 @@
 """Kernels that depend only on x·z."""
 
+from collections.abc import Sequence
+import numpy as np
+from jaxkern._kernels import monomials
 from typing import Any, Self
 
 import jax
@@ -30,6 +33,26 @@ class Polynomial(VectorKernel):
             gamma=as_parameter(gamma, "gamma", per_feature=True),
         )
 
+    def features(self, X: Any) -> jax.Array:
+        """The weighted monomials of up to `degree`, whose inner product is the kernel.
+
+        >>> jk.Polynomial(degree=2, c=1.0, gamma=2.0).features([3.0]).round(3).tolist()
+        [[1.0, 6.0, 18.0]]
+        """
+        k, A = self._read(X)
+        table = monomials.factors(A.shape[1] + 1, self.degree, len(A), A.itemsize)
+        columns = jnp.column_stack([jnp.full(len(A), jnp.sqrt(k.c)), A * jnp.sqrt(by_feature(k.gamma, A))[None]])
+        return monomials.products(columns, table, np.sqrt(np.arange(1, self.degree + 1) / monomials.repeats(table)))
+
+    def feature_names(self, columns: int | Sequence[str]) -> list[str]:
+        """The names of `features`, given the number of X's columns or their names.
+
+        >>> jk.Polynomial(degree=2).feature_names(["a", "b"])
+        ['1', 'a', 'b', 'a^2', 'a b', 'b^2']
+        """
+        labels = [f"x{j}" for j in range(columns)] if isinstance(columns, int) else list(map(str, columns))
+        return monomials.names(monomials.factors(len(labels) + 1, self.degree), labels)
+
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return (jnp.sum(self.gamma * a * b) + self.c) ** self.degree
 
@@ -54,6 +77,11 @@ class Linear(VectorKernel):
 
     def __init__(self, variance: Any = 1.0) -> None:
         self._set(variance=as_parameter(variance, "variance"))
+
+    def features(self, X: Any) -> jax.Array:
+        """√variance · X."""
+        k, A = self._read(X)
+        return jnp.sqrt(k.variance) * A
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return self.variance * jnp.sum(a * b)

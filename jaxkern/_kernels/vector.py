@@ -1,23 +1,30 @@
 """What the built-in kernels share: a point is a vector of features, and γ may differ by feature."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
-from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.base import Kernel, prepare
 from jaxkern._platform import plan
 from jaxkern._pytree import Tree
 
 
 class VectorKernel(Kernel):
     def _embed(self, X: Tree) -> jax.Array:
-        dtype = jax.tree.leaves(self)[0].dtype
-        columns = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(X)]
-        return jnp.concatenate([column.astype(dtype) for column in columns], axis=1)
+        return flatten_rows(X, jax.tree.leaves(self)[0].dtype)
+
+    def _read(self, X: Any) -> tuple[Self, jax.Array]:
+        """The kernel and a user's points, checked, for a feature map."""
+        dtype, X = _inputs.float_type(X), _inputs.as_rows(X, "X")
+        _inputs.check_finite(X, "X")
+        _inputs.check_rounding(X, "X", dtype, lengths=self._lengths())
+        rows = _inputs.to_device(X, dtype, "X")
+        k: Any = prepare(self, rows, dtype)
+        return k, k._embed(rows)
 
     def _block_entries(self, B: Tree) -> int:
         return plan().kernel_entries
@@ -32,6 +39,11 @@ class VectorKernel(Kernel):
                     f"{_inputs.shapes(X)}. It must be one number or ({features},)."
                 )
         return self
+
+
+def flatten_rows(X: Tree, dtype: Any) -> jax.Array:
+    columns = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(X)]
+    return jnp.concatenate([column.astype(dtype) for column in columns], axis=1)
 
 
 def by_feature(parameter: jax.Array, A: jax.Array) -> jax.Array:

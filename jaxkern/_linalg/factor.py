@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
@@ -82,6 +83,31 @@ class Factor(Pytree):
             return place(X, i, solve_triangular(_tile(self.tiles, i, i), rest, lower=True, trans=1))
 
         return merge(lax.fori_loop(0, self.count, row, split(self.whiten(B), self.size, zeros=True)), len(B))
+
+    def padded(self, n: int) -> "Factor":
+        """The factor of the matrix with an identity after it, up to n rows."""
+        size, old = tile_size(n), len(self.pivots)
+        across, down = jnp.arange(size)[None], jnp.arange(size)[:, None]
+
+        def tile(index: jax.Array) -> jax.Array:
+            rows, columns = index[0] * size + down, index[1] * size + across
+            kept = jnp.where(columns <= rows, self.tiles[self._places(rows, columns)], 0)
+            return jnp.where(rows < old, kept, (rows == columns).astype(kept.dtype))
+
+        tiles = lax.map(tile, jnp.asarray(np.transpose(np.tril_indices(-(-n // size)))))
+        return Factor(tiles, jnp.pad(self.pivots, (0, n - old), constant_values=1))
+
+    def with_rows(self, numbers: jax.Array, values: jax.Array) -> "Factor":
+        """With these rows of L replaced. Numbers past the end are ignored."""
+        n = len(self.pivots)
+        rows, columns = numbers[:, None], jnp.arange(n, dtype=numbers.dtype)[None]
+        slots, down, across = self._places(rows, columns)
+        slots = jnp.where((columns <= rows) & (rows < n), slots, len(self.tiles))
+        pivots = self.pivots.at[numbers].set(values[jnp.arange(len(numbers)), numbers], mode="drop")
+        return Factor(self.tiles.at[slots, down, across].set(values, mode="drop"), pivots)
+
+    def _places(self, rows: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return _slot(rows // self.size, columns // self.size), rows % self.size, columns % self.size
 
     def inverse_tiles(self) -> Callable[[jax.Array, jax.Array], jax.Array]:
         """A function giving tile (i, j ≤ i) of A⁻¹ = L⁻ᵀ L⁻¹. All of them cost 2n³/3 operations."""

@@ -48,28 +48,28 @@ def _whole_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) 
     factor = cholesky(held)
     solved = implicit.apply_inverse(held, DirectInverse(factor), with_trend(Y, trend))
     beta, R, _ = remove_trend(solved, Y, trend)
-    value = -(jnp.sum(R * beta) + Y.shape[1] * _log_determinant(held, factor)) / 2
+    value = -(jnp.sum(R * beta) + Y.shape[1] * log_determinant(held, factor)) / 2
     return Density(value, *lax.stop_gradient((R - held.times(beta), factor.pivots, beta)))
 
 
 @jax.custom_jvp
-def _log_determinant(system: MatrixSystem, factor: Factor) -> jax.Array:
+def log_determinant(system: MatrixSystem, factor: Factor) -> jax.Array:
     return factor.log_determinant()
 
 
-@_log_determinant.defjvp
+@log_determinant.defjvp
 def _log_determinant_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _log_determinant(*primals), jnp.sum(_inverse(*primals) * tangents[0].matrix())
+    return log_determinant(*primals), jnp.sum(inverse_matrix(*primals) * tangents[0].matrix())
 
 
 @jax.custom_jvp
-def _inverse(system: MatrixSystem, factor: Factor) -> jax.Array:
+def inverse_matrix(system: MatrixSystem, factor: Factor) -> jax.Array:
     return factor.solve(jnp.eye(system.size, dtype=system.K.dtype))
 
 
-@_inverse.defjvp
+@inverse_matrix.defjvp
 def _inverse_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    inverse = _inverse(*primals)
+    inverse = inverse_matrix(*primals)
     return inverse, -matmul(inverse, tangents[0].times(inverse))
 
 

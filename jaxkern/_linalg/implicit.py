@@ -1,5 +1,6 @@
 """Derivatives of A⁻¹B taken from the equation A X = B, to any order and in both modes."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from jax import lax
 from jaxkern._linalg.systems import System
 from jaxkern._linalg.tangents import push_forward, zero_tangents
 from jaxkern._platform import matmul
-from jaxkern._pytree import Pytree
+from jaxkern._pytree import Pytree, Tree
 
 
 class Solution(NamedTuple):
@@ -57,16 +58,21 @@ def apply_inverse(system: System, inverse: Inverse, B: jax.Array) -> jax.Array:
     return lax.custom_linear_solve(system.times, B, lambda _, rhs: inverse.apply(frozen, rhs), symmetric=True)
 
 
-@jax.custom_jvp
 def solve(system: System, inverse: Inverse, B: jax.Array) -> Solution:
-    return inverse.solve(system, B)
+    return attach(system, inverse, B, inverse.solve(*lax.stop_gradient((system, B))))
 
 
-@partial(solve.defjvp, symbolic_zeros=True)
-def _solve_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
-    system, inverse, B = primals
-    solution = solve(*primals)
-    change = push_forward(lambda A, _, B: B - A.times(solution.X), primals, tangents)
+@jax.custom_jvp
+def attach(system: System, inverse: Inverse, B: jax.Array, solution: Solution) -> Solution:
+    """A solution that was found outside the derivative, with the equation's derivative."""
+    return solution
+
+
+@partial(attach.defjvp, symbolic_zeros=True)
+def _attach_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+    system, inverse, B, _ = primals
+    solution = attach(*primals)
+    change = push_forward(lambda A, _, B: B - A.times(solution.X), primals[:3], tangents[:3])
     return solution, zero_tangents(solution)._replace(X=apply_inverse(system, inverse, change))
 
 
@@ -83,3 +89,25 @@ def _quadratic_jvp(full: bool, primals: Any, tangents: Any) -> tuple[jax.Array, 
         return inner(X, B, full) + inner(B, X, full) - inner(X, A.times(X), full)
 
     return quadratic(*primals, full), push_forward(stationary_form, primals, tangents)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def implicit_root(conditions: Callable, inverse_jacobian: Callable, root: Tree, inputs: Tree) -> Tree:
+    """A `root` of `conditions(root, inputs)`, with the derivatives of the implicit function theorem.
+
+    `inverse_jacobian(root, inputs)` gives a linear function, and is never differentiated.
+    """
+    return root
+
+
+@partial(implicit_root.defjvp, symbolic_zeros=True)
+def _implicit_root_jvp(conditions: Callable, inverse_jacobian: Callable, primals: Any, tangents: Any) -> Any:
+    root, inputs = implicit_root(conditions, inverse_jacobian, *primals), primals[1]
+    change = push_forward(partial(conditions, root), (inputs,), tangents[1:])
+    invert = inverse_jacobian(*lax.stop_gradient((root, inputs)))
+    return root, lax.custom_linear_solve(
+        lambda direction: jax.jvp(lambda root: conditions(root, inputs), (root,), (direction,))[1],
+        jax.tree.map(jnp.negative, change),
+        lambda _, rhs: invert(rhs),
+        lambda _, rhs: jax.linear_transpose(invert, rhs)(rhs)[0],
+    )

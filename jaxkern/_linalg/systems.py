@@ -79,7 +79,10 @@ class KernelSystem(System):
 
     def times(self, V: jax.Array) -> jax.Array:
         scale = self.scale[:, None]
-        return scale * kernel_product(self.kernel, self.rows, self.rows, scale * V) + self.shift[:, None] * V
+        return scale * self.kernel_times(scale * V) + self.shift[:, None] * V
+
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        return kernel_product(self.kernel, self.rows, self.rows, V)
 
     def diagonal(self) -> jax.Array:
         return self.scale**2 * self.kernel._diagonal(self.rows) + self.shift

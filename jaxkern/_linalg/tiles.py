@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._platform import plan
 from jaxkern._pytree import Tree, row_count
 
 
@@ -15,6 +16,11 @@ def even_size(n: int, largest: int) -> int:
         return n
     count = -(-n // largest)
     return min(largest, -(-n // (16 * count)) * 16)
+
+
+def query_tile(centers: int) -> int:
+    """How many queries to solve for at once."""
+    return max(plan().factor_tile[0], 4 * plan().kernel_entries // centers)
 
 
 def split(rows: Tree, size: int, *, zeros: bool = False) -> Tree:

@@ -1,11 +1,14 @@
 """What a solver provides."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import jax
 
-from jaxkern._info import Info
+from jaxkern._info import FitError, Info
 from jaxkern._kernels.base import Kernel
+from jaxkern._linalg.systems import KernelSystem
+from jaxkern._solvers.spans import Span
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree
 
@@ -15,6 +18,10 @@ class Posterior(Pytree):
 
     def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
         """Prior less posterior covariance at embedded rows Z, or its diagonal."""
+        raise NotImplementedError
+
+    def leave_one_out(self, problem: Problem, fitted: "Fitted") -> tuple[jax.Array, jax.Array]:
+        """At each row that counts, the error and the variance of the model fitted without it."""
         raise NotImplementedError
 
 
@@ -29,8 +36,29 @@ class Fitted(NamedTuple):
 class Solver(Pytree):
     """Solves weighted least squares in a kernel's function space. Problems arrive masked."""
 
-    def _check(self, problem: Problem) -> None:
-        """Refuse, from shapes alone, a problem that this solver cannot run."""
+    def _bind(self, problem: Problem) -> Self:
+        """The solver checked against a problem's shapes, and in its float type."""
+        return self
+
+    def _settled(self, problem: Problem) -> Self:
+        """The solver with its choices made, so that they do not jump while the kernel is tuned."""
+        return self
+
+    def _runs_in_python(self, problem: Problem) -> bool:
+        """Whether an eager fit should compile each step apart, to show progress between them."""
+        return False
+
+    def _explain(self, info: Info) -> FitError | None:
+        """The error for a failure that is the solver's own."""
+        return None
+
+    def _span(self, problem: Problem, hold: bool = True) -> Span:
+        """Where other losses search. `hold` allows keeping K, for those that multiply by it often."""
+        raise NotImplementedError
+
+    def _preconditioners(self, rows: int, classes: int) -> list[tuple[Callable[[KernelSystem], Any], int]]:
+        """For a `RowSpan`: things with a `solve`, cheapest first, and how many steps each deserves."""
+        raise NotImplementedError
 
     def _ridge(self, problem: Problem) -> Fitted:
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """The dense, exact solver."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,10 @@ from jaxkern._linalg import implicit
 from jaxkern._linalg.direct import DirectInverse
 from jaxkern._linalg.factor import cholesky, stored_entries
 from jaxkern._linalg.gaussian import log_density
-from jaxkern._linalg.systems import MatrixSystem, System
+from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.low_rank import low_rank
+from jaxkern._solvers.spans import RowSpan, Span
 from jaxkern._problem import Problem
 from jaxkern._pytree import static
 from jaxkern._solvers.base import Fitted, Solver
@@ -39,7 +42,7 @@ class Cholesky(Solver):
             jitter = float(jitter)
         self._set(jitter=jitter)
 
-    def _check(self, problem: Problem) -> None:
+    def _bind(self, problem: Problem) -> Self:
         needed, available = dense_bytes(problem), _platform.device_bytes()
         if needed > available:
             raise FitError(
@@ -47,6 +50,7 @@ class Cholesky(Solver):
                 f"({needed / 1e9:.1f} GB), and the device has {available / 1e9:.1f} GB. "
                 "Use solver=jk.CG(), which is exact, or solver=jk.Nystrom(m)."
             )
+        return self
 
     def _ridge(self, problem: Problem) -> Fitted:
         def attempt(problem: Problem, jitter: jax.Array) -> tuple[Fitted, Info]:
@@ -64,6 +68,19 @@ class Cholesky(Solver):
             return density.value + likelihood_constant(problem), info._requiring(density.resolved(system, Y))
 
         return self._with_jitter(attempt, problem, problem.kernel_scale())
+
+    def _span(self, problem: Problem, hold: bool = True) -> Span:
+        system = KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)
+        held = lax.stop_gradient(system).dense().K if hold or problem.size <= _platform.plan().whole_rows else None
+        return RowSpan(problem.X, problem.lam, system, held, self, problem.intercept)
+
+    def _preconditioners(self, rows: int, classes: int) -> list[tuple[Callable[[KernelSystem], Any], int]]:
+        """A large factor costs a hundred products with K, so a low-rank one gets the first try."""
+        exact = cholesky, 20 if classes == 1 else 1000
+        if rows <= _platform.plan().whole_rows:
+            return [exact]
+        rank = max(rows // (8 * classes), 8)
+        return [(lambda system: low_rank(system, rank, jax.random.key(0), Devices()), 50 * classes), exact]
 
     def _solve(self, system: MatrixSystem, Y: jax.Array) -> tuple[jax.Array, Info]:
         def attempt(inputs: tuple[MatrixSystem, jax.Array], jitter: jax.Array) -> tuple[jax.Array, Info]:

@@ -16,27 +16,47 @@ from jaxkern._linalg import implicit
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
+from jaxkern._linalg.tiles import map_rows, query_tile
 from jaxkern._problem import Problem
-from jaxkern._pytree import Tree
+from jaxkern._pytree import Tree, static
 from jaxkern._solvers.base import Fitted, Posterior
 
 
 class ExactPosterior(Posterior):
     system: KernelSystem
     inverse: implicit.Inverse
-    solved_trend: jax.Array | None
+    solved: jax.Array  # A⁻¹ of the targets, and last of the intercept's column
+    intercept: bool = static()
 
     def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
         cross = self.system.scale[:, None] * kernel_matrix(kernel, Z, self.system.rows).T
         explained = implicit.quadratic(self.system, self.inverse, cross, full)
-        if self.solved_trend is None:
+        if not self.intercept:
             return explained
         # The intercept is estimated too, and its uncertainty adds to the function's.
-        unmatched = 1 - implicit.inner(self.solved_trend, cross, full=True)
+        solved_trend = self.solved[:, -1:]
+        unmatched = 1 - implicit.inner(solved_trend, cross, full=True)
         return (
             explained
-            - implicit.inner(unmatched, unmatched, full) / (self.system.scale * self.solved_trend[:, 0]).sum()
+            - implicit.inner(unmatched, unmatched, full) / (self.system.scale * solved_trend[:, 0]).sum()
         )
+
+    def leave_one_out(self, problem: Problem, fitted: Fitted) -> tuple[jax.Array, jax.Array]:
+        n, scale = self.system.size, self.system.scale
+
+        def inverse_diagonal(index: jax.Array) -> jax.Array:
+            units = (jnp.arange(n)[:, None] == index[None]).astype(scale.dtype)
+            return implicit.quadratic(self.system, self.inverse, units, False)
+
+        diagonal = map_rows(inverse_diagonal, jnp.arange(n), query_tile(n))
+        diagonal = without_trend(diagonal, self.solved, scale if self.intercept else None)
+        weights = jnp.where(scale != 0, scale**2, 1)
+        return fitted.alpha / (weights * diagonal)[:, None], (1 / diagonal - self.system.shift) / weights
+
+
+def without_trend(diagonal: jax.Array, solved: jax.Array, trend: jax.Array | None) -> jax.Array:
+    """From A⁻¹'s diagonal, that of the matrix which takes y to β while the intercept is refitted."""
+    return diagonal if trend is None else diagonal - solved[:, -1] ** 2 / jnp.sum(trend * solved[:, -1])
 
 
 def scaled_equations(problem: Problem) -> tuple[KernelSystem, jax.Array, jax.Array | None, jax.Array]:
@@ -47,15 +67,19 @@ def scaled_equations(problem: Problem) -> tuple[KernelSystem, jax.Array, jax.Arr
 
 
 def exact_ridge(
-    problem: Problem, invert: Callable[[System], implicit.Inverse], limit: float | jax.Array
+    problem: Problem,
+    invert: Callable[[System], implicit.Inverse],
+    limit: float,
+    arrange: Callable[[KernelSystem], KernelSystem] = lambda system: system,
 ) -> Fitted:
     system, Y, trend, means = scaled_equations(problem)
+    system = arrange(system)
     held = system.held_if_small()
     inverse = invert(jax.lax.stop_gradient(held))
     solution = implicit.solve(held, inverse, with_trend(Y, trend))
     beta, _, offsets = remove_trend(solution.X, Y, trend)
     residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y)
-    posterior = ExactPosterior(system, inverse, None if trend is None else solution.X[:, -1:])
+    posterior = ExactPosterior(system, inverse, solution.X, problem.intercept)
     info = Info.of(residual, limit, solution.steps)._requiring(inverse.resolves(system))
     return Fitted(problem.X, system.scale[:, None] * beta, means + offsets, posterior, info)
 

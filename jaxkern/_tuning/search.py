@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from jaxkern._kernels.user_code import compiled
+from jaxkern._info import nan_unless
+from jaxkern._linalg.implicit import implicit_root
+from jaxkern._platform import matmul
+from jaxkern._loops import repeat
 from jaxkern._pytree import is_traced
 
-State = TypeVar("State")
 Objective = Callable[[jax.Array], jax.Array]  # and a pytree
 
 LBFGS = optax.lbfgs(
@@ -32,14 +34,6 @@ class Search(NamedTuple):
     steps: jax.Array
     converged: jax.Array
     running: jax.Array
-
-
-def repeat(going: Callable[[State], jax.Array], step: Callable[[State], State], state: State) -> State:
-    while not is_traced(condition := going(state)):
-        if not condition:
-            return state
-        state = step(state)
-    return lax.while_loop(going, step, state)
 
 
 @compiled
@@ -131,3 +125,32 @@ def minimise(
 
     search = _begin(optimizer, max_steps, position, *evaluate(objective, position), tol)
     return repeat(lambda search: search.running, step, search) if position.size else search
+
+
+@jax.custom_jvp
+def _only_if(converged: jax.Array, position: jax.Array) -> jax.Array:
+    return position
+
+
+_only_if.defjvps(None, lambda change, _, converged, position: nan_unless(converged, change))
+
+
+def _gradient(position: jax.Array, objective: Objective) -> jax.Array:
+    return jax.grad(objective)(position)
+
+
+def _inverse_hessian(position: jax.Array, objective: Objective) -> Callable[[jax.Array], jax.Array]:
+    """Directions in which the objective is flat, as for a parameter with no effect, do not move."""
+    _, times = jax.linearize(partial(_gradient, objective=objective), position)
+    hessian = lax.map(times, jnp.eye(len(position), dtype=position.dtype))
+    values, vectors = jnp.linalg.eigh(hessian)
+    gains = jnp.where(jnp.abs(values) > 1e-5 * jnp.abs(values).max(), 1 / values, 0)
+    return partial(matmul, matmul(vectors * gains[None], vectors.T))
+
+
+@compiled
+def at_minimum(objective: Objective, position: jax.Array, converged: jax.Array) -> jax.Array:
+    """The position, with the derivative in the objective's data that keeps it a minimum."""
+    if not position.size:
+        return position
+    return _only_if(converged, implicit_root(_gradient, _inverse_hessian, position, objective))

@@ -10,16 +10,15 @@ from jax.flatten_util import ravel_pytree
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.constraints import map_positive
 from jaxkern._linalg.tangents import Mask, select, substitute
+from functools import partial
+from jax import lax
+from jaxkern._kernels.user_code import compiled
+from jaxkern._losses.base import Loss
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, is_float, static
 
 # A positive parameter stays within e^±30 of its start, so that nothing overflows on degenerate data.
 _REACH = 30.0
-
-
-def relative_floor(rows: int, dtype: Any) -> float:
-    """The least λ, over the mean of wᵢ k(xᵢ, xᵢ), that stays well above the rounding in a factor of this size."""
-    return 20 * float(jnp.finfo(dtype).eps) * max(rows, 400) ** 0.5
 
 
 def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
@@ -37,30 +36,12 @@ def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
     return tuple(path in choices and not any(f".{name}." in f".{path}." for name in names) for path in paths)
 
 
-def start_from_data(problem: Problem, free: Mask, sharpness: jax.Array) -> Problem:
-    """The masked problem with its free parameters set from the scales of X and y."""
-    Y, _ = problem.centred()
-    variance = jnp.sum(problem.share[:, None] * Y**2) / Y.shape[1]
-    variance = jnp.where(variance > 0, variance, 1)
-    kernel = problem.kernel._scaled_to(problem.kernel._embed(problem.X), problem.share, variance, sharpness)
-    lam = variance * jnp.sum(problem.share * problem.weights) / 10
-    kernel, lam = substitute((problem.kernel, problem.lam), free, select((kernel, lam), free))
-    return problem._replace(kernel=kernel, lam=lam)
-
-
 class Space(Pytree):
     """Positive parameters move by factors and others by steps, so units do not matter. λ stays above a floor."""
 
     start: Problem  # masked. Its `lam` is the part above the floor, if λ is free
     free: Mask = static()
-    floor: float = static()
-
-    @classmethod
-    def around(cls, problem: Problem, free: Mask, floor: float) -> Self:
-        if free[-1]:
-            least = floor * problem.kernel_scale()
-            problem = problem._replace(lam=jnp.maximum(problem.lam - least, least))
-        return cls(problem, free, floor)
+    floor: jax.Array  # over the mean of wᵢ k(xᵢ, xᵢ)
 
     def origin(self) -> jax.Array:
         size = sum(leaf.size for leaf in select((self.start.kernel, self.start.lam), self.free))
@@ -95,3 +76,33 @@ class Space(Pytree):
             if starts
             else origin
         )
+
+
+def space_for(problem: Problem, loss: Loss, free: Mask, rows: int, sharpness: float | None) -> Space:
+    """Starts from the given values, or with a `sharpness` from the scales of X and y.
+
+    The floor keeps λ well above the rounding in a factor of `rows` rows.
+    """
+    floor = 20 * float(jnp.finfo(problem.lam.dtype).eps) * max(rows, 400) ** 0.5
+    return _space(problem, loss, free, floor, sharpness)
+
+
+@partial(compiled, static_argnums=2)
+def _space(problem: Problem, loss: Loss, free: Mask, floor: float, sharpness: float | None) -> Space:
+    problem = problem.masked()
+    variance, typical_loss = loss._scales(problem)
+    floors = floor * 2 * typical_loss / variance  # the quotient is the loss's curvature
+    start = problem
+    if sharpness is not None:
+        k = problem.kernel
+        k = k._scaled_to(k._embed(problem.X), problem.share, variance, jnp.asarray(sharpness, variance.dtype))
+        start = _with_free(problem, free, (k, typical_loss * jnp.sum(problem.share * problem.weights) / 5))
+    if free[-1]:
+        least = floors * start.kernel_scale()
+        start = start._replace(lam=jnp.maximum(start.lam - least, least))
+    return Space(_with_free(problem, free, lax.stop_gradient((start.kernel, start.lam))), free, floors)
+
+
+def _with_free(problem: Problem, free: Mask, parameters: tuple[Kernel, jax.Array]) -> Problem:
+    kernel, lam = substitute((problem.kernel, problem.lam), free, select(parameters, free))
+    return problem._replace(kernel=kernel, lam=lam)

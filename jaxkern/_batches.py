@@ -1,0 +1,124 @@
+"""A Nyström fit in one pass over data that does not fit in memory."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern import _inputs
+from jaxkern._info import FitError
+from jaxkern._kernels.user_code import compiled
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.systems import MatrixSystem
+from jaxkern._loops import progress_bar
+from jaxkern._losses.base import SQUARED
+from jaxkern._model import Model
+from jaxkern._problem import Problem
+from jaxkern._pytree import Tree, cast_floats, is_traced
+from jaxkern._solvers.features import Features, FeatureSystem
+from jaxkern._solvers.nystrom import Nystrom, solve_for_centers
+
+
+def fit_batches(
+    k: Any,
+    batches: Iterable[tuple[Any, ...]],
+    lam: Any = 1.0,
+    intercept: bool = False,
+    *,
+    solver: Nystrom,
+    progress: bool | None = None,
+) -> Model:
+    """As `fit` with `solver=jk.Nystrom(...)`, for rows that come as batches of (X, y) or (X, y, weights).
+
+    It reads each batch once, on the host, so it cannot be traced. Centres given as a count are drawn from
+    the first batch, which should then be a fair sample. The model keeps no rows.
+
+    >>> batches = ((x, np.sin(x)) for x in np.random.default_rng(0).uniform(0, 6, (10, 200)))
+    >>> model = jk.fit_batches(jk.RBF(), batches, lam=0.01, solver=jk.Nystrom(np.linspace(0, 6, 15)))
+    >>> print(f"{model([np.pi / 2])[0]:.2f}")
+    1.00
+    """
+    if not isinstance(solver, Nystrom):
+        raise TypeError(f"fit_batches needs solver=jk.Nystrom(...), not {solver!r}.")
+    problems = (_read(k, batch, number, lam, intercept) for number, batch in enumerate(batches))
+    counted = (problem for problem in problems if problem is not None)
+    first = next(counted, None)
+    if first is None:
+        raise ValueError("There are no rows to fit: the batches are empty, or the iterator was used up.")
+    solver = solver._bind(first)
+    if (solver._count or 0) > first.size:
+        raise ValueError(
+            f"The first batch has {first.size} rows, too few to draw {solver._count} centres from. "
+            "Use larger batches, or give the centres as points."
+        )
+    centers, features, means = _begin(first, solver)
+    totals: Any = 0.0, 0.0
+    with progress_bar("rows", None, progress) as bar:
+        for problem in itertools.chain([first], counted):
+            _inputs.check_labels(problem.labels, first.labels)
+            _inputs.check_alike((problem.X, problem.y), "A later batch", (first.X, first.y), "the first")
+            sums = _sums(cast_floats(problem, first.y.dtype), features, means, solver._devices)
+            # In float64 on the host, so that many batches lose nothing.
+            totals = [total + np.asarray(new, float) for total, new in zip(totals, sums, strict=True)]
+            bar.update(problem.size)
+    moments, B = (jnp.asarray(total, first.y.dtype) for total in totals)
+    model = _finish(first, solver, centers, features, moments, B, means)
+    if not model.info.ok:
+        raise FitError(
+            f"The result cannot be trusted: its relative residual is {float(model.info.residual):.2g}. Check that "
+            "the kernel is positive semi-definite, raise lam, or use float64."
+        )
+    return model
+
+
+def _read(k: Any, batch: Any, number: int, lam: Any, intercept: bool) -> Problem | None:
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        raise ValueError(f"Batch {number} must be (X, y) or (X, y, weights).")
+    X, y, weights = (*batch, None)[:3]
+    if is_traced((k, batch, lam)):
+        raise TypeError(
+            "fit_batches cannot be traced. Under jit or grad, use jk.fit with solver=jk.Nystrom(...)."
+        )
+    if not len(y) or (weights is not None and not np.any(weights)):
+        return None
+    try:
+        return Problem.read(k, X, y, lam, weights, intercept)
+    except ValueError as error:
+        raise ValueError(f"In batch {number}: {error}") from error
+
+
+@compiled
+def _begin(problem: Problem, solver: Nystrom) -> tuple[Tree, Features, jax.Array]:
+    centers, system = solver._equations(problem.masked())
+    return centers, system.features, problem.masked().centred()[1]
+
+
+def _batch_sums(
+    problem: Problem, features: Features, means: jax.Array, devices: Devices
+) -> tuple[jax.Array, jax.Array]:
+    problem = problem.masked()
+    system = FeatureSystem.of(
+        features, problem.kernel._embed(problem.X), problem.weights, problem.lam, devices
+    )
+    return system.moments(), system.project(problem.weights[:, None] * (problem.Y - means[None]))
+
+
+_sums = compiled(_batch_sums, static_argnums=3)
+
+
+@compiled
+def _finish(
+    first: Problem,
+    solver: Nystrom,
+    centers: Tree,
+    features: Features,
+    moments: jax.Array,
+    B: jax.Array,
+    means: jax.Array,
+) -> Model:
+    system = MatrixSystem(jnp.zeros_like(moments[0]), moments + first.lam * features.penalty())
+    fitted = solve_for_centers(centers, features, system, system, B, means, first.lam)
+    return Model(first, SQUARED, solver, fitted)._replace(_problem=None)

@@ -1,0 +1,134 @@
+"""Builds density estimates and smoothers, choosing the bandwidth."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern import _inputs
+from jaxkern._density.parzen import Parzen, Smoother
+from jaxkern._density.windows import WINDOWS
+from jaxkern._info import nan_unless
+from jaxkern._platform import matmul
+from jaxkern._problem import fill_masked
+from jaxkern._pytree import Pytree, is_traced
+from jaxkern._tuning.search import LBFGS, at_minimum, minimise
+
+_RULES = ("scott", "silverman", "leave_one_out")
+_REACH = 9.0  # a tuned bandwidth stays within e^±9 of Scott's
+
+
+def parzen(X: Any, bandwidth: Any = "scott", weights: Any = None, *, window: str = "gaussian") -> Parzen:
+    """The density p(x) = (1/N) Σ window(x − xₙ).
+
+    Args:
+        bandwidth: the window's standard deviation, one for each feature, or its covariance matrix. Or
+            "scott" or "silverman", which scale the data's covariance as SciPy does, or "leave_one_out",
+            which rescales each feature of Scott's to maximise the leave-one-out likelihood.
+        window: "gaussian" or "epanechnikov". Either has the covariance that `bandwidth` names.
+
+    Under a transformation, input that would be refused gives a density of NaN.
+
+    >>> print(f"{jk.parzen([0.0], bandwidth=1.0)([0.0])[0]:.4f}")
+    0.3989
+    """
+    return _estimate(X, bandwidth, weights, window, _inputs.float_type(X))
+
+
+def nadaraya_watson(
+    X: Any, y: Any, bandwidth: Any = "scott", weights: Any = None, *, window: str = "gaussian"
+) -> Smoother:
+    """The smoother f(x) = Σ window(x − xₙ) yₙ / Σ window(x − xₙ). The other arguments are as for `parzen`.
+
+    >>> print(f"{jk.nadaraya_watson([0.0, 1.0], [2.0, 4.0], bandwidth=1.0)([0.5])[0]:.2f}")
+    3.00
+    """
+    dtype = _inputs.float_type(X, y)
+    density = _estimate(X, bandwidth, weights, window, dtype)
+    y = _inputs.as_columns(y, "y", density.centers)
+    _inputs.check_finite(y, "y", density.weights)
+    return Smoother(density, fill_masked(_inputs.to_device(y, dtype, "y"), density.weights))
+
+
+def _estimate(X: Any, bandwidth: Any, weights: Any, window: str, dtype: np.dtype) -> Parzen:
+    if window not in WINDOWS:
+        raise ValueError(f"window must be one of {WINDOWS}, not {window!r}.")
+    labels, X = _inputs.column_labels(X), _inputs.as_rows(X, "X")
+    if getattr(X, "ndim", 0) != 2:
+        raise ValueError(f"A density needs X of shape (n,) or (n, d), not {_inputs.shapes(X)}.")
+    _inputs.check_not_empty(X, "X")
+    weights = np.ones(len(X)) if weights is None else _inputs.as_weights(weights, X)
+    _inputs.check_finite(X, "X", weights)
+    rule = bandwidth if isinstance(bandwidth, str) else None
+    if rule is not None and rule not in _RULES:
+        raise ValueError(f"bandwidth must be numbers or one of {_RULES}, not {rule!r}.")
+    given = None if rule else _read_bandwidth(bandwidth, X.shape, dtype)
+    rows, shares = _inputs.to_device(X, dtype, "X"), _inputs.to_device(weights, dtype, "weights")
+    density = Parzen(*_prepare(rows, shares, given, rule), window, labels)
+    singular = not is_traced(density._root) and not jnp.isfinite(density._root).all()
+    _inputs.check_rounding(X, "X", dtype, lengths=None if singular else density._lengths(), weights=weights)
+    if singular:
+        raise ValueError(
+            "The covariance of X is singular: a column is constant or follows from the others, or there are too "
+            "few rows. Drop such columns, or give the bandwidth as numbers."
+            if rule
+            else "The bandwidth matrix is singular or not a covariance. It must be symmetric and positive definite."
+        )
+    return _cross_validated(density) if rule == "leave_one_out" else density
+
+
+def _read_bandwidth(bandwidth: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    array, d = _inputs.as_array(bandwidth, "bandwidth"), shape[1]
+    if array.shape not in ((), (d,), (d, d)):
+        raise ValueError(
+            f"bandwidth has shape {array.shape} but X has shape {shape}. It must be a number, ({d},) or ({d}, {d})."
+        )
+    if array.ndim == 2:
+        return _inputs.to_device(array, dtype, "bandwidth")
+    return jnp.broadcast_to(_inputs.as_parameter(array, "bandwidth", dtype, per_feature=True, zero=False), d)
+
+
+@partial(jax.jit, static_argnums=3)
+def _prepare(X: jax.Array, weights: jax.Array, given: Any, rule: str | None) -> tuple[jax.Array, ...]:
+    X, share = fill_masked(X, weights), jnp.where(weights != 0, weights, 0) / weights.sum()
+    valid, d = jnp.all(weights >= 0) & jnp.isfinite(X).all(), X.shape[1]
+    if rule:
+        shifted = X - X[:1]  # leaves a constant column exactly zero
+        centred = shifted - jnp.sum(share[:, None] * shifted, axis=0, keepdims=True)
+        effective = 1 / jnp.sum(share**2)
+        factor = (effective * ((d + 2) / 4 if rule == "silverman" else 1)) ** (-2 / (d + 4))
+        given = factor * matmul(centred.T * share[None], centred) / (1 - 1 / effective)
+    if given.ndim == 1:
+        return X, share, nan_unless(valid & jnp.all(given > 0), given)
+    root, sizes = jnp.linalg.cholesky(given), jnp.sqrt(jnp.diagonal(given))
+    eps = float(jnp.finfo(X.dtype).eps)
+    symmetric = jnp.all(jnp.abs(given - given.T) <= 1e-4 * sizes[:, None] * sizes[None])
+    return X, share, nan_unless(valid & symmetric & jnp.all((jnp.diagonal(root) / sizes) ** 2 > 100 * eps), root)
+
+
+class _HeldOutLoss(Pytree):
+    density: Parzen
+
+    def at(self, position: jax.Array) -> Parzen:
+        factors = jnp.exp(jnp.clip(position, -_REACH, _REACH)).astype(self.density.weights.dtype)
+        return self.density._replace(_root=factors[:, None] * self.density._root)
+
+    def __call__(self, position: jax.Array) -> jax.Array:
+        # Always by the Gaussian, since a window with an edge gives a lone point no density at all.
+        return -jnp.sum(self.density.weights * self.at(position)._replace(window="gaussian").leave_one_out())
+
+
+def _cross_validated(density: Parzen) -> Parzen:
+    objective = _HeldOutLoss(density)
+    search = minimise(lax.stop_gradient(objective), jnp.zeros(len(density._root)), LBFGS, 100, 1e-5, lambda _: None)
+    collapsed = search.best_position <= -_REACH + 1
+    if not is_traced(collapsed) and collapsed.any():
+        raise ValueError(
+            f"Column {collapsed.argmax()} of X repeats its values, so the leave-one-out likelihood grows without "
+            'limit as the bandwidth shrinks. Use bandwidth="scott", or numbers.'
+        )
+    density = objective.at(at_minimum(objective, search.best_position, search.converged))
+    return density._replace(_root=nan_unless(~collapsed.any(), density._root))

@@ -1,0 +1,114 @@
+"""The leading eigenpairs of a centred kernel matrix, with derivatives that ignore how the rest are spaced."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._linalg.cg import conjugate_gradients
+from jaxkern._linalg.implicit import implicit_root, inner, relative_residual
+from jaxkern._linalg.iterative import default_aim
+from jaxkern._linalg.systems import System
+from jaxkern._platform import matmul
+
+_DEPTH, _SPARE, _MOST_RESTARTS = 4, 8, 60
+
+
+class Eigenpairs(NamedTuple):
+    values: jax.Array  # falling
+    vectors: jax.Array
+
+
+def _centre(V: jax.Array) -> jax.Array:
+    return V - V.mean(axis=0, keepdims=True)
+
+
+def centred_times(system: System, V: jax.Array) -> jax.Array:
+    return _centre(system.times(_centre(V)))
+
+
+def _leading(matrix: jax.Array, count: int) -> Eigenpairs:
+    values, vectors = jnp.linalg.eigh(matrix)
+    return Eigenpairs(values[::-1][:count], vectors[:, ::-1][:, :count])
+
+
+def krylov_size(count: int) -> int:
+    return _DEPTH * (count + _SPARE)
+
+
+def by_decomposition(system: System, count: int) -> tuple[Eigenpairs, jax.Array]:
+    return _leading(_centre(_centre(system.dense().K).T), count), jnp.int32(1)
+
+
+def by_iteration(system: System, count: int, key: jax.Array) -> tuple[Eigenpairs, jax.Array]:
+    """Restarted block Lanczos, and how many products it took."""
+    width, dtype = count + _SPARE, system.shift.dtype
+    State = tuple[Eigenpairs, jax.Array, jax.Array, jax.Array]
+
+    def restart(state: State) -> State:
+        def extend(index: jax.Array, built: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            basis, images, block = built
+            # Householder's QR stays orthogonal when the new block adds nothing, as with a kernel of low rank.
+            put = partial(lax.dynamic_update_slice_in_dim, start_index=index * width, axis=1)
+            block = lax.dynamic_slice_in_dim(jnp.linalg.qr(put(basis, block))[0], index * width, width, 1)
+            image = centred_times(system, block)
+            return put(basis, block), put(images, image), image
+
+        blank = jnp.zeros((system.size, _DEPTH * width), dtype)
+        basis, images, _ = lax.fori_loop(0, _DEPTH, extend, (blank, blank, state[0].vectors))
+        small = _leading(inner(basis, images, full=True), width)
+        vectors = matmul(basis, small.vectors)
+        errors = jnp.linalg.norm(matmul(images, small.vectors) - vectors * small.values[None], axis=0)
+        return Eigenpairs(small.values, vectors), errors[:count].max() / small.values[0], state[1], state[3] + 1
+
+    def going(state: State) -> jax.Array:
+        rounding = (state[1] < 1000 * float(jnp.finfo(dtype).eps)) & (state[1] > state[2] / 2)
+        return (state[1] > default_aim(dtype) / 100) & ~rounding & (state[3] < _MOST_RESTARTS)
+
+    start = Eigenpairs(jnp.zeros(width, dtype), jax.random.normal(key, (system.size, width), dtype))
+    far = jnp.asarray(jnp.inf, dtype)
+    found, _, _, restarts = lax.while_loop(going, restart, (start, far, far, jnp.int32(0)))
+    return Eigenpairs(found.values[:count], found.vectors[:, :count]), _DEPTH * restarts
+
+
+def is_resolved(pairs: Eigenpairs, system: System) -> jax.Array:
+    """Which eigenvalues stand above the rounding in K."""
+    return pairs.values > 10 * float(jnp.finfo(pairs.values.dtype).eps) * jnp.abs(system.diagonal()).sum()
+
+
+def _conditions(pairs: Eigenpairs, system: System) -> Eigenpairs:
+    values, V = pairs
+    return Eigenpairs((inner(V, V) - 1) / 2, centred_times(system, V) - V * values[None])
+
+
+def _inverse_jacobian(pairs: Eigenpairs, system: System) -> Callable[[Eigenpairs], Eigenpairs]:
+    """Among the kept vectors it divides by gaps. Outside them, λⱼ − K is positive definite, so CG solves."""
+    (values, V), resolved = pairs, is_resolved(pairs, system)[None]
+    gaps, aim = values[:, None] - values[None], default_aim(values.dtype)
+    rounding = 100 * float(jnp.finfo(values.dtype).eps) * values[0]
+    gains = jnp.where((jnp.abs(gaps) > rounding) & resolved, 1 / gaps, 0)
+
+    def outside(W: jax.Array) -> jax.Array:
+        return jnp.where(resolved, W - matmul(V, inner(V, W, full=True)), 0)
+
+    def times(W: jax.Array) -> jax.Array:
+        return outside(W * (values + rounding / 10)[None] - centred_times(system, W))
+
+    def solve(_: Callable, B: jax.Array) -> jax.Array:
+        B = outside(outside(B))
+        found = conjugate_gradients(times, lambda W: W, B, aim, 2000)[0]
+        return jnp.where(relative_residual(found.residual, B) <= 100 * aim, found.X, jnp.nan)
+
+    def apply(rhs: Eigenpairs) -> Eigenpairs:
+        along = inner(V, rhs.vectors, full=True)
+        rest = lax.custom_linear_solve(times, rhs.vectors, solve, symmetric=True)
+        return Eigenpairs(-jnp.diagonal(along), V * rhs.values[None] + matmul(V, gains * along) - rest)
+
+    return apply
+
+
+def with_derivatives(pairs: Eigenpairs, system: System) -> Eigenpairs:
+    return implicit_root(_conditions, _inverse_jacobian, pairs, system)

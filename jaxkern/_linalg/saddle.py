@@ -1,0 +1,131 @@
+"""The linear system of a Newton step on all rows: Sᵀ K S + shift, bordered by the intercept's constraint."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._linalg.cg import Operator, column_sizes, restarted
+from jaxkern._linalg.implicit import Solution, relative_residual
+from jaxkern._platform import matmul, precision
+
+Pair = tuple[jax.Array, jax.Array]  # a value for each row and class, and one for each class
+
+
+class Curvature(NamedTuple):
+    """Each row's Hessian, S Sᵀ, where S = diag(scale) − shares scaleᵀ. Only the softmax has shares."""
+
+    scale: jax.Array
+    shares: jax.Array | None = None
+
+    def root(self, V: jax.Array) -> jax.Array:
+        V = self.scale * V
+        return V if self.shares is None else V - self.shares * V.sum(axis=1, keepdims=True)
+
+    def root_transposed(self, V: jax.Array) -> jax.Array:
+        return self.scale * (V if self.shares is None else V - (self.shares * V).sum(axis=1, keepdims=True))
+
+    def on_range(self, V: jax.Array) -> jax.Array:
+        """V without the direction that S maps to zero."""
+        if self.shares is None:
+            return V
+        unit = jnp.sqrt(self.shares)
+        return V - unit * (unit * V).sum(axis=1, keepdims=True)
+
+    def diagonal(self) -> jax.Array:
+        return self.scale**2 * (1 if self.shares is None else 1 - self.shares)
+
+
+class Attempt(NamedTuple):
+    """A preconditioner, built only if it is needed, and how long to try it."""
+
+    build: Callable[[], Operator]
+    max_steps: int
+
+
+def solve_block(times: Operator, precondition: Operator, B: jax.Array, tol: jax.Array | float, max_steps: int) -> Pair:
+    """Conjugate gradients on all of B as one vector. Returns the solution and its relative residual."""
+
+    def flat(operator: Operator) -> Operator:
+        return lambda v: operator(v.reshape(B.shape)).reshape(-1, 1)
+
+    column = B.reshape(-1, 1)
+    start = Solution(jnp.zeros_like(column), column, jnp.int32(0))
+    found = restarted(flat(times), flat(precondition), start, lambda _: tol * column_sizes(column)[0], max_steps)[0]
+    return found.X.reshape(B.shape), relative_residual(found.residual, column)
+
+
+def linear_form(times: Callable, solve: Callable) -> Callable:
+    """A symmetric solve as a linear function that JAX can transpose. It gives NaN if it fails."""
+
+    def checked(_: Callable, rhs: Pair) -> Pair:
+        solution, residual = solve(rhs)
+        limit = 1e-2 if residual.dtype == jnp.float32 else 1e-5
+        return jax.tree.map(lambda part: jnp.where(residual <= limit, part, jnp.nan), solution)
+
+    return lambda rhs: lax.custom_linear_solve(times, rhs, checked, symmetric=True)
+
+
+class Saddle(NamedTuple):
+    """A β + T b = B and Tᵀβ = c, where T b = Sᵀ 1 bᵀ. With no intercept, T and b are zero."""
+
+    kernel_times: Operator
+    curvature: Curvature
+    shift: jax.Array
+    intercept: bool
+    attempts: Sequence[Attempt]
+
+    def _matrix(self, V: jax.Array) -> jax.Array:
+        return self.curvature.root_transposed(self.kernel_times(self.curvature.root(V))) + self.shift * V
+
+    def _trend(self, offsets: jax.Array) -> jax.Array:
+        return self.curvature.root_transposed(jnp.broadcast_to(offsets, self.curvature.scale.shape))
+
+    def _sums(self, V: jax.Array) -> jax.Array:
+        return self.curvature.root(V).sum(axis=0)
+
+    def times(self, pair: Pair) -> Pair:
+        if not self.intercept:
+            return self._matrix(pair[0]), pair[1]
+        return self._matrix(pair[0]) + self._trend(pair[1]), self._sums(pair[0])
+
+    def _regression(self, metric: Operator) -> tuple[Operator, Operator]:
+        """b ↦ M T b, and c ↦ (Tᵀ M T)⁺ c."""
+        classes = self.curvature.scale.shape[1]
+        images = jax.vmap(lambda unit: metric(self._trend(unit)))(jnp.eye(classes, dtype=self.shift.dtype))
+        normal = jax.vmap(self._sums)(images)
+        # Adding one number to all classes changes no softmax, so that direction is filled in and then unused.
+        normal += 0 if self.curvature.shares is None else jnp.trace(normal) / classes**2
+        with jax.default_matmul_precision(precision()):
+            inverse = jnp.linalg.pinv(normal, hermitian=True)
+        return lambda b: jnp.sum(b[:, None, None] * images, axis=0), partial(matmul, inverse)
+
+    def solve(self, rhs: Pair, tol: jax.Array | float) -> tuple[Pair, jax.Array]:
+        """Works in the null space of Tᵀ, so the intercept costs no further right-hand side."""
+        B, on_range = rhs[0], self.curvature.on_range
+        particular, off_trend = jnp.zeros_like(B), on_range
+        if self.intercept:
+            regress = self._regression(lambda V: V)[1]
+            particular = self._trend(regress(rhs[1]))
+            off_trend = lambda V: on_range(V - self._trend(regress(self._sums(V))))  # noqa: E731
+            B = B - self._matrix(particular)
+
+        def run(attempt: Attempt) -> Pair:
+            rough = attempt.build()
+            smooth: Operator = lambda V: on_range(rough(V))  # noqa: E731
+            precondition = smooth
+            if self.intercept:
+                image, fit = self._regression(smooth)
+                precondition = lambda V: off_trend((W := smooth(V)) - image(fit(self._sums(W))))  # noqa: E731
+            projected = off_trend(off_trend(B))  # twice, since B may lie almost wholly along T
+            return solve_block(lambda V: off_trend(self._matrix(V)), precondition, projected, tol, attempt.max_steps)
+
+        found = run(self.attempts[0])
+        enough = jnp.maximum(2 * tol, 1e4 * float(jnp.finfo(B.dtype).eps))
+        for attempt in self.attempts[1:]:
+            found = lax.cond(found[1] <= enough, lambda kept: kept, lambda _, a=attempt: run(a), found)
+        offsets = regress(self._sums(B - self._matrix(found[0]))) if self.intercept else rhs[1]
+        return (particular + found[0], offsets), found[1]

@@ -1,0 +1,56 @@
+"""The matrix-free system of the iterative solvers. Its product computes each pair of points once."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.user_code import compiled
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.systems import KernelSystem, System
+from jaxkern._linalg.tiles import even_size, merge, split
+from jaxkern._platform import matmul
+from jaxkern._pytree import Tree, static, take
+
+
+class MatrixFreeSystem(KernelSystem):
+    devices: Devices = static()
+
+    @classmethod
+    def on(cls, devices: Devices, system: KernelSystem) -> "MatrixFreeSystem":
+        return cls(system.shift, system.kernel, system.rows, system.scale, devices)
+
+    @compiled
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        return self.devices.run(lambda *inputs: _product(*inputs, self.devices))(self.kernel, self.rows, V)
+
+    def held_if_small(self) -> System:
+        return self
+
+
+def _product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
+    """Row tile i meets tiles i, i + 1, … half way round the circle, so every tile has equal work."""
+    size = even_size(len(V), min(math.isqrt(k._block_entries(rows)), -(-len(V) // devices.count)))
+    tiles = split(rows, size), split(V, size, zeros=True)
+    count = len(tiles[1])
+    mine, real = devices.own(count)
+
+    def pair(both: Tree) -> tuple[jax.Array, jax.Array]:
+        (a, u), (b, v) = both
+        K = k._block(a, b)
+        return matmul(K, v), matmul(u.T, K).T
+
+    def meet(offset: jax.Array) -> jax.Array:
+        theirs = (mine + offset) % count
+        here, there = lax.map(
+            jax.checkpoint(pair, prevent_cse=False), (take(tiles, mine), take(tiles, theirs))
+        )
+        mirrored = real & (2 * offset % count != 0)  # else the other tile computes this pair too
+        total = jnp.zeros_like(tiles[1]).at[mine].add(jnp.where(real[:, None, None], here, 0))
+        return total.at[theirs].add(jnp.where(mirrored[:, None, None], there, 0))
+
+    term, offsets = jax.checkpoint(meet, prevent_cse=False), jnp.arange(count // 2 + 1, dtype=jnp.int32)
+    total = lax.scan(lambda total, offset: (total + term(offset), None), jnp.zeros_like(tiles[1]), offsets)[0]
+    return devices.sum(merge(total, len(V)))

@@ -1,0 +1,70 @@
+"""What the classifiers share: reading labels, and giving them back in the same form."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._inputs import as_count
+from jaxkern._losses.base import Loss, Rule
+from jaxkern._problem import Problem
+from jaxkern._pytree import is_traced, static
+from jaxkern._solvers.base import Solver
+
+
+class Classifier(Loss):
+    """With two classes, f is one column that is positive for the second. With more, a column a class."""
+
+    classes: int | None = static()
+    _boolean: bool = static()
+    _lowest: jax.Array | None  # the first class's label, 0 or −1
+
+    def __init__(self, classes: Any = None) -> None:
+        classes = None if classes is None else as_count(classes, "classes", least=2)
+        self._set(classes=classes, _boolean=False, _lowest=None)
+
+    @property
+    def _binary(self) -> bool:
+        return self.classes == 2
+
+    def _adapt(self, problem: Problem, solver: Solver) -> Self:
+        y = jax.lax.stop_gradient(problem.y)
+        found = 2 if is_traced(y) else max(2, min(int(y.max()) + 1, problem.size + 1))
+        loss = super()._adapt(problem, solver)._replace(classes=self.classes or found, _boolean=problem.boolean)
+        if not loss._binary and problem.Y.shape[1] > 1:
+            raise ValueError(f"y has shape {y.shape}, but must hold one class label a row, from 0. Use y.argmax(1).")
+        return loss._replace(_lowest=-(jnp.any(y == -1) & (loss.classes == 2)).astype(y.dtype))
+
+    def _targets(self, problem: Problem) -> jax.Array:
+        """+1 for a row's class and −1 for the others."""
+        Y = problem.Y
+        chosen = Y == (1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None])
+        return 2 * chosen.astype(Y.dtype) - 1
+
+    def _output_shape(self, problem: Problem) -> tuple[int, ...]:
+        return problem.y.shape[1:] if self._binary else (self.classes or 0,)
+
+    def _rules(self, problem: Problem) -> list[Rule]:
+        Y, name, classes = problem.Y, type(self).__name__, self.classes or 2
+        if classes == 2:
+            holds = (Y == 1) | (Y == self._lowest)
+            more = "Softmax" if name == "Logistic" else name
+            message = f"Two classes are 0 and 1, −1 and +1, or booleans. For more, use jk.{more}(classes)."
+        else:
+            holds = (Y == jnp.round(Y)) & (Y >= 0) & (Y < classes)
+            message = f"The labels of {classes} classes are the integers from 0 to {classes - 1}."
+        return [*super()._rules(problem), (holds, message)]
+
+    def _every_class(self, problem: Problem) -> list[Rule]:
+        """For losses that never reach zero, which would send a missing class's intercept to −∞."""
+        targets = self._targets(problem)
+        present = jnp.all(jnp.any(targets > 0, axis=0) & jnp.any(targets < 0, axis=0))
+        message = "A class has no rows, so no intercept is best. Give every class a row, or use intercept=False."
+        return [(present, message)] if problem.intercept else []
+
+    def _label(self, index: jax.Array) -> jax.Array:
+        assert self._lowest is not None
+        return index > 0 if self._boolean else jnp.where(index > 0, index, self._lowest.astype(index.dtype))
+
+    def _predict(self, values: jax.Array) -> jax.Array:
+        return self._label((values > 0).astype(int) if self._binary else jnp.argmax(values, axis=-1))

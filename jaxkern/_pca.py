@@ -1,0 +1,78 @@
+"""Principal components in a kernel's feature space."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern import _inputs
+from jaxkern._expansion import Expansion
+from jaxkern._failures import has_failed
+from jaxkern._info import FitError, Info
+from jaxkern._kernels.user_code import compiled
+from jaxkern._linalg import eigen
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.iterative import default_aim
+from jaxkern._linalg.symmetric import MatrixFreeSystem
+from jaxkern._linalg.systems import KernelSystem
+from jaxkern._platform import plan
+from jaxkern._problem import Problem
+from jaxkern._pytree import show
+
+
+class KernelPCA(Expansion):
+    """Called on points, it gives their coordinates along the components, of shape (m, components)."""
+
+    eigenvalues: jax.Array  # of the centred Gram matrix: n times each component's variance
+    info: Info
+
+    def __repr__(self) -> str:
+        return f"KernelPCA(kernel={self._kernel!r}, eigenvalues={show(self.eigenvalues)})"
+
+
+def kernel_pca(k: Any, X: Any, components: int, *, method: str | None = None, key: jax.Array | None = None) -> KernelPCA:
+    """The directions of greatest variance in feature space. Components past the kernel's rank are zero.
+
+    `method` is "dense", or "iterative", which never holds K and is the default for few components of many rows.
+
+    >>> pca = jk.kernel_pca(jk.Linear(), [[0.0, 0.0], [1.0, 1.0], [5.0, 5.0]], 1)
+    >>> print(f"{pca([[3.0, 3.0]])[0, 0]:.3f}")
+    1.414
+    """
+    problem = Problem.without_targets(k, X)
+    count = _inputs.as_count(components, "components")
+    if count > problem.size:
+        raise ValueError(f"There are {problem.size} rows, too few for {count} components.")
+    if method not in (None, "dense", "iterative"):
+        raise ValueError(f'method must be "dense" or "iterative", not {method!r}.')
+    few = eigen.krylov_size(count) <= problem.size // (1 if method else 2)
+    iterative = few and (method == "iterative" if method else problem.size > plan().whole_rows)
+    pca = _components(problem, jax.random.key(0) if key is None else key, count, iterative)
+    if has_failed(pca.info):
+        raise FitError(
+            f"The components cannot be trusted: their relative residual is {float(pca.info.residual):.2g}. "
+            'Check that the kernel is symmetric and finite. Then centre X, try method="dense", or use float64.'
+        )
+    return pca
+
+
+@partial(compiled, static_argnums=(2, 3))
+def _components(problem: Problem, key: jax.Array, count: int, iterative: bool) -> KernelPCA:
+    whole = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam)
+    system = MatrixFreeSystem.on(Devices(), whole) if iterative else whole.dense()
+    frozen = lax.stop_gradient(system)
+    found, steps = eigen.by_iteration(frozen, count, key) if iterative else eigen.by_decomposition(frozen, count)
+    signs = jnp.sign(found.vectors[jnp.abs(found.vectors).argmax(axis=0), jnp.arange(count)])
+    found, resolved = found._replace(vectors=found.vectors * signs[None]), eigen.is_resolved(found, frozen)
+    errors = eigen.centred_times(frozen, found.vectors) - found.vectors * found.values[None]
+    residual = jnp.linalg.norm(jnp.where(resolved[None], errors, 0)) / jnp.where(resolved[0], found.values[0], 1)
+    info = Info.of(residual, 100 * default_aim(residual.dtype) if residual.itemsize > 4 else 1e-3, steps)
+
+    values, vectors = eigen.with_derivatives(found, system)
+    alpha = jnp.where(resolved[None], vectors * lax.rsqrt(jnp.where(resolved, values, 1))[None], 0)
+    alpha -= alpha.mean(axis=0, keepdims=True)
+    expansion = Expansion._of(problem, problem.X, alpha, -system.times(alpha).mean(axis=0))
+    valid = problem.valid() & jnp.isfinite(found.values).all()
+    return KernelPCA(**vars(expansion), eigenvalues=jnp.where(resolved, values, 0), info=info._requiring(valid))

@@ -1,0 +1,158 @@
+"""The span of m centres, in a basis of nearly orthonormal functions.
+
+The basis is a constant change of variables, so derivatives pass only through kernel values, never through
+a factorisation. Working in it keeps float32 from squaring K's condition number.
+"""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+
+from jaxkern._kernels.base import Kernel
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
+from jaxkern._linalg.tiles import even_size, split
+from jaxkern._platform import matmul, plan
+from jaxkern._pytree import Pytree, Tree, row_count, static, take
+
+
+class Features(Pytree):
+    """ψ(x) = [k(x, centres), 1] @ basis. The 1 is there only with an intercept."""
+
+    kernel: Kernel
+    centers: Tree  # embedded
+    prior: MatrixSystem  # the centres' Gram matrix, with the least shift that gives it a factor
+    basis: jax.Array  # upper triangular
+
+    @classmethod
+    def of(cls, kernel: Kernel, centers: Tree, intercept: bool) -> Self:
+        K = kernel_matrix(kernel, centers, centers)
+        frozen, m = lax.stop_gradient(K), len(K)
+        scale = jnp.where(jnp.diagonal(frozen) > 0, jnp.diagonal(frozen), 1)
+
+        def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            return 10 * state[0], lax.linalg.cholesky(add_to_diagonal(frozen, 10 * state[0] * scale))
+
+        jitter, L = lax.while_loop(
+            lambda state: ~jnp.isfinite(state[1][-1, -1]) & (state[0] < 1e-3),
+            attempt,
+            (jnp.asarray(float(jnp.finfo(K.dtype).eps) * m**0.5, K.dtype), jnp.full_like(K, jnp.nan)),
+        )
+        basis = solve_triangular(L, jnp.eye(m, dtype=K.dtype), lower=True).T
+        if intercept:
+            # The last function is 1 less its part in the span, so that it is not nearly dependent on the rest.
+            in_span = matmul(basis, basis.sum(axis=0)[:, None])
+            basis = jnp.pad(jnp.column_stack([basis, -in_span]), ((0, 1), (0, 0))).at[-1, -1].set(1)
+        return cls(kernel, centers, MatrixSystem(jitter * scale, K), basis)
+
+    @property
+    def count(self) -> int:
+        return self.prior.size
+
+    def at(self, rows: Tree) -> jax.Array:
+        """ψ at embedded rows, one column a row. Zero blocks of the basis are skipped."""
+        K = kernel_matrix(self.kernel, self.centers, rows)
+        K = jnp.pad(K, ((0, len(self.basis) - self.count), (0, 0)), constant_values=1)
+        return jnp.concatenate(
+            [matmul(self.basis[:end, start:end].T, K[:end]) for start, end in _blocks(len(K))]
+        )
+
+    def expand(self, U: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """α and the intercept, for coefficients U."""
+        full = matmul(self.basis, U)
+        return full[: self.count], full[self.count :].sum(axis=0)
+
+    def values(self, rows: Tree, U: jax.Array) -> jax.Array:
+        alpha, offsets = self.expand(U)
+        return kernel_product(self.kernel, rows, self.centers, alpha) + offsets[None]
+
+    def project(self, rows: Tree, V: jax.Array) -> jax.Array:
+        """Σᵢ ψ(xᵢ) Vᵢ."""
+        sums = jnp.concatenate(
+            [kernel_product(self.kernel, self.centers, rows, V), V.sum(axis=0, keepdims=True)]
+        )
+        return matmul(sums[: len(self.basis)].T, self.basis).T
+
+    def penalised(self, U: jax.Array) -> jax.Array:
+        """The gradient of ‖f‖²/2."""
+        return matmul(self.prior.times(self.expand(U)[0]).T, self.basis[: self.count]).T
+
+    def penalty(self) -> jax.Array:
+        """The matrix of `penalised`, as the basis makes it but for rounding."""
+        m = self.count
+        identity = jnp.eye(m, dtype=self.basis.dtype)
+        if len(self.basis) == m:
+            return identity
+        last = -self.basis[:m, :m].sum(axis=0)[:, None]
+        return jnp.block([[identity, last], [last.T, jnp.sum(last**2, keepdims=True)]])
+
+
+def _blocks(size: int) -> list[tuple[int, int]]:
+    step = size if size < 2 * plan().factor_tile[0] else even_size(size, -(-size // 4) + 15)
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+class FeatureSystem(System):
+    """Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ + λ · penalty, a block of rows at a time. `shift` is zero."""
+
+    features: Features
+    rows: Tree
+    weights: jax.Array
+    lam: jax.Array
+    devices: Devices = static()
+
+    @classmethod
+    def of(cls, features: Features, rows: Tree, weights: jax.Array, lam: jax.Array, devices: Devices) -> Self:
+        return cls(jnp.zeros_like(features.basis[0]), features, rows, weights, lam, devices)
+
+    def _sum_over_devices(
+        self, fn: Callable[[Features, Tree, jax.Array], jax.Array], V: jax.Array
+    ) -> jax.Array:
+        def own_share(features: Features, rows: Tree, V: jax.Array) -> jax.Array:
+            mine, real = self.devices.own(len(V))
+            return self.devices.sum(fn(features, take(rows, mine), jnp.where(real[:, None], V[mine], 0)))
+
+        return self.devices.run(own_share)(self.features, self.rows, V)
+
+    def values(self, U: jax.Array) -> jax.Array:
+        def own_share(features: Features, rows: Tree, U: jax.Array) -> jax.Array:
+            n = row_count(rows)
+            return self.devices.join(features.values(take(rows, self.devices.own(n)[0]), U), n)
+
+        return self.devices.run(own_share)(self.features, self.rows, U)
+
+    def project(self, V: jax.Array) -> jax.Array:
+        return self._sum_over_devices(Features.project, V)
+
+    def times(self, V: jax.Array) -> jax.Array:
+        return self.project(self.weights[:, None] * self.values(V)) + self.lam * self.features.penalised(V)
+
+    def moments(self) -> jax.Array:
+        """Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ."""
+        return self._sum_over_devices(_moments, self.weights[:, None])
+
+    def dense(self) -> MatrixSystem:
+        return MatrixSystem(self.shift, self.moments() + self.lam * self.features.penalty())
+
+
+def _moments(features: Features, rows: Tree, weights: jax.Array) -> jax.Array:
+    size, blocks = len(features.basis), _blocks(len(features.basis))
+    height = even_size(len(weights), max(plan().factor_tile[1], plan().kernel_entries // size))
+
+    def strips(tile: Tree) -> list[jax.Array]:
+        psi = features.at(tile[0])
+        return [matmul(psi[start:end] * tile[1].T, psi[:end].T) for start, end in blocks]
+
+    term = jax.checkpoint(strips, prevent_cse=False)
+    sums = lax.scan(
+        lambda sums, tile: (jax.tree.map(jnp.add, sums, term(tile)), None),
+        [jnp.zeros((end - start, end), weights.dtype) for start, end in blocks],
+        (split(rows, height), split(weights, height, zeros=True)),
+    )[0]
+    lower = jnp.concatenate([jnp.pad(strip, ((0, 0), (0, size - strip.shape[1]))) for strip in sums])
+    return jnp.where(jnp.tri(size, dtype=bool), lower, lower.T)

@@ -1,0 +1,210 @@
+"""The approximate solver, whose answer is a sum over a few centres."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from jaxkern import _inputs
+from jaxkern._info import RESIDUAL_LIMIT, Info
+from jaxkern._kernels.base import Kernel
+from jaxkern._linalg import implicit
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.direct import DirectInverse
+from jaxkern._linalg.factor import cholesky
+from jaxkern._linalg.gaussian import inverse_matrix, log_determinant
+from jaxkern._linalg.low_rank import pivoted_cholesky
+from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
+from jaxkern._platform import matmul
+from jaxkern._solvers.spans import CenterSpan, Span
+from jaxkern._linalg.tiles import map_rows, query_tile
+from jaxkern._linalg.products import kernel_product
+from jaxkern._problem import Problem
+from jaxkern._pytree import Tree, static, take
+from jaxkern._solvers.base import Fitted, Posterior, Solver
+from jaxkern._solvers.exact import likelihood_constant
+from jaxkern._solvers.features import Features, FeatureSystem
+
+
+class Nystrom(Solver):
+    """Approximate: the best function in the span of m centres, in n·m² operations and m² values of memory.
+
+    Args:
+        centers: how many rows to use as centres, or the points themselves, which are then differentiable.
+        mesh: devices among which to share the rows.
+        method: "uniform" draws the rows evenly; "pivoted" favours those that the others do not explain.
+        key: for that draw.
+
+    >>> x = np.linspace(0.0, 6.0, 500)
+    >>> model = jk.fit(jk.RBF(), x, np.sin(x), lam=0.01, solver=jk.Nystrom(20, method="pivoted"))
+    >>> model.alpha.shape
+    (20,)
+    """
+
+    _count: int | None = static()
+    _points: Tree
+    method: str = static()
+    _devices: Devices = static()
+    _key: jax.Array | None
+
+    def __init__(
+        self, centers: Any, mesh: Mesh | None = None, *, method: str = "uniform", key: jax.Array | None = None
+    ) -> None:
+        if method not in ("uniform", "pivoted"):
+            raise ValueError(f'method must be "uniform" or "pivoted", not {method!r}.')
+        counted = np.isscalar(centers) or getattr(centers, "ndim", None) == 0
+        self._set(
+            _count=_inputs.as_count(centers, "centers") if counted else None,
+            _points=None if counted else _inputs.as_rows(centers, "centers"),
+            method=method,
+            _devices=Devices(mesh),
+            _key=key,
+        )
+
+    @property
+    def centers(self) -> Any:
+        return self._count or self._points
+
+    @property
+    def mesh(self) -> Mesh | None:
+        return self._devices.mesh
+
+    def __repr__(self) -> str:
+        return f"Nystrom({self._count or _inputs.shapes(self._points)}, method={self.method!r})"
+
+    def _bind(self, problem: Problem) -> Self:
+        if self._count:
+            return self
+        _inputs.check_not_empty(self._points, "centers")
+        points = _inputs.read_queries(
+            self._points, problem.X, problem.y.dtype, problem.kernel._lengths(), "X", "centers"
+        )
+        return self._replace(_points=points)
+
+    def _settled(self, problem: Problem) -> Self:
+        return self._replace(_count=None, _points=self._choose(problem)) if self.method == "pivoted" else self
+
+    def _choose(self, problem: Problem) -> Tree:
+        if self._count is None:
+            return self._points
+        count, key = min(self._count, problem.size), jax.random.key(0) if self._key is None else self._key
+        if self.method == "uniform":
+            return take(problem.X, problem.random_rows(key)[:count])
+        system = lax.stop_gradient(KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam))
+        run = self._devices.run(
+            lambda *inputs: pivoted_cholesky(inputs[0], count, inputs[1], self._devices, 0).pivots
+        )
+        return take(problem.X, run(system, key))
+
+    def _equations(self, problem: Problem) -> tuple[Tree, FeatureSystem]:
+        centers, k = self._choose(problem), problem.kernel
+        features = Features.of(k, k._embed(centers), problem.intercept)
+        return centers, FeatureSystem.of(
+            features, k._embed(problem.X), problem.weights, problem.lam, self._devices
+        )
+
+    def _ridge(self, problem: Problem) -> Fitted:
+        centers, system = self._equations(problem)
+        Y, means = problem.centred()
+        B = system.project(problem.weights[:, None] * Y)
+        return solve_for_centers(
+            centers, system.features, system, lax.stop_gradient(system).dense(), B, means, problem.lam
+        )
+
+    def _span(self, problem: Problem, hold: bool = True) -> Span:
+        centers, system = self._equations(problem)
+        return CenterSpan(centers, problem.lam, system)
+
+    def _log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
+        """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""
+        system, (Y, _), lam = self._equations(problem)[1], problem.centred(), problem.lam
+        features, weights, m = system.features, problem.weights, system.features.count
+        moments, B = system.moments(), system.project(weights[:, None] * Y)
+        penalty = features.penalised(jnp.eye(system.size, dtype=lam.dtype))
+        penalty = features.penalty() + (penalty - lax.stop_gradient(penalty))
+        whole = MatrixSystem(system.shift, moments + lam * penalty)
+        inverse = DirectInverse(cholesky(whole))
+        solution = implicit.solve(whole, inverse, B)
+        misfit = (jnp.sum(weights[:, None] * Y**2) - jnp.sum(B * solution.X)) / lam
+
+        prior, posterior = (MatrixSystem(system.shift[:m], A[:m, :m]) for A in (penalty, whole.K))
+        prior_factor, counted = cholesky(prior), jnp.sum(weights != 0, dtype=lam.dtype)
+        volume = log_determinant(posterior, cholesky(posterior)) - log_determinant(prior, prior_factor)
+        total = jnp.sum(weights * problem.kernel._diagonal(system.rows))
+        missed = (total - jnp.sum(inverse_matrix(prior, prior_factor) * moments[:m, :m])) / lam
+        value = -(misfit + Y.shape[1] * (volume + (counted - m) * jnp.log(lam) + missed)) / 2
+
+        # Both the misfit and the missed variance are small differences of large sums.
+        rounding = (
+            float(jnp.finfo(lam.dtype).eps) * (total + jnp.sum(weights[:, None] * Y**2) / Y.shape[1]) / lam
+        )
+        info = Info.of(implicit.relative_residual(solution.residual, B), RESIDUAL_LIMIT, solution.steps)
+        info = info._requiring(rounding <= 5e-3 * counted + 2e-4 * (misfit + missed))
+        return value + likelihood_constant(problem), info._replace(jitter=features.prior.shift.mean())
+
+
+class NystromPosterior(Posterior):
+    features: Features
+    system: System
+    inverse: DirectInverse
+    lam: jax.Array
+
+    def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
+        """What the centres' values explain, less the uncertainty that remains in those."""
+        psi, m = self.features.at(Z), self.features.count
+        prior = _WhitePrior(self.system.shift[:m], self.features)
+        known = implicit.quadratic(prior, _Identity(), psi[:m], full)
+        return known - self.lam * implicit.quadratic(self.system, self.inverse, psi, full)
+
+    def leave_one_out(self, problem: Problem, fitted: Fitted) -> tuple[jax.Array, jax.Array]:
+        """The centres stay, even the one that came from the row left out."""
+        k = problem.kernel
+
+        def spreads(rows: Tree) -> jax.Array:
+            within = implicit.quadratic(self.system, self.inverse, self.features.at(rows), False)
+            return jnp.stack([within, k._diagonal(rows) - self.explained(k, rows, False)], axis=1)
+
+        rows = k._embed(problem.X)
+        within, variances = map_rows(spreads, rows, query_tile(self.features.count)).T
+        leverage = problem.weights * within
+        errors = problem.Y - kernel_product(k, rows, self.features.centers, fitted.alpha) - fitted.offsets[None]
+        return errors / (1 - leverage)[:, None], variances + self.lam * within * leverage / (1 - leverage)
+
+
+class _WhitePrior(System):
+    """The centres' Gram matrix in the basis: the identity, but with a derivative."""
+
+    features: Features
+
+    def times(self, V: jax.Array) -> jax.Array:
+        basis = self.features.basis[: self.size, : self.size]
+        return matmul(basis.T, self.features.prior.times(matmul(basis, V)))
+
+
+class _Identity(implicit.Inverse):
+    def apply(self, system: System, B: jax.Array) -> jax.Array:
+        return B
+
+    def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
+        return implicit.inner(B, B, full)
+
+
+def solve_for_centers(
+    centers: Tree,
+    features: Features,
+    system: System,
+    held: MatrixSystem,
+    B: jax.Array,
+    means: jax.Array,
+    lam: jax.Array,
+) -> Fitted:
+    """Solves the normal equations by the factor of `held`, and checks the answer against `system`."""
+    inverse = DirectInverse(cholesky(held))
+    solution = implicit.solve(system, inverse, B)
+    info = Info.of(implicit.relative_residual(solution.residual, B), RESIDUAL_LIMIT, solution.steps)
+    info = info._requiring(inverse.resolves(held))._replace(jitter=features.prior.shift.mean())
+    alpha, offsets = features.expand(solution.X)
+    return Fitted(centers, alpha, means + offsets, NystromPosterior(features, system, inverse, lam), info)

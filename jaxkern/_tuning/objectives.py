@@ -1,0 +1,73 @@
+"""What tuning minimises. Each is a pytree, and a function of a position in the parameters' space."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._linalg.products import kernel_product
+from jaxkern._losses.base import Loss
+from jaxkern._problem import Problem
+from jaxkern._pytree import Pytree
+from jaxkern._solvers.base import Solver
+from jaxkern._tuning.space import Space
+
+
+class Criterion(Pytree):
+    """Its value is a row's share, so that one tolerance suits any size of data."""
+
+    space: Space
+    loss: Loss
+    solver: Solver
+
+    def __call__(self, position: jax.Array) -> jax.Array:
+        return self.total(self.space.at(position)) / self._count()
+
+    def total(self, problem: Problem) -> jax.Array:
+        raise NotImplementedError
+
+    def reported(self, values: jax.Array) -> jax.Array:
+        """Values in the terms of `Trace.loss`."""
+        return values * self._count()
+
+    def _count(self) -> jax.Array:
+        problem = self.space.start
+        return jnp.maximum(jnp.sum(problem.weights != 0, dtype=problem.lam.dtype), 1) * problem.Y.shape[1]
+
+
+class Evidence(Criterion):
+    def total(self, problem: Problem) -> jax.Array:
+        return -self.loss._log_evidence(problem, self.solver)[0]
+
+
+class LeaveOneOut(Criterion):
+    """The negative log density of each target, given the others."""
+
+    def total(self, problem: Problem) -> jax.Array:
+        fitted, active = self.solver._ridge(problem), (problem.weights != 0)[:, None]
+        assert fitted.posterior is not None
+        errors, variances = fitted.posterior.leave_one_out(problem, fitted)
+        variances = jnp.where(active, variances[:, None] + problem.lam / jnp.where(active, problem.weights[:, None], 1), 1)
+        return jnp.sum(jnp.where(active, errors**2 / variances + jnp.log(2 * math.pi * variances), 0)) / 2
+
+
+class Validation(Criterion):
+    """The mean loss on other rows. Taking about its logarithm makes the tolerance a relative one."""
+
+    held_out: Problem  # masked
+
+    def __call__(self, position: jax.Array) -> jax.Array:
+        return jnp.arcsinh(self.total(self.space.at(position)) / self._unit())
+
+    def total(self, problem: Problem) -> jax.Array:
+        fitted, k, rows = self.loss._fit(problem, self.solver), problem.kernel, self.held_out
+        F = kernel_product(k, k._embed(rows.X), k._embed(fitted.centers), fitted.alpha) + fitted.offsets[None]
+        mean = jnp.sum(rows.share[:, None] * self.loss._pointwise(self.loss._targets(rows), F))
+        return jnp.where(fitted.info.ok, mean, jnp.nan)
+
+    def reported(self, values: jax.Array) -> jax.Array:
+        return jnp.sinh(values) * self._unit()
+
+    def _unit(self) -> jax.Array:
+        return lax.stop_gradient(self.loss._scales(self.space.start)[1]) * self.loss._least_resolved
