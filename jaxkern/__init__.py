@@ -1,15 +1,11 @@
 """Fast, differentiable kernel methods in JAX."""
 
 from jaxkern._batches import fit_batches
-from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
-from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHinge, loss
-from jaxkern._path import LambdaPath, lambda_path
 from jaxkern._density.estimate import nadaraya_watson, parzen
 from jaxkern._density.parzen import Parzen, Smoother
 from jaxkern._diagnosis import Diagnosis, diagnose
-from jaxkern._feature_maps import fourier_features, taylor_features
-from jaxkern._pca import KernelPCA, kernel_pca
 from jaxkern._expansion import Expansion
+from jaxkern._feature_maps import fourier_features, taylor_features
 from jaxkern._fit import fit, log_marginal_likelihood, solve
 from jaxkern._gram import gram, matvec
 from jaxkern._info import FitError, Info
@@ -18,7 +14,11 @@ from jaxkern._kernels.constraints import constrain, unconstrain
 from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic
 from jaxkern._losses.base import Squared
+from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
+from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHinge, loss
 from jaxkern._model import Model
+from jaxkern._path import LambdaPath, lambda_path
+from jaxkern._pca import KernelPCA, kernel_pca
 from jaxkern._platform import matmul_precision, target_platform
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky

@@ -13,10 +13,7 @@ from jaxkern._kernels.base import Constant, Kernel, On, Product
 from jaxkern._kernels.stationary import Periodic, Stationary
 from jaxkern._kernels.user_code import compiled
 from jaxkern._kernels.vector import by_feature, flatten_rows
-from jaxkern._linalg.gaussian import inverse_matrix
-from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.products import kernel_matrix
-from jaxkern._linalg.systems import MatrixSystem
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree, is_traced, static
 
@@ -70,7 +67,10 @@ class Diagnosis(Pytree):
                 "dimensionality. No gamma tells near from far. Drop or project features, tune one gamma a feature, "
                 "or use a linear kernel.",
             ),
-            (self.nearly_identity, f"K is nearly the identity, so a fit only memorises. {advice}, or jk.tune."),
+            (
+                self.nearly_identity,
+                f"K is nearly the identity, so a fit only memorises. {advice}, or jk.tune.",
+            ),
             (self.nearly_constant, f"K is nearly constant, so a fit can hardly bend. {advice}, or jk.tune."),
         ]
         return [text for found, text in findings if found]
@@ -91,7 +91,9 @@ class Diagnosis(Pytree):
         return "\n".join([f"{name:<20}{text}" for name, text in lines.items()] + notes)
 
 
-def diagnose(k: Any, X: Any, lam: Any = 1.0, *, max_rows: int = 1000, key: jax.Array | None = None) -> Diagnosis:
+def diagnose(
+    k: Any, X: Any, lam: Any = 1.0, *, max_rows: int = 1000, key: jax.Array | None = None
+) -> Diagnosis:
     """Measure how a kernel suits X, on at most `max_rows` random rows.
 
     >>> noise = np.random.default_rng(0).normal(size=(100, 500))

@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, as_given, as_kernel, prepare
+from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.products import kernel_product
 from jaxkern._linalg.tiles import map_rows
 from jaxkern._platform import matmul, plan
-from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree, row_count, show, static
 
@@ -46,9 +46,7 @@ class Expansion(Pytree):
             _kernel=prepare(k, rows, dtype),
             centers=rows,
             alpha=_inputs.to_device(alpha, dtype, "alpha"),
-            intercept=jnp.broadcast_to(
-                _inputs.to_device(intercept, dtype, "intercept"), alpha.shape[1:]
-            ),
+            intercept=jnp.broadcast_to(_inputs.to_device(intercept, dtype, "intercept"), alpha.shape[1:]),
             _labels=labels,
         )
         _inputs.check_rounding(centers, "centers", dtype, lengths=k._lengths())
@@ -56,7 +54,9 @@ class Expansion(Pytree):
     @staticmethod
     def _of(problem: Problem, centers: Tree, alpha: jax.Array, intercept: jax.Array) -> "Expansion":
         blank = object.__new__(Expansion)
-        return blank._replace(_kernel=problem.kernel, centers=centers, alpha=alpha, intercept=intercept, _labels=problem.labels)
+        return blank._replace(
+            _kernel=problem.kernel, centers=centers, alpha=alpha, intercept=intercept, _labels=problem.labels
+        )
 
     @property
     def kernel(self) -> Any:

@@ -9,9 +9,9 @@ import numpy as np
 from jaxkern._info import RESIDUAL_LIMIT, FitError, Info
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._losses.base import Loss, Squared
-from jaxkern._solvers.base import Solver
 from jaxkern._problem import Problem
 from jaxkern._pytree import is_traced, take
+from jaxkern._solvers.base import Solver
 
 _SAMPLE_ROWS = 1024
 

@@ -54,8 +54,15 @@ def fourier_features(k: RBF | Matern, X: Any, count: int = 1024, key: jax.Array 
     def draw(sampler: Any, key: jax.Array, *shape: int) -> jax.Array:
         return sampler(key, shape, jnp.float32).astype(A.dtype)  # so that both float types give one map
 
-    frequencies = draw(jax.random.normal, keys[0], A.shape[1], pairs) * jnp.sqrt(2 * by_feature(k.gamma, A))[:, None]
+    frequencies = (
+        draw(jax.random.normal, keys[0], A.shape[1], pairs) * jnp.sqrt(2 * by_feature(k.gamma, A))[:, None]
+    )
     if isinstance(k, Matern):  # Student's t with 2ν degrees of freedom
-        frequencies /= jnp.sqrt(jnp.mean(draw(jax.random.normal, keys[1], round(2 * k.nu), pairs) ** 2, axis=0, keepdims=True))
+        frequencies /= jnp.sqrt(
+            jnp.mean(draw(jax.random.normal, keys[1], round(2 * k.nu), pairs) ** 2, axis=0, keepdims=True)
+        )
     angles = matmul(A, frequencies) + 2 * jnp.pi * draw(jax.random.uniform, keys[2], 1, pairs)
-    return jnp.sqrt(2 * k.variance / count) * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)[:, :count]
+    return (
+        jnp.sqrt(2 * k.variance / count)
+        * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)[:, :count]
+    )

@@ -21,7 +21,9 @@ from jaxkern._solvers.exact import exact_ridge
 @partial(compiled, static_argnums=2)
 def padded(problem: Problem, factor: Factor | None, size: int) -> tuple[Problem, Factor | None]:
     grown = problem.rows(jnp.minimum(jnp.arange(size), problem.size - 1))
-    return grown._replace(given_weights=jnp.pad(problem.weights, (0, size - problem.size))), factor and factor.padded(size)
+    return grown._replace(
+        given_weights=jnp.pad(problem.weights, (0, size - problem.size))
+    ), factor and factor.padded(size)
 
 
 @compiled
@@ -42,8 +44,12 @@ def filled(
     system = KernelSystem.of(masked.kernel, masked.X, masked.weights, masked.lam + jitter)
     points = system.rows, system.scale
     columns = scaled_block(system.kernel, points, take(points, places))
-    left = factor.whiten(jnp.where(jnp.arange(problem.size, dtype=first.dtype)[:, None] < first, columns, 0)).T
-    corner = lax.linalg.cholesky(add_to_diagonal(columns[places], system.shift[places]) - matmul(left, left.T))
+    left = factor.whiten(
+        jnp.where(jnp.arange(problem.size, dtype=first.dtype)[:, None] < first, columns, 0)
+    ).T
+    corner = lax.linalg.cholesky(
+        add_to_diagonal(columns[places], system.shift[places]) - matmul(left, left.T)
+    )
     return problem, factor.with_rows(places, left.at[:, places].set(corner, mode="drop"))
 
 

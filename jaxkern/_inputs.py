@@ -256,7 +256,13 @@ def all_finite(tree: Tree) -> jax.Array:
 
 
 def read_queries(
-    Z: Any, X: Tree, dtype: np.dtype, lengths: Any, X_name: str = "the training data", name: str = "Z", weights: Any = None
+    Z: Any,
+    X: Tree,
+    dtype: np.dtype,
+    lengths: Any,
+    X_name: str = "the training data",
+    name: str = "Z",
+    weights: Any = None,
 ) -> Tree:
     """Checked points, in the form of the points X with which they will be compared."""
     Z = as_rows(Z, name)

@@ -55,7 +55,9 @@ class Model(Expansion):
 
     def variance(self, Z: Any) -> jax.Array:
         """The posterior variance of f + b at each row, without the noise. All targets share it."""
-        return self._solved(_variances.variance(self._kernel, self._uncertainty(), self._read(Z), len(self.alpha)))
+        return self._solved(
+            _variances.variance(self._kernel, self._uncertainty(), self._read(Z), len(self.alpha))
+        )
 
     def covariance(self, Z: Any) -> jax.Array:
         """The posterior covariance of f + b between the rows of Z."""
@@ -70,7 +72,9 @@ class Model(Expansion):
         posterior, problem = self._uncertainty(), self._rows("leave_one_out")
         if problem.intercept and problem.size == 1:
             raise ValueError("With an intercept, leave_one_out needs at least two rows.")
-        fitted = Fitted(self.centers, self.alpha.reshape(len(self.alpha), -1), self.intercept.ravel(), None, self.info)
+        fitted = Fitted(
+            self.centers, self.alpha.reshape(len(self.alpha), -1), self.intercept.ravel(), None, self.info
+        )
         found = _variances.leave_one_out(problem, posterior, fitted)
         return found._replace(variance=self._solved(found.variance))
 
@@ -157,12 +161,16 @@ class Model(Expansion):
     def _solved(self, variances: jax.Array) -> jax.Array:
         if not is_traced(variances) and not jnp.isfinite(variances).all():
             self.check()
-            raise FitError(f"{self.solver!r} could not solve for the variances. Raise max_steps, rank or lam.")
+            raise FitError(
+                f"{self.solver!r} could not solve for the variances. Raise max_steps, rank or lam."
+            )
         return variances
 
     def _refuse_batch(self) -> None:
         if self.lam.ndim:
-            raise ValueError("This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models).")
+            raise ValueError(
+                "This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models)."
+            )
 
     def _read(self, Z: Any) -> Tree:
         self._refuse_batch()
@@ -170,7 +178,12 @@ class Model(Expansion):
 
     def __repr__(self) -> str:
         shown = {"kernel": self._kernel, "lam": self.lam, "loss": self.loss, "solver": self.solver}
-        shown |= {"alpha": self.alpha, "intercept": self.intercept, "ok": self.info.ok, "residual": self.info.residual}
+        shown |= {
+            "alpha": self.alpha,
+            "intercept": self.intercept,
+            "ok": self.info.ok,
+            "residual": self.info.residual,
+        }
         return "Model(\n" + "".join(f"  {name}={show(value)},\n" for name, value in shown.items()) + ")"
 
 
@@ -182,7 +195,9 @@ _compiled_solve_model = compiled(_solve_model)
 
 
 def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
-    stepwise = isinstance(loss, Squared) and solver._runs_in_python(problem) and not is_traced((problem, solver))
+    stepwise = (
+        isinstance(loss, Squared) and solver._runs_in_python(problem) and not is_traced((problem, solver))
+    )
     return (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
 
 
@@ -190,7 +205,11 @@ def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
 def _regrown(
     problem: Problem, loss: Loss, solver: Solver, factor: Factor | None, before: Info, used: jax.Array | None
 ) -> Model:
-    fitted = loss._fit(problem.masked(), solver) if factor is None else _growth.refitted(problem, factor, before.jitter)
+    fitted = (
+        loss._fit(problem.masked(), solver)
+        if factor is None
+        else _growth.refitted(problem, factor, before.jitter)
+    )
     model = Model(problem, loss, solver, fitted)
     fits = jnp.array(True) if used is None else used <= problem.size
     return model._replace(_used=used, info=model.info._requiring(fits))

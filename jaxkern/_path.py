@@ -43,7 +43,9 @@ class LambdaPath(Pytree):
         return jnp.moveaxis(self.best._replace(alpha=alpha, intercept=self.intercept)(Z), 1, 0)
 
 
-def lambda_path(k: Any, X: Any, y: Any, lams: Any, weights: Any = None, intercept: bool = False) -> LambdaPath:
+def lambda_path(
+    k: Any, X: Any, y: Any, lams: Any, weights: Any = None, intercept: bool = False
+) -> LambdaPath:
     """Squared-loss fits and their leave-one-out errors, for each of `lams`.
 
     >>> x = np.linspace(0.0, 6.0, 50)
@@ -57,7 +59,9 @@ def lambda_path(k: Any, X: Any, y: Any, lams: Any, weights: Any = None, intercep
         raise ValueError(f"lams must be a list of one or more numbers, but has shape {lams.shape}.")
     needed = 4 * problem.size**2 * problem.y.dtype.itemsize
     if needed > device_bytes():
-        raise FitError(f"A path over {problem.size:,} rows needs {needed:,} bytes. Use fewer rows, or jk.tune.")
+        raise FitError(
+            f"A path over {problem.size:,} rows needs {needed:,} bytes. Use fewer rows, or jk.tune."
+        )
     path = _path(problem, _inputs.as_parameter(lams, "lams", problem.y.dtype, per_feature=True))
     if not is_traced(path.info.ok) and not path.info.ok.all():
         failed = np.asarray(lax.stop_gradient(path.lams))[~np.asarray(path.info.ok)]
@@ -115,12 +119,19 @@ def _path(problem: Problem, lams: jax.Array) -> LambdaPath:
     gains = 1 / jnp.where(resolved[:, None], shifted, 1)
 
     def one(lam: jax.Array, gains: jax.Array, diagonal: jax.Array) -> tuple[Any, ...]:
-        solution = implicit.solve(MatrixSystem(jnp.full(len(K), lam), K), _Spectral(vectors, gains), with_trend(Y, trend))
+        solution = implicit.solve(
+            MatrixSystem(jnp.full(len(K), lam), K), _Spectral(vectors, gains), with_trend(Y, trend)
+        )
         beta, _, offsets = remove_trend(solution.X, Y, trend)
         residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y)
         scaled_errors = jnp.where(active, beta / without_trend(diagonal, solution.X, trend)[:, None], 0)
         errors = jnp.sum(scaled_errors**2, axis=0) / problem.weights.sum()
-        return system.scale[:, None] * beta, means + offsets, errors, Info.of(residual, RESIDUAL_LIMIT, solution.steps)
+        return (
+            system.scale[:, None] * beta,
+            means + offsets,
+            errors,
+            Info.of(residual, RESIDUAL_LIMIT, solution.steps),
+        )
 
     *fits, info = jax.vmap(one)(lams, gains, _inverse_diagonals(K, lams, vectors, gains))
     info = info._requiring(resolved & (lams >= 0) & problem.valid())
@@ -131,7 +142,9 @@ def _path(problem: Problem, lams: jax.Array) -> LambdaPath:
         for part in (fits[0][best, :, targets].T, fits[1][best, targets], lams[best])
     )
     flagged = (
-        jax.vmap(lambda ok, part: jnp.where(ok, part, jnp.nan))(info.ok, part).reshape(*part.shape[:-1], *shape)
+        jax.vmap(lambda ok, part: jnp.where(ok, part, jnp.nan))(info.ok, part).reshape(
+            *part.shape[:-1], *shape
+        )
         for part in fits
     )
     return LambdaPath(lams, *flagged, best_lam, Expansion._of(problem, problem.X, alpha, offsets), info)

@@ -32,7 +32,9 @@ class KernelPCA(Expansion):
         return f"KernelPCA(kernel={self._kernel!r}, eigenvalues={show(self.eigenvalues)})"
 
 
-def kernel_pca(k: Any, X: Any, components: int, *, method: str | None = None, key: jax.Array | None = None) -> KernelPCA:
+def kernel_pca(
+    k: Any, X: Any, components: int, *, method: str | None = None, key: jax.Array | None = None
+) -> KernelPCA:
     """The directions of greatest variance in feature space. Components past the kernel's rank are zero.
 
     `method` is "dense", or "iterative", which never holds K and is the default for few components of many rows.
@@ -63,11 +65,15 @@ def _components(problem: Problem, key: jax.Array, count: int, iterative: bool) -
     whole = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam)
     system = MatrixFreeSystem.on(Devices(), whole) if iterative else whole.dense()
     frozen = lax.stop_gradient(system)
-    found, steps = eigen.by_iteration(frozen, count, key) if iterative else eigen.by_decomposition(frozen, count)
+    found, steps = (
+        eigen.by_iteration(frozen, count, key) if iterative else eigen.by_decomposition(frozen, count)
+    )
     signs = jnp.sign(found.vectors[jnp.abs(found.vectors).argmax(axis=0), jnp.arange(count)])
     found, resolved = found._replace(vectors=found.vectors * signs[None]), eigen.is_resolved(found, frozen)
     errors = eigen.centred_times(frozen, found.vectors) - found.vectors * found.values[None]
-    residual = jnp.linalg.norm(jnp.where(resolved[None], errors, 0)) / jnp.where(resolved[0], found.values[0], 1)
+    residual = jnp.linalg.norm(jnp.where(resolved[None], errors, 0)) / jnp.where(
+        resolved[0], found.values[0], 1
+    )
     info = Info.of(residual, 100 * default_aim(residual.dtype) if residual.itemsize > 4 else 1e-3, steps)
 
     values, vectors = eigen.with_derivatives(found, system)
@@ -75,4 +81,6 @@ def _components(problem: Problem, key: jax.Array, count: int, iterative: bool) -
     alpha -= alpha.mean(axis=0, keepdims=True)
     expansion = Expansion._of(problem, problem.X, alpha, -system.times(alpha).mean(axis=0))
     valid = problem.valid() & jnp.isfinite(found.values).all()
-    return KernelPCA(**vars(expansion), eigenvalues=jnp.where(resolved, values, 0), info=info._requiring(valid))
+    return KernelPCA(
+        **vars(expansion), eigenvalues=jnp.where(resolved, values, 0), info=info._requiring(valid)
+    )

@@ -42,7 +42,16 @@ class Problem(Pytree):
         if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
             _inputs.check_rounding(y, "y", dtype, weights=weights)
         y, weights = _inputs.to_device(y, dtype, "y"), _inputs.to_device(weights, dtype, "weights")
-        return cls(kernel, rows, y, weights, _inputs.as_parameter(lam, "lam", dtype), bool(intercept), labels, boolean)
+        return cls(
+            kernel,
+            rows,
+            y,
+            weights,
+            _inputs.as_parameter(lam, "lam", dtype),
+            bool(intercept),
+            labels,
+            boolean,
+        )
 
     @classmethod
     def without_targets(cls, k: Any, X: Any, lam: Any = 0.0) -> Self:

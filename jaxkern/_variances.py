@@ -58,7 +58,9 @@ def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> Lea
     mean = masked.Y - errors
     if problem.given_weights is not None:
         # A masked row is already left out. One that is not finite gets a stand-in's values.
-        finite = [jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)]
+        finite = [
+            jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)
+        ]
         Z = problem._replace(given_weights=jnp.stack(finite).all(axis=0).astype(mean.dtype)).masked().X
         values = kernel_product(k, k._embed(Z), k._embed(fitted.centers), fitted.alpha) + fitted.offsets[None]
         active = problem.weights != 0

@@ -1,13 +1,19 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
 
 from jaxkern._platform import PLANS, chosen_plan
 
+# These tests spend their time compiling, which this halves. Later versions have only the default back end.
+if jax.__version_info__ < (0, 11):
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
-jax.config.update("jax_disable_most_optimizations", True)  # these tests spend their time compiling
 jax.config.update("jax_num_cpu_devices", 3)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=15)

@@ -3,7 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import every_route, tiled
-from reference import assert_close, check_derivatives, data, gaussian_process, rbf, temporary_bytes, uneven_weights
+from reference import (
+    assert_close,
+    check_derivatives,
+    data,
+    gaussian_process,
+    rbf,
+    temporary_bytes,
+    uneven_weights,
+)
 
 import jaxkern as jk
 from jaxkern import _platform
@@ -73,7 +81,7 @@ def test_warm_start_and_progress(capsys):
 
 def test_preconditioner_stops_at_numerical_rank(dtype):
     system = KernelSystem.of(jk.Linear(), jnp.asarray(X), jnp.ones(101), jnp.zeros(()))
-    R = np.asarray(jax.jit(lambda A: pivoted_cholesky(A, 64, jax.random.key(0), Devices(), 0).R)(system))
+    R = np.asarray(jax.jit(lambda A: pivoted_cholesky(A, 64, jax.random.key(0), Devices(), 0.0).R)(system))
     assert R.any(axis=1).sum() == 4
     assert_close(R.T @ R, X @ X.T, 1e-4)
 
@@ -85,10 +93,10 @@ def test_likelihood_is_within_its_standard_error(dtype):
         solver = jk.CG(rank=16, probes=16, key=key)
         return jk.log_marginal_likelihood(jk.RBF(0.3), X, Y, 0.1, WEIGHTS, True, solver, with_info=True)
 
-    values, info = estimate(jax.random.split(jax.random.key(0), 60))
+    values, info = estimate(jax.random.split(jax.random.key(0), 200))
     errors = np.asarray(values) - gaussian_process(X, Y, Z, 0.1, WEIGHTS, intercept=True)[2]
     assert info.ok.all()
-    assert abs(errors.mean()) < 3 * errors.std() / np.sqrt(60)
+    assert abs(errors.mean()) < 3 * errors.std() / np.sqrt(200)
     assert 0.7 < errors.std() / info.standard_error.mean() < 1.4
 
 

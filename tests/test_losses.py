@@ -44,18 +44,25 @@ def cubic_features(X):
 def best_weights(name, lam):
     """Minimises over explicit feature weights and an intercept, and gives the values at Z."""
     _, y, formula = LOSSES[name]
-    features, shape = np.column_stack([cubic_features(X), np.ones(41)]), (11, 3) if name == "softmax" else (11,)
+    features, shape = (
+        np.column_stack([cubic_features(X), np.ones(41)]),
+        (11, 3) if name == "softmax" else (11,),
+    )
     if name in SMOOTH:
 
         def objective(theta):
             theta = theta.reshape(shape)
             return WEIGHTS @ formula(y, features @ theta) + lam / 2 * np.sum(theta[:-1] ** 2)
 
-        theta = optimize.minimize(objective, np.zeros(shape).ravel(), jac="3-point", tol=1e-10).x.reshape(shape)
+        theta = optimize.minimize(objective, np.zeros(shape).ravel(), jac="3-point", tol=1e-10).x.reshape(
+            shape
+        )
     else:
         above = {"type": "ineq", "fun": lambda v: np.ravel(v[11:] - np.array(formula(y, features @ v[:11])))}
         objective = lambda v: WEIGHTS @ v[11:] + lam / 2 * v[:10] @ v[:10]  # noqa: E731
-        theta = optimize.minimize(objective, np.zeros(52), constraints=above, tol=1e-13, options={"maxiter": 900}).x[:11]
+        theta = optimize.minimize(
+            objective, np.zeros(52), constraints=above, tol=1e-13, options={"maxiter": 900}
+        ).x[:11]
     values = cubic_features(Z) @ theta[:-1] + theta[-1]
     return values - values.mean(1, keepdims=True) if name == "softmax" else values
 
@@ -129,7 +136,9 @@ def test_derivatives(name, intercept, solver, order):
     loss, y, _ = LOSSES[name]
 
     def outputs(k, X, lam, weights, loss, real=None):
-        return jnp.sin(jk.fit(k, X, y if real is None else real, lam, weights, intercept, loss, solver)(Z)).sum()
+        return jnp.sin(
+            jk.fit(k, X, y if real is None else real, lam, weights, intercept, loss, solver)(Z)
+        ).sum()
 
     real = y if y is NOISY else None
     check_derivatives(outputs, (jk.RBF(0.7), X, 0.2, WEIGHTS, loss, real), order, tolerance=1e-5, step=1e-6)
@@ -187,7 +196,7 @@ def test_one_class():
         (dict(y=y, loss=jk.Huber(), lam=0), "above zero"),
         (dict(y=SIGNS, loss=jk.Hinge(), solver=jk.Nystrom(5)), "Hinge.*Nystrom"),
         (dict(y=y, loss=jk.loss(lambda y, f: jnp.abs(y - f)), lam=0.01), "continuous derivative"),
-        (dict(y=3 * y, loss=jk.loss(lambda y, f: jnp.log1p((y - f) ** 2))), "convex"),
+        (dict(y=30 * y, loss=jk.loss(lambda y, f: jnp.log1p((y - f) ** 2))), "convex"),
     ],
 )
 def test_refusals(arguments, message):
@@ -198,8 +207,8 @@ def test_refusals(arguments, message):
 def test_a_quantile_covers_its_share_of_new_points(float32):
     x, noise = np.random.default_rng(0).uniform(0, 6, 6000), np.random.default_rng(1).normal(size=6000)
     y = np.sin(x) + (0.1 + x / 10) * noise
-    model = jk.fit(jk.RBF(), x[:1000], y[:1000], 1.0, intercept=True, loss=jk.Quantile(0.9))
-    assert 0.88 < np.mean(y[1000:] < model(x[1000:])) < 0.92
+    model = jk.fit(jk.RBF(), x[:3000], y[:3000], 1.0, intercept=True, loss=jk.Quantile(0.9))
+    assert 0.88 < np.mean(y[3000:] < model(x[3000:])) < 0.92
 
 
 @pytest.mark.parametrize("name", ["logistic", "softmax", "poisson"])
@@ -208,15 +217,23 @@ def test_laplace_likelihood(name):
     model, K = jk.fit(jk.RBF(0.7), X, y, 0.2, WEIGHTS, True, loss), rbf(X, X, 0.7)
     f, alpha = np.asarray(model(X)), np.asarray(model.alpha)
     if name == "softmax":
-        blocks = [w * (np.diag(p) - np.outer(p, p)) for w, p in zip(WEIGHTS, special.softmax(f, 1), strict=True)]
+        blocks = [
+            w * (np.diag(p) - np.outer(p, p)) for w, p in zip(WEIGHTS, special.softmax(f, 1), strict=True)
+        ]
         product = np.einsum("iab,ij->iajb", blocks, K).reshape(123, 123)
     else:
-        product = (WEIGHTS * (np.exp(f) if name == "poisson" else special.expit(f) * special.expit(-f)))[:, None] * K
+        product = (WEIGHTS * (np.exp(f) if name == "poisson" else special.expit(f) * special.expit(-f)))[
+            :, None
+        ] * K
     volume = np.linalg.slogdet(np.eye(len(product)) + product / 0.2)[1]
 
     def evidence(k, lam):
         return jk.log_marginal_likelihood(k, X, y, lam, WEIGHTS, True, loss=loss)
 
-    assert_close(evidence(jk.RBF(0.7), 0.2), -WEIGHTS @ formula(y, f) - 0.1 * np.sum(alpha * (K @ alpha)) - volume / 2, 1e-7)
+    assert_close(
+        evidence(jk.RBF(0.7), 0.2),
+        -WEIGHTS @ formula(y, f) - 0.1 * np.sum(alpha * (K @ alpha)) - volume / 2,
+        1e-7,
+    )
     if name != "poisson":
         check_derivatives(evidence, (jk.RBF(0.7), 0.2), order=1, tolerance=1e-5)

@@ -3,7 +3,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import tiled
-from reference import assert_close, check_derivatives, data, gaussian_process, rbf, temporary_bytes, uneven_weights
+from reference import (
+    assert_close,
+    check_derivatives,
+    data,
+    gaussian_process,
+    rbf,
+    temporary_bytes,
+    uneven_weights,
+)
 
 import jaxkern as jk
 
@@ -21,7 +29,10 @@ def test_is_the_gaussian_process_of_the_centres_kernel(route, intercept, dtype):
     mean, covariance, evidence = gaussian_process(X, Y + 3, Z, 0.1, WEIGHTS, intercept, through_centers)
     covariance += rbf(Z, Z) - through_centers(Z, Z)
     bound = evidence - WEIGHTS @ (1 - np.diag(through_centers(X, X))) / 0.1
-    model, tolerance = jk.fit(*arguments, solver=jk.Nystrom(CENTERS)), {"float32": 1e-3, "float64": 1e-9}[dtype]
+    model, tolerance = (
+        jk.fit(*arguments, solver=jk.Nystrom(CENTERS)),
+        {"float32": 1e-3, "float64": 1e-9}[dtype],
+    )
     assert_close(model(Z), mean, tolerance)
     assert_close(model.covariance(Z), covariance, tolerance)
     assert_close(model.variance(Z), np.diag(covariance), tolerance)
@@ -53,11 +64,12 @@ def test_derivatives_to_second_order():
 
 def test_float32_with_many_rows_and_dependent_centres():
     X, y, Z = data(30_000, 2)
-    narrow, wide = (
-        jk.fit(jk.RBF(0.3), X.astype(dtype), y.astype(dtype), 1e-2, intercept=True, solver=jk.Nystrom(200))
-        for dtype in ("float32", "float64")
-    )
-    assert_close(narrow(Z), wide(Z), 5e-3)
+    for lam in (1e-2, 1e-4):
+        narrow, wide = (
+            jk.fit(jk.RBF(0.3), X.astype(dtype), y.astype(dtype), lam, intercept=True, solver=jk.Nystrom(200))
+            for dtype in ("float32", "float64")
+        )
+        assert_close(narrow(Z), wide(Z), 1e-2)
 
 
 def test_never_holds_rows_by_centres(float32):

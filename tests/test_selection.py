@@ -25,7 +25,10 @@ def test_leave_one_out_equals_refitting(solver):
 
 
 def test_path_equals_separate_fits(dtype):
-    path, tolerance = jk.lambda_path(jk.RBF(0.3), X, Y, LAMS, WEIGHTS, True), {"float32": 2e-3, "float64": 1e-9}[dtype]
+    path, tolerance = (
+        jk.lambda_path(jk.RBF(0.3), X, Y, LAMS, WEIGHTS, True),
+        {"float32": 2e-3, "float64": 1e-9}[dtype],
+    )
     means = np.array([gaussian_process(X, Y, Z, lam, WEIGHTS, True)[0] for lam in LAMS])
     errors = np.array([WEIGHTS @ (Y - by_refitting(lam)[0]) ** 2 / WEIGHTS.sum() for lam in LAMS])
     assert_close(path(Z), means, tolerance)
@@ -72,7 +75,10 @@ def test_tune_is_differentiable_in_its_data():
     rng, run = np.random.default_rng(0), jax.jit(jax.value_and_grad(outputs, (0, 1, 2)))
     for index, gradient in enumerate(run(*arguments)[1]):
         step = 1e-3 * rng.normal(size=np.shape(gradient))
-        above, below = (run(*(a + sign * step if i == index else a for i, a in enumerate(arguments)))[0] for sign in (1, -1))
+        above, below = (
+            run(*(a + sign * step if i == index else a for i, a in enumerate(arguments)))[0]
+            for sign in (1, -1)
+        )
         assert_close(np.sum(gradient * step), (above - below) / 2, 1e-2)
 
 

@@ -26,6 +26,8 @@ def test_no_factorisation_larger_than_the_new_rows():
 
 
 def test_a_reserved_loop_compiles_once_and_reports_overflow(route):
+    chex.clear_trace_counter()
+
     @jax.jit
     @chex.assert_max_traces(n=1)
     def add(model, X, y):

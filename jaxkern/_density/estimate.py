@@ -106,7 +106,11 @@ def _prepare(X: jax.Array, weights: jax.Array, given: Any, rule: str | None) -> 
     root, sizes = jnp.linalg.cholesky(given), jnp.sqrt(jnp.diagonal(given))
     eps = float(jnp.finfo(X.dtype).eps)
     symmetric = jnp.all(jnp.abs(given - given.T) <= 1e-4 * sizes[:, None] * sizes[None])
-    return X, share, nan_unless(valid & symmetric & jnp.all((jnp.diagonal(root) / sizes) ** 2 > 100 * eps), root)
+    return (
+        X,
+        share,
+        nan_unless(valid & symmetric & jnp.all((jnp.diagonal(root) / sizes) ** 2 > 100 * eps), root),
+    )
 
 
 class _HeldOutLoss(Pytree):
@@ -123,7 +127,9 @@ class _HeldOutLoss(Pytree):
 
 def _cross_validated(density: Parzen) -> Parzen:
     objective = _HeldOutLoss(density)
-    search = minimise(lax.stop_gradient(objective), jnp.zeros(len(density._root)), LBFGS, 100, 1e-5, lambda _: None)
+    search = minimise(
+        lax.stop_gradient(objective), jnp.zeros(len(density._root)), LBFGS, 100, 1e-5, lambda _: None
+    )
     collapsed = search.best_position <= -_REACH + 1
     if not is_traced(collapsed) and collapsed.any():
         raise ValueError(

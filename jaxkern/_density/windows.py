@@ -29,7 +29,13 @@ def draw(window: str, key: jax.Array, count: int, d: int, dtype: jnp.dtype) -> j
 
 
 def window_sums(
-    window: str, gamma: jax.Array, Z: jax.Array, X: jax.Array, share: jax.Array, V: jax.Array, skip_own: bool = False
+    window: str,
+    gamma: jax.Array,
+    Z: jax.Array,
+    X: jax.Array,
+    share: jax.Array,
+    V: jax.Array,
+    skip_own: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Σₙ shareₙ window(z − xₙ) Vₙ as `(log_scale, sums)`, with r²/2 = Σⱼ γⱼ (zⱼ − xⱼ)².
 
@@ -44,7 +50,9 @@ def window_sums(
     def strip(queries: tuple[jax.Array, jax.Array]) -> jax.Array:
         z, own = queries
 
-        def add_tile(state: tuple[jax.Array, jax.Array], tile: tuple) -> tuple[tuple[jax.Array, jax.Array], None]:
+        def add_tile(
+            state: tuple[jax.Array, jax.Array], tile: tuple
+        ) -> tuple[tuple[jax.Array, jax.Array], None]:
             (x, log_share, v, numbers), counted = tile
             counted = counted[None] & (own[:, None] != numbers[None]) if skip_own else counted[None]
             halves = squared_distances(gamma, z, x, slack=16)

@@ -1,14 +1,14 @@
 """Kernels that depend only on x·z."""
 
 from collections.abc import Sequence
-import numpy as np
-from jaxkern._kernels import monomials
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern._inputs import as_count, as_parameter
+from jaxkern._kernels import monomials
 from jaxkern._kernels.vector import VectorKernel, by_feature, inverse_size
 from jaxkern._platform import matmul
 from jaxkern._pytree import static
@@ -41,8 +41,12 @@ class Polynomial(VectorKernel):
         """
         k, A = self._read(X)
         table = monomials.factors(A.shape[1] + 1, self.degree, len(A), A.itemsize)
-        columns = jnp.column_stack([jnp.full(len(A), jnp.sqrt(k.c)), A * jnp.sqrt(by_feature(k.gamma, A))[None]])
-        return monomials.products(columns, table, np.sqrt(np.arange(1, self.degree + 1) / monomials.repeats(table)))
+        columns = jnp.column_stack(
+            [jnp.full(len(A), jnp.sqrt(k.c)), A * jnp.sqrt(by_feature(k.gamma, A))[None]]
+        )
+        return monomials.products(
+            columns, table, np.sqrt(np.arange(1, self.degree + 1) / monomials.repeats(table))
+        )
 
     def feature_names(self, columns: int | Sequence[str]) -> list[str]:
         """The names of `features`, given the number of X's columns or their names.

@@ -21,7 +21,9 @@ def factors(columns: int, degree: int, rows: int = 1, itemsize: int = 4) -> np.n
             f"That would be {count:,} features for each of {rows:,} rows, too many to build. "
             "Lower the degree, or use the kernel itself, which never builds them."
         )
-    return np.array(list(itertools.combinations_with_replacement(range(columns), degree)), int).reshape(count, degree)
+    return np.array(list(itertools.combinations_with_replacement(range(columns), degree)), int).reshape(
+        count, degree
+    )
 
 
 def repeats(table: np.ndarray, first: int = 0) -> np.ndarray:
@@ -48,6 +50,9 @@ def names(table: np.ndarray, labels: list[str]) -> list[str]:
 
     def name(row: list[int]) -> str:
         powers = Counter(column for column in row if column)
-        return " ".join(labels[column - 1] + f"^{power}" * (power > 1) for column, power in powers.items()) or "1"
+        return (
+            " ".join(labels[column - 1] + f"^{power}" * (power > 1) for column, power in powers.items())
+            or "1"
+        )
 
     return [name(row) for row in table.tolist()]

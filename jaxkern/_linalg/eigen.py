@@ -62,7 +62,12 @@ def by_iteration(system: System, count: int, key: jax.Array) -> tuple[Eigenpairs
         small = _leading(inner(basis, images, full=True), width)
         vectors = matmul(basis, small.vectors)
         errors = jnp.linalg.norm(matmul(images, small.vectors) - vectors * small.values[None], axis=0)
-        return Eigenpairs(small.values, vectors), errors[:count].max() / small.values[0], state[1], state[3] + 1
+        return (
+            Eigenpairs(small.values, vectors),
+            errors[:count].max() / small.values[0],
+            state[1],
+            state[3] + 1,
+        )
 
     def going(state: State) -> jax.Array:
         rounding = (state[1] < 1000 * float(jnp.finfo(dtype).eps)) & (state[1] > state[2] / 2)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from jaxkern._linalg.systems import System
 from jaxkern._linalg.tangents import push_forward, zero_tangents
@@ -105,9 +106,14 @@ def _implicit_root_jvp(conditions: Callable, inverse_jacobian: Callable, primals
     root, inputs = implicit_root(conditions, inverse_jacobian, *primals), primals[1]
     change = push_forward(partial(conditions, root), (inputs,), tangents[1:])
     invert = inverse_jacobian(*lax.stop_gradient((root, inputs)))
-    return root, lax.custom_linear_solve(
-        lambda direction: jax.jvp(lambda root: conditions(root, inputs), (root,), (direction,))[1],
-        jax.tree.map(jnp.negative, change),
-        lambda _, rhs: invert(rhs),
-        lambda _, rhs: jax.linear_transpose(invert, rhs)(rhs)[0],
-    )
+    # As one vector, since JAX cannot transpose a solve whose right-hand side has a constant leaf.
+    rhs, unravel = ravel_pytree(change)
+
+    def jacobian(v: jax.Array) -> jax.Array:
+        return ravel_pytree(jax.jvp(lambda root: conditions(root, inputs), (root,), (unravel(v),))[1])[0]
+
+    def inverse(v: jax.Array) -> jax.Array:
+        return ravel_pytree(invert(unravel(v)))[0]
+
+    transposed = lambda _, v: jax.linear_transpose(inverse, v)(v)[0]  # noqa: E731
+    return root, unravel(lax.custom_linear_solve(jacobian, -rhs, lambda _, v: inverse(v), transposed))

@@ -25,7 +25,7 @@ class Pivoted(NamedTuple):
 
 
 def pivoted_cholesky(
-    system: KernelSystem, rank: int, key: jax.Array, devices: Devices, enough: jax.Array
+    system: KernelSystem, rank: int, key: jax.Array, devices: Devices, enough: jax.Array | float
 ) -> Pivoted:
     """Draws rows in proportion to what is left of their diagonal, until that is rounding or sums to `enough`."""
     n, points = system.size, (system.rows, system.scale)

@@ -46,7 +46,9 @@ class Attempt(NamedTuple):
     max_steps: int
 
 
-def solve_block(times: Operator, precondition: Operator, B: jax.Array, tol: jax.Array | float, max_steps: int) -> Pair:
+def solve_block(
+    times: Operator, precondition: Operator, B: jax.Array, tol: jax.Array | float, max_steps: int
+) -> Pair:
     """Conjugate gradients on all of B as one vector. Returns the solution and its relative residual."""
 
     def flat(operator: Operator) -> Operator:
@@ -54,7 +56,9 @@ def solve_block(times: Operator, precondition: Operator, B: jax.Array, tol: jax.
 
     column = B.reshape(-1, 1)
     start = Solution(jnp.zeros_like(column), column, jnp.int32(0))
-    found = restarted(flat(times), flat(precondition), start, lambda _: tol * column_sizes(column)[0], max_steps)[0]
+    found = restarted(
+        flat(times), flat(precondition), start, lambda _: tol * column_sizes(column)[0], max_steps
+    )[0]
     return found.X.reshape(B.shape), relative_residual(found.residual, column)
 
 
@@ -121,7 +125,9 @@ class Saddle(NamedTuple):
                 image, fit = self._regression(smooth)
                 precondition = lambda V: off_trend((W := smooth(V)) - image(fit(self._sums(W))))  # noqa: E731
             projected = off_trend(off_trend(B))  # twice, since B may lie almost wholly along T
-            return solve_block(lambda V: off_trend(self._matrix(V)), precondition, projected, tol, attempt.max_steps)
+            return solve_block(
+                lambda V: off_trend(self._matrix(V)), precondition, projected, tol, attempt.max_steps
+            )
 
         found = run(self.attempts[0])
         enough = jnp.maximum(2 * tol, 1e4 * float(jnp.finfo(B.dtype).eps))

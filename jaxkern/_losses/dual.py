@@ -45,7 +45,9 @@ def _polish(span: RowSpan, box: Box, alpha: jax.Array, gradient: jax.Array) -> t
     free = _free(box, alpha)
     slopes = jnp.where(free, gradient + box.epsilon * jnp.sign(alpha), 0)
     total = alpha.sum(keepdims=True) * int(span.intercept)
-    (change, _), residual = _saddle(span, free, damped=True).solve((-slopes[:, None], -total), 1e-6 if alpha.itemsize > 4 else 1e-2)
+    (change, _), residual = _saddle(span, free, damped=True).solve(
+        (-slopes[:, None], -total), 1e-6 if alpha.itemsize > 4 else 1e-2
+    )
     change = jnp.where(free & (residual < 0.5), change[:, 0], 0)
     floors, ceilings = box.piece(alpha)
     stops = jnp.where(change > 0, ceilings, floors)
@@ -72,7 +74,9 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
     def one_round(state: State) -> State:
         alpha, gradient, tol, steps, rounds, _ = state
         before = violation(alpha, gradient)
-        alpha, blocks = smo.descend(span.system, box, alpha, gradient, span.intercept, tol * unit, 20 + n // 4)
+        alpha, blocks = smo.descend(
+            span.system, box, alpha, gradient, span.intercept, tol * unit, 20 + n // 4
+        )
         gradient = _gradient(span, box, alpha)
         # Where SMO crawls, the kernel is ill-conditioned, and each cut-short step settles one more row.
         reached = violation(alpha, gradient)
@@ -82,9 +86,23 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
         after = violation(alpha, gradient)
         stalled = (after <= limit) & (after > before / 2)
         going = (after > aim) & ~stalled & (rounds + 1 < _ROUNDS)
-        return alpha, gradient, jnp.maximum(jnp.minimum(reached, after) / 30, aim / 2), steps + blocks, rounds + 1, going
+        return (
+            alpha,
+            gradient,
+            jnp.maximum(jnp.minimum(reached, after) / 30, aim / 2),
+            steps + blocks,
+            rounds + 1,
+            going,
+        )
 
-    start = jnp.zeros_like(box.target), -box.target, jnp.full_like(unit, 1e-4), jnp.int32(0), 0, jnp.array(True)
+    start = (
+        jnp.zeros_like(box.target),
+        -box.target,
+        jnp.full_like(unit, 1e-4),
+        jnp.int32(0),
+        0,
+        jnp.array(True),
+    )
     alpha, gradient, _, steps, _, _ = lax.while_loop(lambda state: state[5], one_round, start)
     return alpha, Info.of(violation(alpha, gradient), limit, steps)
 
@@ -100,7 +118,10 @@ def _conditions(root: Pair, optimum: _Optimum) -> Pair:
 def _inverse_jacobian(root: Pair, optimum: _Optimum) -> Callable[[Pair], Pair]:
     span, free = optimum.span, _free(optimum.box, optimum.alpha)
     saddle = _saddle(span, free, damped=False)
-    solve = linear_form(saddle.times, lambda rhs: saddle.solve((jnp.where(free[:, None], rhs[0], 0), rhs[1]), default_aim(root[0].dtype)))
+    solve = linear_form(
+        saddle.times,
+        lambda rhs: saddle.solve((jnp.where(free[:, None], rhs[0], 0), rhs[1]), default_aim(root[0].dtype)),
+    )
 
     def apply(rhs: Pair) -> Pair:
         fixed = jnp.where(free, 0, rhs[0])
@@ -122,7 +143,9 @@ def _intercept(box: Box, alpha: jax.Array, gradient: jax.Array) -> jax.Array:
 
 def minimise(span: RowSpan, box: Box) -> tuple[Pair, Info]:
     found, info = _search(*lax.stop_gradient((span, box)))
-    alpha = implicit_root(_conditions, _inverse_jacobian, (found, jnp.zeros_like(found[0])), _Optimum(span, box, found))[0]
+    alpha = implicit_root(
+        _conditions, _inverse_jacobian, (found, jnp.zeros_like(found[0])), _Optimum(span, box, found)
+    )[0]
     gradient = _gradient(span.differentiable(), box, alpha)
     offset = _intercept(box, found, gradient) if span.intercept else jnp.zeros_like(found[0])
     # The gap is the sum over rows of the loss less its lower bound from α.

@@ -45,7 +45,9 @@ class Kinked(Loss):
 
         def column(Y: jax.Array, _: jax.Array) -> tuple[Pair, Info]:
             epsilon, lower, upper = self._shape(Y[:, 0])
-            return dual.minimise(span, Box(Y[:, 0], epsilon * jnp.ones_like(reach), lower * reach, upper * reach))
+            return dual.minimise(
+                span, Box(Y[:, 0], epsilon * jnp.ones_like(reach), lower * reach, upper * reach)
+            )
 
         (alpha, offsets), info = each_column(column, Y, means)
         return Fitted(problem.X, alpha, means + offsets, None, info)

@@ -30,15 +30,19 @@ class Classifier(Loss):
     def _adapt(self, problem: Problem, solver: Solver) -> Self:
         y = jax.lax.stop_gradient(problem.y)
         found = 2 if is_traced(y) else max(2, min(int(y.max()) + 1, problem.size + 1))
-        loss = super()._adapt(problem, solver)._replace(classes=self.classes or found, _boolean=problem.boolean)
+        loss = (
+            super()._adapt(problem, solver)._replace(classes=self.classes or found, _boolean=problem.boolean)
+        )
         if not loss._binary and problem.Y.shape[1] > 1:
-            raise ValueError(f"y has shape {y.shape}, but must hold one class label a row, from 0. Use y.argmax(1).")
+            raise ValueError(
+                f"y has shape {y.shape}, but must hold one class label a row, from 0. Use y.argmax(1)."
+            )
         return loss._replace(_lowest=-(jnp.any(y == -1) & (loss.classes == 2)).astype(y.dtype))
 
     def _targets(self, problem: Problem) -> jax.Array:
         """+1 for a row's class and −1 for the others."""
         Y = problem.Y
-        chosen = Y == (1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None])
+        chosen = (1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None]) == Y
         return 2 * chosen.astype(Y.dtype) - 1
 
     def _output_shape(self, problem: Problem) -> tuple[int, ...]:
@@ -47,11 +51,11 @@ class Classifier(Loss):
     def _rules(self, problem: Problem) -> list[Rule]:
         Y, name, classes = problem.Y, type(self).__name__, self.classes or 2
         if classes == 2:
-            holds = (Y == 1) | (Y == self._lowest)
+            holds = (Y == 1) | (self._lowest == Y)
             more = "Softmax" if name == "Logistic" else name
             message = f"Two classes are 0 and 1, −1 and +1, or booleans. For more, use jk.{more}(classes)."
         else:
-            holds = (Y == jnp.round(Y)) & (Y >= 0) & (Y < classes)
+            holds = (jnp.round(Y) == Y) & (Y >= 0) & (classes > Y)
             message = f"The labels of {classes} classes are the integers from 0 to {classes - 1}."
         return [*super()._rules(problem), (holds, message)]
 
@@ -59,7 +63,9 @@ class Classifier(Loss):
         """For losses that never reach zero, which would send a missing class's intercept to −∞."""
         targets = self._targets(problem)
         present = jnp.all(jnp.any(targets > 0, axis=0) & jnp.any(targets < 0, axis=0))
-        message = "A class has no rows, so no intercept is best. Give every class a row, or use intercept=False."
+        message = (
+            "A class has no rows, so no intercept is best. Give every class a row, or use intercept=False."
+        )
         return [(present, message)] if problem.intercept else []
 
     def _label(self, index: jax.Array) -> jax.Array:

@@ -87,7 +87,9 @@ def _descend(task: Task, offsets: jax.Array) -> tuple[Tree, Info]:
         # So near the optimum the line search would read only rounding.
         length = jnp.where(size < aim, 1, step_length(slope, slope(jnp.zeros_like(size))))
         coefficients = jax.tree.map(lambda a, b: a + length * b, old.coefficients, change)
-        finished = (size <= aim) | ((size <= limit) & (size > old.size / 2)) | ~jnp.isfinite(size) | (length == 0)
+        finished = (
+            (size <= aim) | ((size <= limit) & (size > old.size / 2)) | ~jnp.isfinite(size) | (length == 0)
+        )
         return _State(coefficients, size, old.steps + 1, ~finished & (old.steps + 1 < MAX_STEPS))
 
     start = _State(span.constant(offsets), jnp.asarray(jnp.inf, dtype), jnp.int32(0), jnp.array(True))

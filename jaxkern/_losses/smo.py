@@ -37,7 +37,9 @@ class Box(NamedTuple):
 
     def violation(self, alpha: jax.Array, gradient: jax.Array, intercept: bool) -> jax.Array:
         cost, gain = self.prices(alpha, gradient)
-        gap = gain.max() - cost.min() if intercept else jnp.maximum(gain.max(), 0) - jnp.minimum(cost.min(), 0)
+        gap = (
+            gain.max() - cost.min() if intercept else jnp.maximum(gain.max(), 0) - jnp.minimum(cost.min(), 0)
+        )
         return jnp.where(jnp.isfinite(gradient).all(), jnp.maximum(gap, 0), jnp.nan)
 
 
@@ -57,7 +59,10 @@ def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, 
         floors, ceilings = box.piece(alpha)
         room_up, room_down = ceilings[i] - alpha[i], alpha[j] - floors[j]
         move = jnp.minimum(profit[j] / stiffness[j], jnp.minimum(room_up, room_down))
-        raised, lowered = jnp.where(move == room_up, ceilings, alpha + move), jnp.where(move == room_down, floors, alpha - move)
+        raised, lowered = (
+            jnp.where(move == room_up, ceilings, alpha + move),
+            jnp.where(move == room_down, floors, alpha - move),
+        )
         alpha = jnp.where(index == i, raised, jnp.where(index == j, lowered, alpha))
         return alpha, gradient + move * (K[i] - K[j]), profit.max(), steps + 1
 
@@ -66,7 +71,13 @@ def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, 
 
 
 def descend(
-    system: KernelSystem, box: Box, alpha: jax.Array, gradient: jax.Array, intercept: bool, tol: jax.Array, most: int
+    system: KernelSystem,
+    box: Box,
+    alpha: jax.Array,
+    gradient: jax.Array,
+    intercept: bool,
+    tol: jax.Array,
+    most: int,
 ) -> tuple[jax.Array, jax.Array]:
     """α with a violation of at most `tol`, or after `most` blocks, and the number of blocks. K is never held."""
     n, k = len(alpha), system.kernel
@@ -82,7 +93,12 @@ def descend(
         cost, gain = box.prices(alpha, gradient)
         chosen = last[size // 2 :]
         for score in (gain.max() - cost, gain - cost.min()):
-            score = jnp.clip(jnp.nan_to_num(score / tol), -1e30, 1e30).astype(jnp.float32).at[chosen].set(-jnp.inf)
+            score = (
+                jnp.clip(jnp.nan_to_num(score / tol), -1e30, 1e30)
+                .astype(jnp.float32)
+                .at[chosen]
+                .set(-jnp.inf)
+            )
             chosen = jnp.concatenate([chosen, lax.top_k(score, size // 4)[1]])
         return chosen
 
@@ -91,7 +107,9 @@ def descend(
         chosen = choose(alpha, gradient, last)
         rows = take(system.rows, chosen)
         block = Box(*(jnp.append(part[chosen], extra) for part, extra in zip(box, spare, strict=True)))
-        padded = (jnp.pad(part, (0, 1)) for part in (kernel_matrix(k, rows, rows), alpha[chosen], gradient[chosen]))
+        padded = (
+            jnp.pad(part, (0, 1)) for part in (kernel_matrix(k, rows, rows), alpha[chosen], gradient[chosen])
+        )
         new = _solve_block(block, *padded, tol=tol)[:-1]
         change = kernel_product(k, system.rows, rows, (new - alpha[chosen])[:, None])[:, 0]
         return alpha.at[chosen].set(new), gradient + change, chosen, steps + 1

@@ -44,7 +44,9 @@ class Smooth(Loss):
         (alpha, offsets), info = self._minimise(task, self._constant(Y, problem.share))
         return Fitted(span.centers, alpha, means + offsets, None, info)
 
-    def _log_volume(self, problem: Problem, solver: Solver, Y: jax.Array, F: jax.Array) -> tuple[jax.Array, Info]:
+    def _log_volume(
+        self, problem: Problem, solver: Solver, Y: jax.Array, F: jax.Array
+    ) -> tuple[jax.Array, Info]:
         return laplace.diagonal_volume(problem, solver, problem.counted_weights[:, None] * self._second(Y, F))
 
     def _log_evidence(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
@@ -118,7 +120,9 @@ class Softmax(Classifier, Smooth):
         found, info = newton.minimise(task, offsets)
         return jax.tree.map(lambda part: part - part.mean(axis=-1, keepdims=True), found), info
 
-    def _log_volume(self, problem: Problem, solver: Solver, Y: jax.Array, F: jax.Array) -> tuple[jax.Array, Info]:
+    def _log_volume(
+        self, problem: Problem, solver: Solver, Y: jax.Array, F: jax.Array
+    ) -> tuple[jax.Array, Info]:
         return laplace.softmax_volume(problem, solver, F)
 
     def _rules(self, problem: Problem) -> list[Rule]:
@@ -189,7 +193,9 @@ class UserLoss(Smooth):
     def _adapt(self, problem: Problem, solver: Solver) -> Self:
         def finish(value: Any) -> jax.Array:
             if jnp.size(value) != 1:
-                raise ValueError(f"A loss must give one number for one y and f, but gave shape {jnp.shape(value)}.")
+                raise ValueError(
+                    f"A loss must give one number for one y and f, but gave shape {jnp.shape(value)}."
+                )
             return jnp.asarray(value, problem.y.dtype).reshape(())
 
         number = jax.ShapeDtypeStruct((), problem.y.dtype)

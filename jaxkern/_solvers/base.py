@@ -8,9 +8,9 @@ import jax
 from jaxkern._info import FitError, Info
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg.systems import KernelSystem
-from jaxkern._solvers.spans import Span
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree
+from jaxkern._solvers.spans import Span
 
 
 class Posterior(Pytree):

@@ -15,11 +15,11 @@ from jaxkern._linalg.lanczos import estimate_log_density
 from jaxkern._linalg.low_rank import LowRank, low_rank
 from jaxkern._linalg.symmetric import MatrixFreeSystem
 from jaxkern._linalg.systems import KernelSystem
-from jaxkern._solvers.spans import RowSpan, Span
 from jaxkern._problem import Problem
 from jaxkern._pytree import static
 from jaxkern._solvers.base import Fitted, Solver
 from jaxkern._solvers.exact import ExactPosterior, exact_ridge, likelihood_constant, scaled_equations
+from jaxkern._solvers.spans import RowSpan, Span
 
 _LONG_RUN_ROWS = 8192
 

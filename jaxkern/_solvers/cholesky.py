@@ -10,17 +10,17 @@ from jax import lax
 from jaxkern import _inputs, _platform
 from jaxkern._info import RESIDUAL_LIMIT, FitError, Info
 from jaxkern._linalg import implicit
+from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.direct import DirectInverse
 from jaxkern._linalg.factor import cholesky, stored_entries
 from jaxkern._linalg.gaussian import log_density
-from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
-from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.low_rank import low_rank
-from jaxkern._solvers.spans import RowSpan, Span
+from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
 from jaxkern._problem import Problem
 from jaxkern._pytree import static
 from jaxkern._solvers.base import Fitted, Solver
 from jaxkern._solvers.exact import exact_ridge, likelihood_constant, scaled_equations
+from jaxkern._solvers.spans import RowSpan, Span
 
 
 class Cholesky(Solver):
@@ -71,7 +71,11 @@ class Cholesky(Solver):
 
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         system = KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)
-        held = lax.stop_gradient(system).dense().K if hold or problem.size <= _platform.plan().whole_rows else None
+        held = (
+            lax.stop_gradient(system).dense().K
+            if hold or problem.size <= _platform.plan().whole_rows
+            else None
+        )
         return RowSpan(problem.X, problem.lam, system, held, self, problem.intercept)
 
     def _preconditioners(self, rows: int, classes: int) -> list[tuple[Callable[[KernelSystem], Any], int]]:

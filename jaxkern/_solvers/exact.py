@@ -15,8 +15,8 @@ from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.systems import KernelSystem, System
-from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
 from jaxkern._linalg.tiles import map_rows, query_tile
+from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
 from jaxkern._problem import Problem
 from jaxkern._pytree import Tree, static
 from jaxkern._solvers.base import Fitted, Posterior

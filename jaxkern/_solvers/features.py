@@ -30,7 +30,7 @@ class Features(Pytree):
     basis: jax.Array  # upper triangular
 
     @classmethod
-    def of(cls, kernel: Kernel, centers: Tree, intercept: bool) -> Self:
+    def of(cls, kernel: Kernel, centers: Tree, intercept: bool, least_jitter: jax.Array | float) -> Self:
         K = kernel_matrix(kernel, centers, centers)
         frozen, m = lax.stop_gradient(K), len(K)
         scale = jnp.where(jnp.diagonal(frozen) > 0, jnp.diagonal(frozen), 1)
@@ -39,9 +39,12 @@ class Features(Pytree):
             return 10 * state[0], lax.linalg.cholesky(add_to_diagonal(frozen, 10 * state[0] * scale))
 
         jitter, L = lax.while_loop(
-            lambda state: ~jnp.isfinite(state[1][-1, -1]) & (state[0] < 1e-3),
+            lambda state: ~jnp.isfinite(state[1][-1, -1]) & (state[0] < 2e-3),
             attempt,
-            (jnp.asarray(float(jnp.finfo(K.dtype).eps) * m**0.5, K.dtype), jnp.full_like(K, jnp.nan)),
+            (
+                jnp.maximum(jnp.finfo(K.dtype).eps * m**0.5, least_jitter / 10).astype(K.dtype),
+                jnp.full_like(K, jnp.nan),
+            ),
         )
         basis = solve_triangular(L, jnp.eye(m, dtype=K.dtype), lower=True).T
         if intercept:

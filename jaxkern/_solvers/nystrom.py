@@ -17,16 +17,16 @@ from jaxkern._linalg.direct import DirectInverse
 from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.gaussian import inverse_matrix, log_determinant
 from jaxkern._linalg.low_rank import pivoted_cholesky
-from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
-from jaxkern._platform import matmul
-from jaxkern._solvers.spans import CenterSpan, Span
-from jaxkern._linalg.tiles import map_rows, query_tile
 from jaxkern._linalg.products import kernel_product
+from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
+from jaxkern._linalg.tiles import map_rows, query_tile
+from jaxkern._platform import matmul
 from jaxkern._problem import Problem
 from jaxkern._pytree import Tree, static, take
 from jaxkern._solvers.base import Fitted, Posterior, Solver
 from jaxkern._solvers.exact import likelihood_constant
 from jaxkern._solvers.features import Features, FeatureSystem
+from jaxkern._solvers.spans import CenterSpan, Span
 
 
 class Nystrom(Solver):
@@ -95,13 +95,18 @@ class Nystrom(Solver):
             return take(problem.X, problem.random_rows(key)[:count])
         system = lax.stop_gradient(KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam))
         run = self._devices.run(
-            lambda *inputs: pivoted_cholesky(inputs[0], count, inputs[1], self._devices, 0).pivots
+            lambda *inputs: pivoted_cholesky(inputs[0], count, inputs[1], self._devices, 0.0).pivots
         )
         return take(problem.X, run(system, key))
 
-    def _equations(self, problem: Problem) -> tuple[Tree, FeatureSystem]:
+    def _equations(self, problem: Problem, for_alpha: bool = True) -> tuple[Tree, FeatureSystem]:
         centers, k = self._choose(problem), problem.kernel
-        features = Features.of(k, k._embed(centers), problem.intercept)
+        # α can grow as 1/√(λ · jitter), and predictions carry its rounding.
+        rounding = 1e4 * float(jnp.finfo(problem.lam.dtype).eps)
+        least = lax.stop_gradient(
+            jnp.minimum(rounding**2 * problem.kernel_scale() / problem.lam, 10 * rounding)
+        )
+        features = Features.of(k, k._embed(centers), problem.intercept, least if for_alpha else 0.0)
         return centers, FeatureSystem.of(
             features, k._embed(problem.X), problem.weights, problem.lam, self._devices
         )
@@ -120,7 +125,7 @@ class Nystrom(Solver):
 
     def _log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""
-        system, (Y, _), lam = self._equations(problem)[1], problem.centred(), problem.lam
+        system, (Y, _), lam = self._equations(problem, for_alpha=False)[1], problem.centred(), problem.lam
         features, weights, m = system.features, problem.weights, system.features.count
         moments, B = system.moments(), system.project(weights[:, None] * Y)
         penalty = features.penalised(jnp.eye(system.size, dtype=lam.dtype))
@@ -170,7 +175,9 @@ class NystromPosterior(Posterior):
         rows = k._embed(problem.X)
         within, variances = map_rows(spreads, rows, query_tile(self.features.count)).T
         leverage = problem.weights * within
-        errors = problem.Y - kernel_product(k, rows, self.features.centers, fitted.alpha) - fitted.offsets[None]
+        errors = (
+            problem.Y - kernel_product(k, rows, self.features.centers, fitted.alpha) - fitted.offsets[None]
+        )
         return errors / (1 - leverage)[:, None], variances + self.lam * within * leverage / (1 - leverage)
 
 

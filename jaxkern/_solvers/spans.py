@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._linalg.direct import DirectInverse
 from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.saddle import Attempt, Curvature, Pair, Saddle, linear_form, solve_block
 from jaxkern._linalg.systems import KernelSystem
@@ -108,7 +107,10 @@ class RowSpan(Span):
         curved = curvature.scale**2 * sizes * self.system.size > self.lam
         eta = curvature.on_range(q * jnp.where(curved, 1 / curvature.scale, 0))
         rest = (jnp.where(curved, 0, q) if curvature.shares is None else q - curvature.root(eta)) / self.lam
-        rhs = eta - curvature.root_transposed(self.kernel_times(rest)), total - rest.sum(axis=0) * int(self.intercept)
+        rhs = (
+            eta - curvature.root_transposed(self.kernel_times(rest)),
+            total - rest.sum(axis=0) * int(self.intercept),
+        )
         saddle = self.saddle(curvature, self.lam, self.lam)
         (beta, offsets), residual = _solved(saddle.times, lambda rhs: saddle.solve(rhs, tol), rhs, linear)
         return (curvature.root(beta) + rest, offsets), residual
@@ -137,7 +139,9 @@ class CenterSpan(Span):
     def conditions(self, coefficients: jax.Array, slopes: jax.Array) -> jax.Array:
         return self.system.project(slopes) + self.lam * self.system.features.penalised(coefficients)
 
-    def solve(self, curvature: Curvature, rhs: jax.Array, tol: Any, linear: bool = False) -> tuple[jax.Array, Any]:
+    def solve(
+        self, curvature: Curvature, rhs: jax.Array, tol: Any, linear: bool = False
+    ) -> tuple[jax.Array, Any]:
         def times(U: jax.Array) -> jax.Array:
             return self.conditions(U, curvature.root(curvature.root_transposed(self.values(U))))
 
@@ -146,7 +150,9 @@ class CenterSpan(Span):
             if len(weights) > kept:  # rows drawn in proportion to their weights precondition as well as all
                 sums = jnp.cumsum(weights)
                 drawn = jnp.searchsorted(sums, sums[-1] * (jnp.arange(kept, dtype=sums.dtype) + 0.5) / kept)
-                system = system._replace(rows=take(system.rows, drawn), weights=jnp.full(kept, sums[-1] / kept))
+                system = system._replace(
+                    rows=take(system.rows, drawn), weights=jnp.full(kept, sums[-1] / kept)
+                )
             held = system.dense()
             return cholesky(held._replace(shift=100 * float(jnp.finfo(weights.dtype).eps) * held.diagonal()))
 
@@ -155,7 +161,9 @@ class CenterSpan(Span):
             if curvature.shares is None:
                 return solve_block(times, precondition, rhs, tol, 500)
             centred = lambda U: U - U.mean(axis=1, keepdims=True)  # noqa: E731
-            return solve_block(lambda U: centred(times(U)), lambda U: centred(precondition(U)), centred(rhs), tol, 500)
+            return solve_block(
+                lambda U: centred(times(U)), lambda U: centred(precondition(U)), centred(rhs), tol, 500
+            )
 
         return _solved(times, solve, rhs, linear)
 

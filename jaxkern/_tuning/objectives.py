@@ -48,7 +48,9 @@ class LeaveOneOut(Criterion):
         fitted, active = self.solver._ridge(problem), (problem.weights != 0)[:, None]
         assert fitted.posterior is not None
         errors, variances = fitted.posterior.leave_one_out(problem, fitted)
-        variances = jnp.where(active, variances[:, None] + problem.lam / jnp.where(active, problem.weights[:, None], 1), 1)
+        variances = jnp.where(
+            active, variances[:, None] + problem.lam / jnp.where(active, problem.weights[:, None], 1), 1
+        )
         return jnp.sum(jnp.where(active, errors**2 / variances + jnp.log(2 * math.pi * variances), 0)) / 2
 
 

@@ -19,7 +19,9 @@ def subset_of(problem: Problem, subset: Any, key: jax.Array) -> Problem:
     return problem.rows(_inputs.as_row_numbers(subset, "subset", problem.size))
 
 
-def split_for_validation(problem: Problem, validation: Any, loss: Loss, key: jax.Array) -> tuple[Problem, Problem]:
+def split_for_validation(
+    problem: Problem, validation: Any, loss: Loss, key: jax.Array
+) -> tuple[Problem, Problem]:
     """The rows to fit, and the masked rows to validate on."""
     if isinstance(validation, tuple | list) and len(validation) in (2, 3):
         held_out = problem.with_rows(*validation, name="the validation data").masked()

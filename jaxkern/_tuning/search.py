@@ -7,12 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
 
-from jaxkern._kernels.user_code import compiled
 from jaxkern._info import nan_unless
+from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.implicit import implicit_root
-from jaxkern._platform import matmul
 from jaxkern._loops import repeat
+from jaxkern._platform import matmul
 from jaxkern._pytree import is_traced
 
 Objective = Callable[[jax.Array], jax.Array]  # and a pytree

@@ -1,24 +1,25 @@
 """The parameters that tuning may move, as one vector that is zero at the start."""
 
+import math
 from collections.abc import Collection
-from typing import Any, Self
+from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.constraints import map_positive
-from jaxkern._linalg.tangents import Mask, select, substitute
-from functools import partial
-from jax import lax
 from jaxkern._kernels.user_code import compiled
+from jaxkern._linalg.tangents import Mask, select, substitute
 from jaxkern._losses.base import Loss
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, is_float, static
 
 # A positive parameter stays within e^±30 of its start, so that nothing overflows on degenerate data.
 _REACH = 30.0
+_BEND = -3.0
 
 
 def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
@@ -34,6 +35,15 @@ def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
         if not any(f".{name}." in f".{path}." for path in choices):
             raise ValueError(f"Cannot freeze {name!r}. The parameters are {', '.join(choices)}.")
     return tuple(path in choices and not any(f".{name}." in f".{path}." for name in names) for path in paths)
+
+
+def _factor(move: jax.Array) -> jax.Array:
+    """About exp(move). For one value a feature, it turns into a square that reaches zero at `_BEND`.
+
+    In logarithms, a feature that was switched off too early has no gradient left to bring it back.
+    """
+    move = jnp.clip(move, -_REACH, _REACH)
+    return (jnp.sinh((move - _BEND) / 2) / math.sinh(_BEND / 2)) ** 2 if move.ndim else jnp.exp(move)
 
 
 class Space(Pytree):
@@ -56,7 +66,7 @@ class Space(Pytree):
         starts = select(parameters, self.free)
         moves = ravel_pytree(starts)[1](position.astype(self.start.lam.dtype)) if starts else []
         moved = [
-            start * jnp.exp(jnp.clip(move, -_REACH, _REACH)) if positive else start + move
+            start * _factor(move) if positive else start + move
             for start, move, positive in zip(starts, moves, self.positive(), strict=True)
         ]
         kernel, lam = substitute(parameters, self.free, moved)

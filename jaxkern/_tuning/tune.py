@@ -144,7 +144,9 @@ def _best_run(
 
         def report(value: jax.Array) -> None:
             if not bar.disable:
-                bar.set_postfix(loss=float(criterion.reported(value.astype(criterion.space.floor.dtype))), refresh=False)
+                bar.set_postfix(
+                    loss=float(criterion.reported(value.astype(criterion.space.floor.dtype))), refresh=False
+                )
             bar.update()
 
         run = partial(minimise, criterion, optimizer=optimizer, max_steps=max_steps, tol=tol, report=report)
