@@ -1,8 +1,10 @@
 """Time, compile time and memory of contenders that take turns, so that a noisy machine treats them alike."""
 
+import multiprocessing
 import re
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
@@ -21,6 +23,12 @@ def seconds(run):
 def resident_bytes(field="VmHWM"):
     """This process's greatest (VmHWM) or present (VmRSS) resident memory, on Linux."""
     return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def in_fresh_process(fn, *arguments):
+    """So that its peak memory is its own, and a GPU's memory is all free again afterwards."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(fn, *arguments).result()
 
 
 def _peak_of(run):

@@ -20,6 +20,7 @@ from jaxkern._model import Model
 from jaxkern._path import LambdaPath, lambda_path
 from jaxkern._pca import KernelPCA, kernel_pca
 from jaxkern._platform import matmul_precision, target_platform
+from jaxkern._saving.archive import load, save
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.nystrom import Nystrom
@@ -66,12 +67,14 @@ __all__ = [
     "kernel",
     "kernel_pca",
     "lambda_path",
+    "load",
     "log_marginal_likelihood",
     "loss",
     "matmul_precision",
     "matvec",
     "nadaraya_watson",
     "parzen",
+    "save",
     "solve",
     "target_platform",
     "taylor_features",

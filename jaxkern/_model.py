@@ -155,7 +155,7 @@ class Model(Expansion):
         if not isinstance(self.loss, Squared):
             raise TypeError(f"Variances and samples are for the squared loss, not for {self.loss!r}.")
         if self._posterior is None:
-            raise ValueError("This model was compacted, or saved for its mean only, so it has no variances.")
+            raise ValueError("This model was compacted, or loaded for its mean only, so it has no variances.")
         return self._posterior
 
     def _solved(self, variances: jax.Array) -> jax.Array:

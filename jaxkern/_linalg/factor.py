@@ -43,6 +43,14 @@ class Factor(Pytree):
     tiles: jax.Array
     pivots: jax.Array  # the diagonal of L
 
+    @staticmethod
+    def of(L: jax.Array) -> "Factor":
+        return Factor(L[None], jnp.diagonal(L)).padded(len(L))
+
+    def matrix(self) -> jax.Array:
+        index = jnp.arange(len(self.pivots))
+        return jnp.tril(self.tiles[self._places(index[:, None], index[None])])
+
     @property
     def size(self) -> int:
         return self.tiles.shape[-1]

@@ -24,6 +24,10 @@ class Posterior(Pytree):
         """At each row that counts, the error and the variance of the model fitted without it."""
         raise NotImplementedError
 
+    def essentials(self) -> dict[str, jax.Array]:
+        """What a saved file holds, in a form that suits any device. `Solver._restore` makes the rest."""
+        raise NotImplementedError
+
 
 class Fitted(NamedTuple):
     centers: Tree
@@ -64,4 +68,8 @@ class Solver(Pytree):
         raise NotImplementedError
 
     def _log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
+        raise NotImplementedError
+
+    def _restore(self, essentials: dict[str, jax.Array], problem: Problem | None, model: Any) -> Posterior:
+        """The posterior of a loaded model."""
         raise NotImplementedError

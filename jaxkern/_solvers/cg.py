@@ -136,6 +136,10 @@ class CG(Solver):
         )
         return found.value + likelihood_constant(problem), info
 
+    def _restore(self, essentials: dict[str, jax.Array], problem: Any, model: Any) -> ExactPosterior:
+        system = self._system(scaled_equations(problem)[0])
+        return ExactPosterior(system, self._invert(system, problem.intercept), essentials["solved"], problem.intercept)
+
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         system = KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)
         return RowSpan(problem.X, problem.lam, self._system(system), None, self, problem.intercept)

@@ -19,7 +19,7 @@ from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
 from jaxkern._problem import Problem
 from jaxkern._pytree import static
 from jaxkern._solvers.base import Fitted, Solver
-from jaxkern._solvers.exact import exact_ridge, likelihood_constant, scaled_equations
+from jaxkern._solvers.exact import ExactPosterior, exact_ridge, likelihood_constant, scaled_equations
 from jaxkern._solvers.spans import RowSpan, Span
 
 
@@ -68,6 +68,10 @@ class Cholesky(Solver):
             return density.value + likelihood_constant(problem), info._requiring(density.resolved(system, Y))
 
         return self._with_jitter(attempt, problem, problem.kernel_scale())
+
+    def _restore(self, essentials: dict[str, jax.Array], problem: Any, model: Any) -> ExactPosterior:
+        system = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam + model.info.jitter)
+        return ExactPosterior(system, _invert(system), essentials["solved"], problem.intercept)
 
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         system = KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)

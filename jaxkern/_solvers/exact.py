@@ -53,6 +53,9 @@ class ExactPosterior(Posterior):
         weights = jnp.where(scale != 0, scale**2, 1)
         return fitted.alpha / (weights * diagonal)[:, None], (1 / diagonal - self.system.shift) / weights
 
+    def essentials(self) -> dict[str, jax.Array]:
+        return {"solved": self.solved}
+
 
 def without_trend(diagonal: jax.Array, solved: jax.Array, trend: jax.Array | None) -> jax.Array:
     """From A⁻¹'s diagonal, that of the matrix which takes y to β while the intercept is refitted."""

@@ -14,10 +14,10 @@ from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.direct import DirectInverse
-from jaxkern._linalg.factor import cholesky
+from jaxkern._linalg.factor import Factor, cholesky
 from jaxkern._linalg.gaussian import inverse_matrix, log_determinant
 from jaxkern._linalg.low_rank import pivoted_cholesky
-from jaxkern._linalg.products import kernel_product
+from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
 from jaxkern._linalg.tiles import map_rows, query_tile
 from jaxkern._platform import matmul
@@ -119,6 +119,18 @@ class Nystrom(Solver):
             centers, system.features, system, lax.stop_gradient(system).dense(), B, means, problem.lam
         )
 
+    def _restore(self, essentials: dict[str, jax.Array], problem: Problem | None, model: Any) -> Posterior:
+        k, L = model._kernel, essentials["factor"]
+        centers = k._embed(model.centers)
+        prior = MatrixSystem(essentials["jitter"], kernel_matrix(k, centers, centers))
+        features = Features(k, centers, prior, essentials["basis"])
+        system = (
+            MatrixSystem(jnp.zeros_like(L[0]), matmul(L, L.T))
+            if problem is None
+            else FeatureSystem.of(features, k._embed(problem.X), problem.weights, model.lam, self._devices)
+        )
+        return NystromPosterior(features, system, DirectInverse(Factor.of(L)), model.lam)
+
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         centers, system = self._equations(problem)
         return CenterSpan(centers, problem.lam, system)
@@ -179,6 +191,10 @@ class NystromPosterior(Posterior):
             problem.Y - kernel_product(k, rows, self.features.centers, fitted.alpha) - fitted.offsets[None]
         )
         return errors / (1 - leverage)[:, None], variances + self.lam * within * leverage / (1 - leverage)
+
+    def essentials(self) -> dict[str, jax.Array]:
+        features = self.features
+        return {"basis": features.basis, "jitter": features.prior.shift, "factor": self.inverse.factor.matrix()}
 
 
 class _WhitePrior(System):

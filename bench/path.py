@@ -1,0 +1,36 @@
+"""`lambda_path` beside himalaya's KernelRidgeCV: 30 values of λ, 2,048 rows, RBF."""
+
+import jax
+import numpy as np
+from himalaya.kernel_ridge import KernelRidgeCV
+
+import jaxkern as jk
+from bench.data import generated, rmse
+from bench.measure import race
+
+GAMMA, LAMS = 0.125, np.logspace(-2, 2, 30)
+
+
+def compare(dtype):
+    (X, y), (Z, truth) = generated(2048, 8, dtype), generated(1000, 8, dtype, seed=1)
+
+    def ours(X, y, Z):
+        path = jk.lambda_path(jk.RBF(GAMMA), X, y, LAMS)
+        return path.best(Z), path.best_lam
+
+    def theirs():
+        search = KernelRidgeCV(LAMS, kernel="rbf", kernel_params={"gamma": GAMMA}, warn=False).fit(X, y)
+        return search.predict(Z), search.best_alphas_
+
+    records = race({"jaxkern": (ours, (X, y, Z)), "himalaya": theirs}, 3)
+    for name, record in records.items():
+        (values, lam), taken = record["answer"], record["seconds"]
+        ratio = taken / records["jaxkern"]["seconds"]
+        print(f"| {dtype} | {name} | {taken:.3g} | {ratio:.1f} | {lam[0]:.2f} | {rmse(values, truth):.4f} |")
+
+
+if __name__ == "__main__":
+    print("| Type | Library | Seconds | ÷ ours | Best λ | Test RMSE |\n" + "|---" * 6 + "|")
+    for dtype in ("float64", "float32"):
+        with jax.enable_x64(dtype == "float64"):
+            compare(dtype)

@@ -1,0 +1,83 @@
+"""`save` and `load`: one .npz of plain arrays, with a JSON description of how they fit together."""
+
+import json
+import os
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxkern._saving.encoding import Encoded, decode, encode
+
+FORMAT_VERSION = 1
+_HEADER = "jaxkern"
+
+
+def save(path: str | os.PathLike[str], model: Any) -> None:
+    """Write a fitted object, a kernel, or a tuple, list or dict of them. A failed write leaves `path` as it was.
+
+    >>> jk.save("model.npz", jk.fit(jk.Linear(), [1.0], [4.0]))
+    >>> jk.load("model.npz")([1.0]).round(3).tolist()
+    [2.0]
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The path comes first, as in jk.save(path, model), but got {type(path).__name__}.")
+    path, encoded = Path(path).resolve(), encode(model)[0]
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} in which to save {path.name}.")
+    header = json.dumps({"version": FORMAT_VERSION, "functions": encoded.names, "root": encoded.root})
+    members: dict[str, Any] = {_HEADER: np.frombuffer(header.encode(), np.uint8), **encoded.arrays}
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, **members)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], functions: Any = (), *, mean_only: bool = False) -> Any:
+    """Read what `save` wrote. No code in the file is run.
+
+    Args:
+        functions: your own function, or a list of them, if the model used any. The error names them in order.
+        mean_only: skip rebuilding the factor that variances need, which takes about as long as a fit.
+    """
+    functions = list(functions) if type(functions) in (list, tuple) else [functions]
+    encoded = _read(Path(path))
+    if len(functions) != len(encoded.names):
+        wanted = f"functions=[{', '.join(encoded.names)}]"
+        raise ValueError(
+            f"{path} uses code of your own, which a file never holds. Pass it again: jk.load(path, {wanted})."
+            if encoded.names
+            else f"{path} uses no function of your own, so leave `functions` out."
+        )
+    return decode(encoded, functions, mean_only)
+
+
+def _read(path: Path) -> Encoded:
+    foreign = ValueError(f"{path} was not written by jk.save.")
+    with path.open("rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            raise foreign
+        file.seek(0)
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive) if _HEADER in archive else None
+            header = arrays and json.loads(arrays.pop(_HEADER).tobytes())
+            version = header and int(header["version"])
+            encoded = version == FORMAT_VERSION and Encoded(header["root"], arrays, header["functions"])
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is truncated or damaged. Copy or save it again.") from error
+    if version and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this jaxkern reads up to {FORMAT_VERSION}. Upgrade jaxkern."
+        )
+    if not encoded:
+        raise foreign
+    return encoded

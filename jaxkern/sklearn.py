@@ -1,0 +1,200 @@
+"""scikit-learn estimators. They take NumPy arrays and DataFrames, and need none of JAX's settings changed."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+import jaxkern as jk
+from jaxkern import _inputs
+from jaxkern._losses.base import Loss
+from jaxkern._losses.labels import Classifier
+from jaxkern._saving.encoding import decode, encode
+
+__all__ = ["KernelClassifier", "KernelRegressor"]
+
+_KERNELS: dict[str, Any] = {
+    "rbf": jk.RBF,
+    "matern": jk.Matern,
+    "laplacian": jk.Laplacian,
+    "polynomial": jk.Polynomial,
+    "linear": jk.Linear,
+}
+
+
+def _times_as_seconds(X: Any) -> Any:
+    def seconds(times: Any) -> np.ndarray:
+        origin = np.zeros((), f"{times.dtype.kind}8[us]")
+        return (np.asarray(times, origin.dtype) - origin) / np.timedelta64(1, "s")
+
+    if isinstance(X, np.ndarray) and X.dtype.kind in "Mm":
+        return seconds(X)
+    for label, dtype in list(X.dtypes.items()) if hasattr(X, "iloc") and X.ndim == 2 else []:
+        if dtype.kind in "Mm":
+            X = X.copy()
+            X[label] = seconds(X[label])
+    return X
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        kernel: Any = "rbf",
+        *,
+        gamma: Any = None,
+        lam: float = 1.0,
+        loss: Any = None,
+        solver: Any = None,
+        intercept: bool = True,
+        tune: bool | dict[str, Any] = False,
+        standardize: bool = True,
+        dtype: str = "float64",
+    ) -> None:
+        self.kernel = kernel
+        self.gamma = gamma
+        self.lam = lam
+        self.loss = loss
+        self.solver = solver
+        self.intercept = intercept
+        self.tune = tune
+        self.standardize = standardize
+        self.dtype = dtype
+
+    def _counted_rows(self, X: Any, y: Any, weights: Any, **options: Any) -> tuple[Any, Any, Any]:
+        X, y = validate_data(self, _times_as_seconds(X), y, dtype=np.float64, **options)
+        if weights is None:
+            return X, y, None
+        weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+        weights = _inputs.as_weights(weights, X)
+        return X[weights > 0], y[weights > 0], weights[weights > 0]
+
+    def _kernel(self, features: int) -> Any:
+        if not isinstance(self.kernel, str):
+            if self.gamma is not None:
+                raise ValueError("gamma is for a kernel given by name. Set it in the kernel object instead.")
+            return self.kernel
+        if self.kernel not in _KERNELS:
+            raise ValueError(f"kernel must be a kernel or one of {list(_KERNELS)}, not {self.kernel!r}.")
+        gamma = 1 / features if self.gamma is None else self.gamma
+        return jk.Linear() if self.kernel == "linear" else _KERNELS[self.kernel](gamma=gamma)
+
+    def _fit(self, X: np.ndarray, y: np.ndarray, weights: Any, loss: Any) -> Self:
+        if self.dtype not in ("float32", "float64"):
+            raise ValueError(f'dtype must be "float32" or "float64", not {self.dtype!r}.')
+        self.scaler_ = StandardScaler(with_mean=self.standardize, with_std=self.standardize)
+        X = self.scaler_.set_output(transform="default").fit_transform(X, sample_weight=weights)
+        with jax.enable_x64(self.dtype == "float64"):
+            solver = self.solver
+            if isinstance(solver, jk.Nystrom) and not isinstance(solver.centers, int):
+                solver = solver._replace(_points=self.scaler_.transform(solver.centers))
+            arguments = self._kernel(X.shape[1]), X, y, self.lam, weights, self.intercept, loss, solver
+            if self.tune is False:
+                self.model_ = jk.fit(*arguments)
+            else:
+                self.model_, self.trace_ = jk.tune(*arguments, **({} if self.tune is True else self.tune))
+        return self
+
+    def _ask(self, method: str, X: Any) -> np.ndarray:
+        check_is_fitted(self, "model_")
+        X = self.scaler_.transform(validate_data(self, _times_as_seconds(X), dtype=np.float64, reset=False))
+        with jax.enable_x64(self.model_.alpha.itemsize == 8):
+            return np.array(getattr(self.model_, method)(X))
+
+    # JAX would unpickle float64 as float32, and cannot pickle traced code, so the model goes in saved form.
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if "model_" in state:
+            with jax.enable_x64(wide := self.model_.alpha.itemsize == 8):
+                state["model_"] = wide, *encode(self.model_)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "model_" in state:
+            wide, *encoded = state["model_"]
+            with jax.enable_x64(wide):
+                state = state | {"model_": decode(*encoded)}
+        super().__setstate__(state)
+
+
+class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
+    """Kernel ridge regression, or regression under another `loss`.
+
+    Args:
+        kernel: a kernel, a function of two points, or "rbf", "matern", "laplacian", "polynomial" or "linear".
+        gamma: for a kernel given by name; 1/features by default.
+        lam, loss, solver, intercept: as for `jk.fit`.
+        tune: True to choose the kernel's parameters and λ by `jk.tune`, or a dict of its keywords.
+        standardize: scale X and y in float64 first. The kernel, and a loss's `epsilon` or `delta`, then work in
+            standard deviations. Counts under `Poisson`, and targets of your own loss, are left as they are.
+        dtype: "float64" or "float32", for the solve.
+
+    Attributes:
+        model_: the `jk.Model`, in standardised units.
+        scaler_: the `StandardScaler` of X.
+
+    >>> from jaxkern.sklearn import KernelRegressor
+    >>> times = 1.8e9 + np.arange(50.0)[:, None]
+    >>> print(f"{KernelRegressor(lam=1e-6).fit(times, np.arange(50.0)).predict([[1.8e9 + 20.5]])[0]:.1f}")
+    20.5
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._counted_rows(X, y, sample_weight, multi_output=True, y_numeric=True)
+        loss = jk.Squared() if self.loss is None else self.loss
+        if not isinstance(loss, Loss) or isinstance(loss, Classifier):
+            raise ValueError(f"loss must be a regression loss such as jk.Huber(1.0), not {loss!r}.")
+        y = np.asarray(y, float)
+        self._offset, self._unit = np.zeros(y.shape[1:]), np.ones(y.shape[1:])
+        if self.standardize and loss._of_residual:
+            scaler = StandardScaler().fit(y.reshape(len(y), -1), sample_weight=weights)
+            self._offset = self.intercept * scaler.mean_.reshape(y.shape[1:])
+            self._unit = scaler.scale_.reshape(y.shape[1:])
+        return self._fit(X, (y - self._offset) / self._unit, weights, loss)
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictions, and with `return_std` their standard deviations, without the noise."""
+        mean = self._ask("predict", X) * self._unit + self._offset
+        return (mean, np.multiply.outer(np.sqrt(self._ask("variance", X)), self._unit)) if return_std else mean
+
+
+class KernelClassifier(ClassifierMixin, _Estimator):
+    """Kernel logistic regression, or with `loss=jk.Hinge()` a support vector machine.
+
+    The arguments are those of `KernelRegressor`. Labels may be of any type.
+
+    >>> from jaxkern.sklearn import KernelClassifier
+    >>> KernelClassifier().fit([[0.0], [1.0]], ["no", "yes"]).predict([[0.9]]).tolist()
+    ['yes']
+    """
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._counted_rows(X, y, sample_weight)
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        count = len(self.classes_)
+        if count < 2:
+            raise ValueError(f"y holds only one class, {self.classes_[0]!r}, and at least two are needed.")
+        if self._has_probabilities():
+            return self._fit(X, labels, weights, jk.Logistic() if count == 2 else jk.Softmax(count))
+        if not isinstance(self.loss, Classifier):
+            raise ValueError(f"loss must be a classification loss such as jk.Hinge(), not {self.loss!r}.")
+        return self._fit(X, labels, weights, self.loss._replace(classes=count))
+
+    def _has_probabilities(self) -> bool:
+        return self.loss is None or isinstance(self.loss, jk.Logistic | jk.Softmax)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        return self._ask("__call__", X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        numbers = self._ask("predict", X)
+        return self.classes_[numbers]
+
+    @available_if(_has_probabilities)
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._ask("predict_proba", X)

@@ -1,0 +1,105 @@
+"""The objects in tests/saved. Run this only to add the files of a new format version: released ones never change."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+
+import jaxkern as jk
+
+FOLDER = Path(__file__).with_name("saved")
+X = np.column_stack([np.sin(np.arange(12.0)), np.cos(np.arange(12.0) ** 2)]).astype(np.float32)
+y, Z, WEIGHTS = X[:, 0] - X[:, 1] ** 2, X[:3] + 0.25, np.arange(12) % 4
+LABELS = np.arange(12) % 3
+
+
+class Scales(NamedTuple):
+    gamma: float
+
+
+def embed(x):
+    return jnp.tanh(x)
+
+
+def pair(params, x, z):
+    return jnp.exp(-params.gamma * jnp.sum((x - z) ** 2))
+
+
+def soft(y, f):
+    return jnp.sqrt(1 + (y - f) ** 2)
+
+
+FUNCTIONS = {"own": [embed, pair, Scales(0), lambda x, z: x @ z, soft]}
+
+
+def _fit(targets=y, k=None, **options):
+    return jk.fit(k or jk.RBF(), X, targets, 0.1, WEIGHTS, True, **options)
+
+
+def _every_kernel():
+    stationary = jk.Matern([1, 2], 2.5) + jk.RationalQuadratic() + jk.Laplacian() * jk.Periodic(period=3)
+    return 2 * stationary + jk.Polynomial(2) + jk.Linear()
+
+
+def _own():
+    k = jk.RBF().on(embed) + jk.kernel(pair, Scales(0.5)) + FUNCTIONS["own"][3]
+    return _fit(k=k, loss=jk.loss(soft))
+
+
+def _losses():
+    regressions = [jk.Huber(0.3), jk.EpsilonInsensitive(), jk.Quantile(0.8), jk.Poisson()]
+    classifiers = [jk.Softmax(3), jk.Hinge(), jk.SquaredHinge()]
+    fits = [_fit(y + 2, loss=loss) for loss in regressions] + [_fit(LABELS, loss=loss) for loss in classifiers]
+    return [*fits, _fit(LABELS > 0, loss=jk.Logistic())]
+
+
+MAKERS = {
+    "cholesky": lambda: jk.fit(_every_kernel(), pd.DataFrame(X, columns=["a", "b"]), y, solver=jk.Cholesky(0.01)),
+    "cg": lambda: _fit(solver=jk.CG(rank=4, key=jax.random.key(3))),
+    "nystrom": lambda: _fit(np.column_stack([y, -y]), solver=jk.Nystrom(X[:5])),
+    "streamed": lambda: jk.fit_batches(jk.RBF(), [(X, y)], 0.1, True, solver=jk.Nystrom(5)),
+    "reserved": lambda: _fit().reserve(16),
+    "compact": lambda: _fit().compact(),
+    "tuned": lambda: jk.tune(jk.RBF(), X, y, max_steps=2),
+    "own": _own,
+    "losses": _losses,
+    "others": lambda: {
+        "expansion": jk.Expansion(jk.RBF(), X, y, 2.0),
+        "density": jk.parzen(X, weights=WEIGHTS, window="epanechnikov"),
+        "smoother": jk.nadaraya_watson(X, y, 0.5),
+        "pca": jk.kernel_pca(jk.RBF(), X, 2),
+        "path": jk.lambda_path(jk.RBF(), X, y, [0.1, 1.0]),
+        "diagnosis": jk.diagnose(jk.RBF(), X),
+        "kernel": jk.Matern(),
+    },
+}
+
+
+def answers(thing):
+    """What a user could ask of it, as one vector."""
+    if isinstance(thing, tuple | list | dict):
+        parts = map(answers, thing.values() if isinstance(thing, dict) else thing)
+    elif isinstance(thing, jk.Model):
+        parts = [thing(Z), thing.predict(Z), thing.lam, thing.info.ok]
+        if thing._posterior:
+            parts.append(thing.covariance(Z))
+        if thing._posterior and thing._problem:
+            parts.append(thing.leave_one_out().mean)
+    elif isinstance(thing, jk.Kernel):
+        parts = [jk.gram(thing, Z)]
+    else:
+        parts = [thing(Z)] if callable(thing) else jax.tree.leaves(thing)
+    return np.concatenate([np.ravel(part) for part in parts], dtype=float)
+
+
+if __name__ == "__main__":
+    from jaxkern._saving.archive import FORMAT_VERSION
+
+    (folder := FOLDER / f"v{FORMAT_VERSION}").mkdir(parents=True)
+    objects = {name: make() for name, make in MAKERS.items()}
+    for name, thing in objects.items():
+        jk.save(folder / f"{name}.npz", thing)
+    np.savez(folder / "answers.npz", **{name: answers(thing) for name, thing in objects.items()})
