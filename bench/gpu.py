@@ -23,7 +23,9 @@ from bench.data import generated
 from bench.measure import disagreement, race, seconds
 
 SIZES = {
-    "full": dict(check=6000, table=(8192, 32_768), solve=50_000, batch=(64, 512, 4096), product=2**18, cg=10**6),
+    "full": dict(
+        check=6000, table=(8192, 32_768), solve=50_000, batch=(64, 512, 4096), product=2**18, cg=10**6
+    ),
     "small": dict(check=200, table=(256,), solve=1500, batch=(32,), product=512, cg=2000),
 }
 BUDGET = 460  # seconds
@@ -37,7 +39,9 @@ def precision(sizes):
 
         found = jax.value_and_grad(scalars, (0, 1))(gamma, X)
         if isinstance(solver, jk.Cholesky):
-            found += jax.value_and_grad(lambda gamma: jk.log_marginal_likelihood(jk.RBF(gamma), X, y, 0.1))(gamma)
+            found += jax.value_and_grad(lambda gamma: jk.log_marginal_likelihood(jk.RBF(gamma), X, y, 0.1))(
+                gamma
+            )
         return jax.tree.leaves(found)
 
     jax.config.update("jax_enable_x64", True)
@@ -67,21 +71,29 @@ def batches(sizes):
         count = max(sizes["batch"]) * 8 // n
         X, y = generated(count * n, 8, np.float32)
         tasks = ((X.reshape(count, n, 8), y.reshape(count, n)),)
-        found = race({"vmap": (jax.vmap(alpha), tasks), "lax.map": (lambda tasks: lax.map(alpha, tasks), tasks)}, 3)
+        found = race(
+            {"vmap": (jax.vmap(alpha), tasks), "lax.map": (lambda tasks: lax.map(alpha, tasks), tasks)}, 3
+        )
         print(f"{count} fits of n = {n}:", *(f"{name} {one['seconds']:.3g} s" for name, one in found.items()))
         assert disagreement(found["vmap"]["answer"], found["lax.map"]["answer"]) < 1e-2
 
 
 def products(sizes):
-    product.run(sizes["product"], with_keops=False)
+    product.run(sizes["product"])
 
 
 def cg_step(sizes):
     X, y = generated(sizes["cg"], 8, np.float32)
     step = race({"step": (product.in_cg, (X, y))}, 1)["step"]["seconds"]
-    few = jax.jit(lambda X, y: jk.fit(jk.RBF(0.125), X, y, solver=jk.CG(1e-9, 2, rank=256)).info).lower(X, y).compile()
+    few = (
+        jax.jit(lambda X, y: jk.fit(jk.RBF(0.125), X, y, solver=jk.CG(1e-9, 2, rank=256)).info)
+        .lower(X, y)
+        .compile()
+    )
     taken, info = seconds(lambda: few(X, y))
-    print(f"n = {len(X):,}: a step's product {step:.3g} s; preconditioner, {info.steps} steps and check {taken:.3g} s")
+    print(
+        f"n = {len(X):,}: a step's product {step:.3g} s; preconditioner, {info.steps} steps and check {taken:.3g} s"
+    )
 
 
 CHECKS = {check.__name__: check for check in (precision, large_solve, batches, products, cg_step)}
@@ -90,9 +102,14 @@ CHECKS = {check.__name__: check for check in (precision, large_solve, batches, p
 def run_module(deadline, *arguments, **options):
     """Whether it succeeded."""
     command = [sys.executable, "-m", *map(str, arguments)]
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95"}
+    environment = os.environ | {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95",
+    }
     try:
-        return not subprocess.run(command, env=environment, timeout=deadline - time.monotonic(), **options).returncode
+        return not subprocess.run(
+            command, env=environment, timeout=deadline - time.monotonic(), **options
+        ).returncode
     except subprocess.TimeoutExpired:
         print(f"out of time: {command[2:]}")
         return False
@@ -103,9 +120,17 @@ def table(deadline, sizes, out):
     records, ran = [], True
     others = ["likelihood-d128", "likelihood-function", "fit-gradient"]
     batch = ["--works", "batch-of-64s", "--sizes", 2 * sizes["table"][0]]
-    runs = [("float32", ["likelihood", "fit"], sizes["table"], who) for who in ("jaxkern", "GPyTorch", "CuPy", "plain JAX")]
-    runs += [("float64", *run[1:]) for run in runs] + [("float32", others, sizes["table"], "jaxkern,plain JAX")]
-    commands = [["--dtypes", dtype, "--works", *works, "--sizes", *ns, "--only", *who.split(",")] for dtype, works, ns, who in runs]
+    runs = [
+        ("float32", ["likelihood", "fit"], sizes["table"], who)
+        for who in ("jaxkern", "GPyTorch", "CuPy", "plain JAX")
+    ]
+    runs += [("float64", *run[1:]) for run in runs] + [
+        ("float32", others, sizes["table"], "jaxkern,plain JAX")
+    ]
+    commands = [
+        ["--dtypes", dtype, "--works", *works, "--sizes", *ns, "--only", *who.split(",")]
+        for dtype, works, ns, who in runs
+    ]
     for number, options in enumerate([*commands, [*batch, "--dtypes", "float32"]]):
         part = out / f"dense{number}.json"
         part.unlink(missing_ok=True)

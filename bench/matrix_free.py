@@ -73,7 +73,9 @@ def gradient(folder):
         inputs = jk.unconstrain(jk.RBF(np.full(8, 0.125))), np.log(0.1), X[:4096], y[:4096]
         exact = slope(*inputs, jk.Cholesky())
         errors = [disagreement([slope(*inputs, jk.CG(key=jax.random.key(i)))], [exact]) for i in range(5)]
-        print(f"likelihood gradient, {name}: off by {np.mean(errors):.2%}, at worst {max(errors):.2%} of 5 keys")
+        print(
+            f"likelihood gradient, {name}: off by {np.mean(errors):.2%}, at worst {max(errors):.2%} of 5 keys"
+        )
 
 
 def temporaries(folder):

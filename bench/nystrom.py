@@ -26,16 +26,21 @@ def beside_the_peer(folder, dtype):
         Nystroem(gamma=GAMMA, n_components=CENTERS, random_state=0), Ridge(LAM, fit_intercept=False)
     )
     with jax.enable_x64(dtype == "float64"):
-        records = race({"jaxkern": (predictions, (X, y, Z)), "scikit-learn": lambda: peer.fit(X, y).predict(Z)}, 3)
+        records = race(
+            {"jaxkern": (predictions, (X, y, Z)), "scikit-learn": lambda: peer.fit(X, y).predict(Z)}, 3
+        )
     for name, record in records.items():
-        print(f"kin40k, {dtype}, {name}: {record['seconds']:.2f} s, RMSE {rmse(record['answer'][0], truth):.4f}")
+        print(
+            f"kin40k, {dtype}, {name}: {record['seconds']:.2f} s, RMSE {rmse(record['answer'][0], truth):.4f}"
+        )
 
 
 def many_rows(n):
     (X, y), (Z, truth) = generated(n, 8, np.float32), generated(10_000, 8, np.float32, seed=1)
     program = jax.jit(predictions).lower(X, y, Z).compile()
     taken, values = seconds(lambda: program(X, y, Z))
-    return f"{n:,} rows, float32: {taken:.1f} s, RMSE {rmse(values, truth):.4f}, process {resident_bytes() / 1e9:.2f} GB"
+    error, gigabytes = rmse(values, truth), resident_bytes() / 1e9
+    return f"{n:,} rows, float32: {taken:.1f} s, RMSE {error:.4f}, process {gigabytes:.2f} GB"
 
 
 def main():

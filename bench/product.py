@@ -66,7 +66,9 @@ def run(n, repeats=3):
         "jaxkern, matvec": (lambda X, v: jk.matvec(jk.RBF(GAMMA), X, X, v), (X, v)),
     }
     on_cpu = jax.default_backend() == "cpu"
-    tilings = [(128, 512), (256, 1024), (512, 512), (1024, 1024), (32, n)] if on_cpu else [(8192, 8192), (1024, n)]
+    tilings = (
+        [(128, 512), (256, 1024), (512, 512), (1024, 1024), (32, n)] if on_cpu else [(8192, 8192), (1024, n)]
+    )
     for height, width in tilings:
         contenders[f"plain JAX, {height} × {width}"] = plain_tiling(min(height, n), min(width, n)), (X, v)
     for name, build in {"KeOps": keops, "PyTorch in chunks": chunked_torch}.items():
@@ -79,7 +81,9 @@ def run(n, repeats=3):
     print("| Product | Seconds | ÷ first | 10⁹ entries a second | Off by |\n" + "|---" * 5 + "|")
     for name, record in records.items():
         taken, gap = record["seconds"], disagreement(record["answer"], first["answer"])
-        print(f"| {name} | {taken:.3g} | {taken / first['seconds']:.2f} | {n * n / taken / 1e9:.2f} | {gap:.0e} |")
+        print(
+            f"| {name} | {taken:.3g} | {taken / first['seconds']:.2f} | {n * n / taken / 1e9:.2f} | {gap:.0e} |"
+        )
         if gap > 1e-3:
             raise SystemExit("The answers disagree.")
 

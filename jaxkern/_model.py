@@ -88,7 +88,8 @@ class Model(Expansion):
         problem = self._rows("reserve")
         capacity = _inputs.as_count(capacity, "capacity", least=problem.size)
         used = jnp.int32(problem.size) if self._used is None else self._used
-        return self._regrown(*_growth.padded(problem, self._factor(), capacity), used)
+        problem, factor = _growth.padded(problem, self._factor(), capacity)
+        return self._regrown(problem, factor, used)
 
     def update(self, X_new: Any, y_new: Any, weights: Any = None) -> Self:
         """The model refitted with more rows. With the squared loss and `Cholesky`, each costs O(n²).
@@ -100,8 +101,8 @@ class Model(Expansion):
         if first is None:
             first = jnp.int32(problem.size)
             problem, factor = _growth.padded(problem, factor, problem.size + new.size)
-        grown = _growth.filled(problem, factor, self.info.jitter, new, first)
-        return self._regrown(*grown, None if self._used is None else first + new.size)
+        problem, factor = _growth.filled(problem, factor, self.info.jitter, new, first)
+        return self._regrown(problem, factor, None if self._used is None else first + new.size)
 
     def compact(self) -> Self:
         """The model for predicting only: without the centres whose α is zero, and without its factor."""

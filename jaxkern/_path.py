@@ -141,10 +141,11 @@ def _path(problem: Problem, lams: jax.Array) -> LambdaPath:
         nan_unless(info.ok.any(), part).reshape(*part.shape[:-1], *shape)
         for part in (fits[0][best, :, targets].T, fits[1][best, targets], lams[best])
     )
-    flagged = (
+    alphas, intercepts, errors = (
         jax.vmap(lambda ok, part: jnp.where(ok, part, jnp.nan))(info.ok, part).reshape(
             *part.shape[:-1], *shape
         )
         for part in fits
     )
-    return LambdaPath(lams, *flagged, best_lam, Expansion._of(problem, problem.X, alpha, offsets), info)
+    chosen = Expansion._of(problem, problem.X, alpha, offsets)
+    return LambdaPath(lams, alphas, intercepts, errors, best_lam, chosen, info)

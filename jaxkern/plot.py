@@ -28,12 +28,21 @@ def fit(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axes:
         colour, hide = f"C{target}", "_" * (target > 0)  # a legend skips labels with an underscore
         if y is not None:
             dots = "black" if mean.shape[1] == 1 else colour
-            ax.plot(X[:, 0], y[:, target], ".", color=dots, markersize=min(6, 2 + 100 / len(X)), label=hide + "data")
+            ax.plot(
+                X[:, 0],
+                y[:, target],
+                ".",
+                color=dots,
+                markersize=min(6, 2 + 100 / len(X)),
+                label=hide + "data",
+            )
         ax.plot(x, values, color=colour, label=hide + "fit")
         if variance is not None:
             for noise, alpha, label in [(0, 0.3, "95% for f"), (float(model.lam), 0.12, "95% for y")]:
                 half = 1.96 * np.sqrt(variance + noise)
-                ax.fill_between(x, values - half, values + half, color=colour, alpha=alpha, lw=0, label=hide + label)
+                ax.fill_between(
+                    x, values - half, values + half, color=colour, alpha=alpha, lw=0, label=hide + label
+                )
     ax.set(xlabel=(model._labels or ["x"])[0], ylabel="y", xlim=(x[0], x[-1]))
     ax.legend()
     return ax
@@ -52,8 +61,14 @@ def boundary(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axe
     }
     ax.pcolormesh(*axes, np.maximum(labels, 0), alpha=0.2, **colours)
     if y is not None:
-        dots = ax.scatter(X[:, 0], X[:, 1], c=np.maximum(y[:, 0], 0), s=14, edgecolors="white", lw=0.4, **colours)
-        ax.legend(dots.legend_elements(num=None)[0], [f"{label:g}" for label in np.unique(y)], title="class")
+        dots = ax.scatter(
+            X[:, 0], X[:, 1], c=np.maximum(y[:, 0], 0), s=14, edgecolors="white", lw=0.4, **colours
+        )
+        ax.legend(
+            dots.legend_elements(num=np.unique(np.maximum(y[:, 0], 0)))[0],
+            [f"{label:g}" for label in np.unique(y)],
+            title="class",
+        )
     return _label_features(ax, model._labels)
 
 
@@ -63,7 +78,10 @@ def density(estimate: Parzen, ax: Axes | None = None, *, limits: Any = None) -> 
     if X.shape[1] > 2:
         raise ValueError(f"A picture needs a density of 1 or 2 features, but this one has {X.shape[1]}.")
     reach = 2 * np.sqrt(np.diag(estimate.covariance))
-    axes, ax = _grid(np.concatenate([X - reach, X + reach]), limits, 500 if X.shape[1] == 1 else 150), _axes(ax)
+    axes, ax = (
+        _grid(np.concatenate([X - reach, X + reach]), limits, 500 if X.shape[1] == 1 else 150),
+        _axes(ax),
+    )
     values = np.asarray(estimate(_points(axes, X.dtype)))
     if X.shape[1] == 1:
         ax.plot(axes[0], values)
@@ -89,7 +107,15 @@ def path(fits: LambdaPath, ax: Axes | None = None) -> Axes:
     ax, order = _axes(ax), np.argsort(fits.lams)
     errors = np.asarray(fits.errors).reshape(len(order), -1)
     ax.loglog(np.asarray(fits.lams)[order], errors[order], ".-")
-    ax.plot(np.ravel(fits.best_lam), np.nanmin(errors, axis=0), "o", color="black", fillstyle="none", ms=10, label="best")
+    ax.plot(
+        np.ravel(fits.best_lam),
+        np.nanmin(errors, axis=0),
+        "o",
+        color="black",
+        fillstyle="none",
+        ms=10,
+        label="best",
+    )
     ax.set(xlabel="λ", ylabel="leave-one-out mean squared error")
     ax.legend()
     return ax

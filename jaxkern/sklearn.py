@@ -159,7 +159,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictions, and with `return_std` their standard deviations, without the noise."""
         mean = self._ask("predict", X) * self._unit + self._offset
-        return (mean, np.multiply.outer(np.sqrt(self._ask("variance", X)), self._unit)) if return_std else mean
+        return (
+            (mean, np.multiply.outer(np.sqrt(self._ask("variance", X)), self._unit)) if return_std else mean
+        )
 
 
 class KernelClassifier(ClassifierMixin, _Estimator):

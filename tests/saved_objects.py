@@ -52,12 +52,16 @@ def _own():
 def _losses():
     regressions = [jk.Huber(0.3), jk.EpsilonInsensitive(), jk.Quantile(0.8), jk.Poisson()]
     classifiers = [jk.Softmax(3), jk.Hinge(), jk.SquaredHinge()]
-    fits = [_fit(y + 2, loss=loss) for loss in regressions] + [_fit(LABELS, loss=loss) for loss in classifiers]
+    fits = [_fit(y + 2, loss=loss) for loss in regressions] + [
+        _fit(LABELS, loss=loss) for loss in classifiers
+    ]
     return [*fits, _fit(LABELS > 0, loss=jk.Logistic())]
 
 
 MAKERS = {
-    "cholesky": lambda: jk.fit(_every_kernel(), pd.DataFrame(X, columns=["a", "b"]), y, solver=jk.Cholesky(0.01)),
+    "cholesky": lambda: jk.fit(
+        _every_kernel(), pd.DataFrame(X, columns=["a", "b"]), y, solver=jk.Cholesky(0.01)
+    ),
     "cg": lambda: _fit(solver=jk.CG(rank=4, key=jax.random.key(3))),
     "nystrom": lambda: _fit(np.column_stack([y, -y]), solver=jk.Nystrom(X[:5])),
     "streamed": lambda: jk.fit_batches(jk.RBF(), [(X, y)], 0.1, True, solver=jk.Nystrom(5)),

@@ -30,7 +30,9 @@ def test_the_suggested_gamma_cures(make, gamma, finding):
     assert jk.diagnose(make(found.suggested_gamma), X).warnings == []
 
 
-@pytest.mark.parametrize("k", [lambda x, z: jnp.tanh(x @ z - 1), lambda x, z: jnp.exp(-((x - 2 * z) ** 2).sum())])
+@pytest.mark.parametrize(
+    "k", [lambda x, z: jnp.tanh(x @ z - 1), lambda x, z: jnp.exp(-((x - 2 * z) ** 2).sum())]
+)
 def test_catches_an_invalid_kernel(k, dtype):
     assert "fails Mercer" in str(jk.diagnose(k, X))
 
@@ -39,7 +41,9 @@ def test_degrees_of_freedom_and_their_gradient():
     def expected(lam):
         return np.trace(np.linalg.solve(rbf(X, X) + lam * np.eye(200), rbf(X, X)))
 
-    value, slope = jax.jit(jax.value_and_grad(lambda lam: jk.diagnose(jk.RBF(0.3), X, lam).degrees_of_freedom))(0.5)
+    value, slope = jax.jit(
+        jax.value_and_grad(lambda lam: jk.diagnose(jk.RBF(0.3), X, lam).degrees_of_freedom)
+    )(0.5)
     assert_close(value, expected(0.5))
     assert_close(slope, (expected(0.5001) - expected(0.4999)) / 2e-4, 1e-6)
     assert_close(jk.diagnose(jk.RBF(0.3), X, 0.5, max_rows=150).degrees_of_freedom, value, 0.15)

@@ -31,7 +31,12 @@ def under(loss, solver=None, evidence=False):
 
 
 def every_kernel(gamma, X, y):
-    k = jk.Matern(gamma) + jk.Laplacian(gamma) * jk.Periodic(gamma) + jk.RationalQuadratic(gamma) + jk.Linear()
+    k = (
+        jk.Matern(gamma)
+        + jk.Laplacian(gamma) * jk.Periodic(gamma)
+        + jk.RationalQuadratic(gamma)
+        + jk.Linear()
+    )
     k += jk.Polynomial(gamma=gamma).on(lambda x: X[:5] @ x) + (lambda x, z: gamma * x @ z)
     return jk.solve(jk.gram(k, X), jk.matvec(k, X, X, y)), k(X[0], X[1])
 

@@ -14,7 +14,10 @@ methods = pytest.mark.parametrize("method", ["dense", "iterative"])
 @methods
 def test_agrees_with_scikit_learn(method, dtype):
     expected = KernelPCA(3, kernel="rbf", gamma=0.3, eigen_solver="dense").fit(X)
-    pca, tolerance = jk.kernel_pca(jk.RBF(0.3), X, 3, method=method), {"float32": 1e-3, "float64": 1e-8}[dtype]
+    pca, tolerance = (
+        jk.kernel_pca(jk.RBF(0.3), X, 3, method=method),
+        {"float32": 1e-3, "float64": 1e-8}[dtype],
+    )
     assert (pca.info.steps > 1) == (method == "iterative")
     assert_close(pca.eigenvalues, expected.eigenvalues_, tolerance)
     signs = np.sign(np.asarray(pca(Z))[0] * expected.transform(Z)[0])

@@ -22,7 +22,9 @@ def test_fit_draws_the_mean_and_its_bands():
     mean, covariance, _ = gaussian_process(X[:, :1], y, x[:, None], 0.1)
     assert_close(drawn, mean)
     for band, noise in zip(ax.collections, (0, 0.1), strict=True):
-        assert_close(band.get_paths()[0].vertices[:, 1].max(), max(mean + 1.96 * (np.diag(covariance) + noise) ** 0.5))
+        assert_close(
+            band.get_paths()[0].vertices[:, 1].max(), max(mean + 1.96 * (np.diag(covariance) + noise) ** 0.5)
+        )
 
 
 def test_boundary_colours_each_side():

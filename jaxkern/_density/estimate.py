@@ -67,7 +67,8 @@ def _estimate(X: Any, bandwidth: Any, weights: Any, window: str, dtype: np.dtype
         raise ValueError(f"bandwidth must be numbers or one of {_RULES}, not {rule!r}.")
     given = None if rule else _read_bandwidth(bandwidth, X.shape, dtype)
     rows, shares = _inputs.to_device(X, dtype, "X"), _inputs.to_device(weights, dtype, "weights")
-    density = Parzen(*_prepare(rows, shares, given, rule), window, labels)
+    rows, shares, root = _prepare(rows, shares, given, rule)
+    density = Parzen(rows, shares, root, window, labels)
     singular = not is_traced(density._root) and not jnp.isfinite(density._root).all()
     _inputs.check_rounding(X, "X", dtype, lengths=None if singular else density._lengths(), weights=weights)
     if singular:

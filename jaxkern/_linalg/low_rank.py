@@ -62,7 +62,8 @@ def pivoted_cholesky(
     def unfinished(state: tuple[jax.Array, Pivoted]) -> jax.Array:
         return (state[0] < count) & (state[1].left.max() > noise) & (state[1].left.sum() > enough)
 
-    first = jnp.full((count, size), jnp.argmax(system.scale != 0), jnp.int32)
+    # The barrier stops XLA from folding unit weights at compile time, which takes seconds for many rows.
+    first = jnp.full((count, size), jnp.argmax(lax.optimization_barrier(system.scale) != 0), jnp.int32)
     start = Pivoted(jnp.zeros((count, size, len(mine)), diagonal.dtype), first, diagonal)
     R, pivots, left = lax.while_loop(unfinished, add_block, (jnp.int32(0), start))[1]
     return Pivoted(R.reshape(count * size, -1), pivots.ravel()[:rank], left)
@@ -115,4 +116,5 @@ def low_rank(system: KernelSystem, rank: int, key: jax.Array, devices: Devices) 
         return R, core, jnp.where(active, shift, system.shift)
 
     run = devices.run(build, outputs=(devices.by_columns, SHARED, SHARED))
-    return LowRank(*run(lax.stop_gradient(system), key), devices)
+    R, core, shift = run(lax.stop_gradient(system), key)
+    return LowRank(R, core, shift, devices)

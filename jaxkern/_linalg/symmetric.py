@@ -1,6 +1,7 @@
 """The matrix-free system of the iterative solvers. Its product computes each pair of points once."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ class MatrixFreeSystem(KernelSystem):
 
     @compiled
     def kernel_times(self, V: jax.Array) -> jax.Array:
-        return self.devices.run(lambda *inputs: _product(*inputs, self.devices))(self.kernel, self.rows, V)
+        return self.devices.run(partial(_product, devices=self.devices))(self.kernel, self.rows, V)
 
     def held_if_small(self) -> System:
         return self

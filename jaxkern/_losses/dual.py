@@ -81,7 +81,7 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
         # Where SMO crawls, the kernel is ill-conditioned, and each cut-short step settles one more row.
         reached = violation(alpha, gradient)
         tries = jnp.where(reached <= aim, 0, jnp.where(blocks < 20 + n // 4, 1, 30))
-        start = alpha, gradient, jnp.array(True), jnp.zeros_like(tries)
+        start: tuple = alpha, gradient, jnp.array(True), jnp.zeros_like(tries)
         alpha, gradient, _, _ = lax.while_loop(lambda state: state[2] & (state[3] < tries), polish, start)
         after = violation(alpha, gradient)
         stalled = (after <= limit) & (after > before / 2)
@@ -95,7 +95,7 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
             going,
         )
 
-    start = (
+    start: tuple = (
         jnp.zeros_like(box.target),
         -box.target,
         jnp.full_like(unit, 1e-4),

@@ -42,7 +42,7 @@ class Classifier(Loss):
     def _targets(self, problem: Problem) -> jax.Array:
         """+1 for a row's class and −1 for the others."""
         Y = problem.Y
-        chosen = (1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None]) == Y
+        chosen = jnp.equal(Y, 1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None])
         return 2 * chosen.astype(Y.dtype) - 1
 
     def _output_shape(self, problem: Problem) -> tuple[int, ...]:

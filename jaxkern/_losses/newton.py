@@ -54,7 +54,7 @@ def step_length(slope: Callable[[jax.Array], jax.Array], first: jax.Array) -> ja
         between = jnp.where(high == jnp.inf, 2 * low, jnp.where(low == 0, high / 4, (low + high) / 2))
         return jnp.where(done, length, between), low, high, done, tries + 1
 
-    start = jnp.ones_like(first), jnp.zeros_like(first), jnp.full_like(first, jnp.inf), ~(first < 0), 0
+    start: tuple = jnp.ones_like(first), jnp.zeros_like(first), jnp.full_like(first, jnp.inf), ~(first < 0), 0
     length, low, _, done, _ = lax.while_loop(lambda state: ~state[3] & (state[4] < 80), narrow, start)
     return jnp.where(done, length, low)
 

@@ -66,7 +66,7 @@ def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, 
         alpha = jnp.where(index == i, raised, jnp.where(index == j, lowered, alpha))
         return alpha, gradient + move * (K[i] - K[j]), profit.max(), steps + 1
 
-    start = alpha, gradient, jnp.full_like(enough, jnp.inf), 0
+    start: tuple = alpha, gradient, jnp.full_like(enough, jnp.inf), 0
     return lax.while_loop(lambda state: (state[2] > enough) & (state[3] < 8 * _BLOCK), step, start)[0]
 
 
@@ -84,7 +84,7 @@ def descend(
     size = min(n, _BLOCK)
     # With no intercept, a spare α that costs nothing and has no bounds absorbs Σα.
     reach = 0.0 if intercept else jnp.inf
-    spare = Box(0.0, 0.0, -reach, reach)
+    spare = 0.0, 0.0, -reach, reach
 
     def choose(alpha: jax.Array, gradient: jax.Array, last: jax.Array) -> jax.Array:
         """The worst rows on each side, and the newer half of the last block, which stops zigzags."""
@@ -107,16 +107,15 @@ def descend(
         chosen = choose(alpha, gradient, last)
         rows = take(system.rows, chosen)
         block = Box(*(jnp.append(part[chosen], extra) for part, extra in zip(box, spare, strict=True)))
-        padded = (
-            jnp.pad(part, (0, 1)) for part in (kernel_matrix(k, rows, rows), alpha[chosen], gradient[chosen])
-        )
-        new = _solve_block(block, *padded, tol=tol)[:-1]
+        K = jnp.pad(kernel_matrix(k, rows, rows), (0, 1))
+        new = _solve_block(block, K, jnp.pad(alpha[chosen], (0, 1)), jnp.pad(gradient[chosen], (0, 1)), tol)[
+            :-1
+        ]
         change = kernel_product(k, system.rows, rows, (new - alpha[chosen])[:, None])[:, 0]
         return alpha.at[chosen].set(new), gradient + change, chosen, steps + 1
 
+    start: tuple = alpha, gradient, jnp.arange(size, dtype=jnp.int32), jnp.int32(0)
     alpha, _, _, steps = lax.while_loop(
-        lambda state: (box.violation(state[0], state[1], intercept) > tol) & (state[3] < most),
-        step,
-        (alpha, gradient, jnp.arange(size, dtype=jnp.int32), jnp.int32(0)),
+        lambda state: (box.violation(state[0], state[1], intercept) > tol) & (state[3] < most), step, start
     )
     return alpha, steps

@@ -69,7 +69,7 @@ def _read(path: Path) -> Encoded:
         try:
             with np.load(file, allow_pickle=False) as archive:
                 arrays = dict(archive) if _HEADER in archive else None
-            header = arrays and json.loads(arrays.pop(_HEADER).tobytes())
+            header: Any = arrays and json.loads(arrays.pop(_HEADER).tobytes())
             version = header and int(header["version"])
             encoded = version == FORMAT_VERSION and Encoded(header["root"], arrays, header["functions"])
         except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, TypeError) as error:

@@ -45,7 +45,11 @@ def _classes(families: Any = _FAMILIES) -> dict[str, type]:
 
 
 def _stored_fields(cls: Any) -> dict[str, str]:
-    return {field.name.lstrip("_"): field.name for field in dataclasses.fields(cls) if field.name not in _NOT_STORED}
+    return {
+        field.name.lstrip("_"): field.name
+        for field in dataclasses.fields(cls)
+        if field.name not in _NOT_STORED
+    }
 
 
 def encode(value: Any) -> tuple[Encoded, list[Any]]:
@@ -104,7 +108,7 @@ def decode(encoded: Encoded, own: list[Any], mean_only: bool = False) -> Any:
     arrays = {name: _on_device(array) for name, array in encoded.arrays.items()}
 
     def refilled(template: Any, number: int, leaves: list[Any]) -> Any:
-        structure = jax.tree.structure(template)
+        structure: Any = jax.tree.structure(template)
         if structure.num_leaves != len(leaves):
             raise ValueError(
                 f"functions[{number}] holds {structure.num_leaves} arrays, but the one saved held {len(leaves)}. "

@@ -49,7 +49,7 @@ def _for_each_member(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
 
 
 def _kernel_code(expansion: Expansion) -> list[Any]:
-    return [part._code for part in expansion._kernel._walk() if hasattr(part, "_code")]  # type: ignore[attr-defined]
+    return [part._code for part in expansion._kernel._walk() if hasattr(part, "_code")]
 
 
 def _batch_rank(expansion: Expansion) -> int:

@@ -138,7 +138,9 @@ class CG(Solver):
 
     def _restore(self, essentials: dict[str, jax.Array], problem: Any, model: Any) -> ExactPosterior:
         system = self._system(scaled_equations(problem)[0])
-        return ExactPosterior(system, self._invert(system, problem.intercept), essentials["solved"], problem.intercept)
+        return ExactPosterior(
+            system, self._invert(system, problem.intercept), essentials["solved"], problem.intercept
+        )
 
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         system = KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)

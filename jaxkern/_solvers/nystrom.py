@@ -194,7 +194,11 @@ class NystromPosterior(Posterior):
 
     def essentials(self) -> dict[str, jax.Array]:
         features = self.features
-        return {"basis": features.basis, "jitter": features.prior.shift, "factor": self.inverse.factor.matrix()}
+        return {
+            "basis": features.basis,
+            "jitter": features.prior.shift,
+            "factor": self.inverse.factor.matrix(),
+        }
 
 
 class _WhitePrior(System):

@@ -95,7 +95,8 @@ def tune(
     kind = _objective_kind(objective, loss, validation)
 
     subset_key, split_key, restart_key = jax.random.split(jax.random.key(0) if key is None else key, 3)
-    sample, held_out = rows.subset_of(problem, subset, subset_key), []
+    sample = rows.subset_of(problem, subset, subset_key)
+    held_out: list[Problem] = []
     if kind is Validation:
         sample, *held_out = rows.split_for_validation(sample, validation, loss, split_key)
     solver = choose_solver(solver, sample, for_likelihood=kind is Evidence)
@@ -170,12 +171,15 @@ def _tuned(problem: Problem, space: Space, position: jax.Array) -> tuple[Problem
 
 def _fit_raising_lam(problem: Problem, loss: Loss, solver: Solver) -> Model:
     """Noisy targets, or rows that tuning did not see, may need more than the floor."""
-    frozen, *choices = lax.stop_gradient((problem, loss, solver))
+    frozen = lax.stop_gradient(problem)
+
+    def fit(lam: jax.Array) -> Model:
+        return solve_model(frozen._replace(lam=lam), *lax.stop_gradient((loss, solver)))
 
     def again(state: tuple[Model, jax.Array]) -> tuple[Model, jax.Array]:
-        return solve_model(frozen._replace(lam=2 * state[0].lam), *choices), 2 * state[1]
+        return fit(2 * state[0].lam), 2 * state[1]
 
-    start = solve_model(frozen, *choices), jnp.ones_like(frozen.lam)
+    start = fit(frozen.lam), jnp.ones_like(frozen.lam)
     model, factor = repeat(lambda state: ~state[0].info.ok & (state[1] < 4096), again, start)
     if is_traced((problem, loss, solver)):
         return solve_model(problem._replace(lam=factor * problem.lam), loss, solver)
