@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python notebooks/demo.py
@@ -14,6 +14,11 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# FLAGS=--inplace keeps the new outputs.
+notebooks: $(VENV)/installed
+	$(BIN)/pip install -q -e '.[notebooks]'
+	$(BIN)/jupyter-execute $(FLAGS) notebooks/*.ipynb
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

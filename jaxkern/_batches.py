@@ -77,7 +77,7 @@ def fit_batches(
 def _read(k: Any, batch: Any, number: int, lam: Any, intercept: bool) -> Problem | None:
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
         raise ValueError(f"Batch {number} must be (X, y) or (X, y, weights).")
-    X, y, weights = batch if len(batch) == 3 else [*batch, None]
+    X, y, weights = batch[0], batch[1], batch[2] if len(batch) == 3 else None
     if is_traced((k, batch, lam)):
         raise TypeError(
             "fit_batches cannot be traced. Under jit or grad, use jk.fit with solver=jk.Nystrom(...)."

@@ -65,7 +65,7 @@ def boundary(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axe
             X[:, 0], X[:, 1], c=np.maximum(y[:, 0], 0), s=14, edgecolors="white", lw=0.4, **colours
         )
         ax.legend(
-            dots.legend_elements(num=np.unique(np.maximum(y[:, 0], 0)))[0],
+            dots.legend_elements(num=np.unique(np.maximum(y[:, 0], 0)).tolist())[0],
             [f"{label:g}" for label in np.unique(y)],
             title="class",
         )

@@ -75,7 +75,7 @@ def test_warm_start_and_progress(capsys):
     rough, cold = fit(tol=1e-6, progress=True), fit()
     assert "CG" in capsys.readouterr().err
     warm = fit(start=rough)
-    assert warm.info.steps < cold.info.steps / 2
+    assert 2 * warm.info.steps < cold.info.steps
     assert_close(warm(Z), cold(Z), 1e-7)
 
 

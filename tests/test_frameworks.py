@@ -47,11 +47,11 @@ def test_an_nnx_model_trains_and_holds_a_fit():
     class Deep(nnx.Module):
         def __init__(self):
             self.layer = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
-            self.raw = nnx.Param(jk.unconstrain(jk.RBF()))
+            self.raw = nnx.data(jax.tree.map(nnx.Param, jk.unconstrain(jk.RBF())))
             self.head = nnx.data(None)
 
         def kernel(self):
-            return jk.constrain(self.raw.get_value()).on(self.layer)
+            return jk.constrain(nnx.as_pure(self.raw)).on(self.layer)
 
     @nnx.jit
     def step(deep, optimizer):
@@ -64,7 +64,7 @@ def test_an_nnx_model_trains_and_holds_a_fit():
         optimizer = nnx.Optimizer(deep, optax.adam(0.05), wrt=nnx.Param)
         values = [step(deep, optimizer) for _ in range(30)]
         assert values[-1] < 0.5 * values[0]
-        assert deep.raw.get_value().gamma != 0
-        deep.head = nnx.data(jk.fit(jk.constrain(deep.raw.get_value()), deep.layer(X), y, 0.1))
+        assert nnx.as_pure(deep.raw).gamma != 0
+        deep.head = nnx.data(jk.fit(jk.constrain(nnx.as_pure(deep.raw)), deep.layer(X), y, 0.1))
         found = nnx.jit(lambda deep, Z: deep.head(deep.layer(Z)))(deep, jnp.asarray(Z))
         assert_close(found, jk.fit(deep.kernel(), X, y, 0.1)(Z), 1e-4)

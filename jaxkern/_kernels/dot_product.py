@@ -36,8 +36,8 @@ class Polynomial(VectorKernel):
     def features(self, X: Any) -> jax.Array:
         """The weighted monomials of up to `degree`, whose inner product is the kernel.
 
-        >>> jk.Polynomial(degree=2, c=1.0, gamma=2.0).features([3.0]).round(3).tolist()
-        [[1.0, 6.0, 18.0]]
+        >>> [f"{value:.3f}" for value in jk.Polynomial(degree=2, c=1.0, gamma=2.0).features([3.0])[0]]
+        ['1.000', '6.000', '18.000']
         """
         k, A = self._read(X)
         table = monomials.factors(A.shape[1] + 1, self.degree, len(A), A.itemsize)

@@ -35,7 +35,7 @@ class Density(NamedTuple):
         in_pivots = pivot_rounding(system, self.pivots)
         in_quadratic = float(jnp.finfo(Y.dtype).eps) * jnp.sum(system.diagonal()[:, None] * beta * beta)
         allowed = 5e-3 * Y.shape[1] * jnp.sum(system.scale != 0, dtype=Y.dtype) + 2e-4 * jnp.sum(Y * beta)
-        return jnp.all(in_pivots <= 0.01) & (in_quadratic + Y.shape[1] * in_pivots.sum() <= allowed)
+        return jnp.all(in_pivots <= 1 / 300) & (in_quadratic + Y.shape[1] * in_pivots.sum() <= allowed)
 
 
 def log_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
