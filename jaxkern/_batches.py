@@ -12,14 +12,13 @@ from jaxkern import _inputs
 from jaxkern._info import FitError
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.systems import MatrixSystem
 from jaxkern._loops import progress_bar
 from jaxkern._losses.base import SQUARED
 from jaxkern._model import Model
 from jaxkern._problem import Problem
 from jaxkern._pytree import Tree, cast_floats, is_traced
 from jaxkern._solvers.features import Features, FeatureSystem
-from jaxkern._solvers.nystrom import Nystrom, solve_for_centers
+from jaxkern._solvers.nystrom import Nystrom, NystromPosterior, solve_normal_equations
 
 
 def fit_batches(
@@ -103,7 +102,7 @@ def _batch_sums(
     system = FeatureSystem.of(
         features, problem.kernel._embed(problem.X), problem.weights, problem.lam, devices
     )
-    return system.moments(), system.project(problem.weights[:, None] * (problem.Y - means[None]))
+    return system.moments(problem.Y - means[None])
 
 
 _sums = compiled(_batch_sums, static_argnums=3)
@@ -119,6 +118,7 @@ def _finish(
     B: jax.Array,
     means: jax.Array,
 ) -> Model:
-    system = MatrixSystem(jnp.zeros_like(moments[0]), moments + first.lam * features.penalty())
-    fitted = solve_for_centers(centers, features, system, system, B, means, first.lam)
+    system = features.normal_matrix(moments, first.lam)
+    inverse, U, info = solve_normal_equations(system, B, lambda U: B - system.times(U))
+    fitted = NystromPosterior(features, system, inverse, first.lam).fitted(centers, U, means, info)
     return Model(first, SQUARED, solver, fitted)._replace(_problem=None)

@@ -1,13 +1,16 @@
 """Loops that run in Python on concrete values, where Ctrl-C and a progress bar work, and else compile."""
 
+import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 from jax import lax
-from tqdm.auto import tqdm
 
 from jaxkern._pytree import is_traced
+
+with warnings.catch_warnings(action="ignore"):  # it warns in every notebook that lacks ipywidgets
+    from tqdm.auto import tqdm
 
 State = TypeVar("State")
 

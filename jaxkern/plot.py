@@ -86,7 +86,7 @@ def density(estimate: Parzen, ax: Axes | None = None, *, limits: Any = None) -> 
     if X.shape[1] == 1:
         ax.plot(axes[0], values)
         ax.plot(X[:, 0], np.zeros(len(X)), "|", color="black", alpha=0.4)
-        ax.set(xlabel=(estimate._labels or ["x"])[0], ylabel="density")
+        ax.set(xlabel=(estimate._labels or ["x"])[0], ylabel="density", xlim=axes[0][[0, -1]])
         return ax
     ax.figure.colorbar(ax.contourf(*axes, values.reshape(150, 150), 12, cmap="Blues"), ax=ax, label="density")
     ax.plot(X[:, 0], X[:, 1], ".", color="black", markersize=1.5, scalex=False, scaley=False)

@@ -108,3 +108,13 @@ def test_batches_give_the_same_model(route):
 def test_bad_batches_are_refused(batches, centers, message):
     with pytest.raises(ValueError, match=message):
         jk.fit_batches(jk.RBF(), batches, solver=jk.Nystrom(centers))
+
+
+def test_float32_keeps_its_accuracy_on_many_rows():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(-1, 1, 300_000)
+    y, z, solver = np.cos(4 * x) + rng.normal(size=len(x)), x[:50], jk.Nystrom(x[:40])
+    exact = jk.fit(jk.RBF(2.0), x, y, 0.1, solver=solver)(z)
+    x, y = x.astype("float32"), y.astype("float32")
+    assert_close(jk.fit(jk.RBF(2.0), x, y, 0.1, solver=solver)(z), exact, 2e-3)
+    assert_close(jk.fit_batches(jk.RBF(2.0), [(x, y)], 0.1, solver=solver)(z), exact, 2e-3)

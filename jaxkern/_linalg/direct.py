@@ -1,5 +1,7 @@
 """A⁻¹ through a Cholesky factor, with iterative refinement."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,12 +20,15 @@ class DirectInverse(Inverse):
     factor: Factor
 
     def solve(self, system: System, B: jax.Array) -> Solution:
+        return self.refined(B, lambda X: B - system.times(X))
+
+    def refined(self, B: jax.Array, residual: Callable[[jax.Array], jax.Array]) -> Solution:
         """Solves, then refines while the residual is large and still shrinking. `steps` counts the solves."""
 
         def step(state: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:
             old, _ = state
             X = old.X + self.factor.solve(old.residual)
-            new = Solution(X, B - system.times(X), old.steps + 1)
+            new = Solution(X, residual(X), old.steps + 1)
             before, after = relative_residual(old.residual, B), relative_residual(new.residual, B)
             better = (after < before) | (old.steps == 0)
             best = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, old)

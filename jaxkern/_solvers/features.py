@@ -94,6 +94,9 @@ class Features(Pytree):
         last = -self.basis[:m, :m].sum(axis=0)[:, None]
         return jnp.block([[identity, last], [last.T, jnp.sum(last**2, keepdims=True)]])
 
+    def normal_matrix(self, moments: jax.Array, lam: jax.Array) -> MatrixSystem:
+        return MatrixSystem(jnp.zeros_like(moments[0]), moments + lam * self.penalty())
+
 
 def _blocks(size: int) -> list[tuple[int, int]]:
     step = size if size < 2 * plan().factor_tile[0] else even_size(size, -(-size // 4) + 15)
@@ -113,10 +116,8 @@ class FeatureSystem(System):
     def of(cls, features: Features, rows: Tree, weights: jax.Array, lam: jax.Array, devices: Devices) -> Self:
         return cls(jnp.zeros_like(features.basis[0]), features, rows, weights, lam, devices)
 
-    def _sum_over_devices(
-        self, fn: Callable[[Features, Tree, jax.Array], jax.Array], V: jax.Array
-    ) -> jax.Array:
-        def own_share(features: Features, rows: Tree, V: jax.Array) -> jax.Array:
+    def _sum_over_devices(self, fn: Callable[[Features, Tree, jax.Array], Tree], V: jax.Array) -> Tree:
+        def own_share(features: Features, rows: Tree, V: jax.Array) -> Tree:
             mine, real = self.devices.own(len(V))
             return self.devices.sum(fn(features, take(rows, mine), jnp.where(real[:, None], V[mine], 0)))
 
@@ -135,27 +136,34 @@ class FeatureSystem(System):
     def times(self, V: jax.Array) -> jax.Array:
         return self.project(self.weights[:, None] * self.values(V)) + self.lam * self.features.penalised(V)
 
-    def moments(self) -> jax.Array:
-        """Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ."""
-        return self._sum_over_devices(_moments, self.weights[:, None])
+    def residual(self, U: jax.Array, Y: jax.Array) -> jax.Array:
+        """Of the normal equations. Subtracting row by row keeps large sums from cancelling."""
+        errors = self.weights[:, None] * (Y - self.values(U))
+        return self.project(errors) - self.lam * self.features.penalised(U)
+
+    def moments(self, Y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ and Σᵢ wᵢ ψ(xᵢ) Yᵢ. `project` would magnify the second sum's rounding."""
+        return self._sum_over_devices(_moments, jnp.column_stack([self.weights, Y]))
 
     def dense(self) -> MatrixSystem:
-        return MatrixSystem(self.shift, self.moments() + self.lam * self.features.penalty())
+        return self.features.normal_matrix(self.moments(jnp.zeros_like(self.weights))[0], self.lam)
 
 
-def _moments(features: Features, rows: Tree, weights: jax.Array) -> jax.Array:
+def _moments(features: Features, rows: Tree, weights_and_targets: jax.Array) -> tuple[jax.Array, jax.Array]:
     size, blocks = len(features.basis), _blocks(len(features.basis))
-    height = even_size(len(weights), max(plan().factor_tile[1], plan().kernel_entries // size))
+    height = even_size(row_count(rows), max(plan().factor_tile[1], plan().kernel_entries // size))
 
-    def strips(tile: Tree) -> list[jax.Array]:
-        psi = features.at(tile[0])
-        return [matmul(psi[start:end] * tile[1].T, psi[:end].T) for start, end in blocks]
+    def terms(tile: Tree) -> list[jax.Array]:
+        psi, weights, Y = features.at(tile[0]), tile[1][:, :1], tile[1][:, 1:]
+        strips = [matmul(psi[start:end] * weights.T, psi[:end].T) for start, end in blocks]
+        return [matmul(psi, weights * Y), *strips]
 
-    term = jax.checkpoint(strips, prevent_cse=False)
-    sums = lax.scan(
+    shapes = [(size, weights_and_targets.shape[1] - 1), *((end - start, end) for start, end in blocks)]
+    term = jax.checkpoint(terms, prevent_cse=False)
+    B, *strips = lax.scan(
         lambda sums, tile: (jax.tree.map(jnp.add, sums, term(tile)), None),
-        [jnp.zeros((end - start, end), weights.dtype) for start, end in blocks],
-        (split(rows, height), split(weights, height, zeros=True)),
+        [jnp.zeros(shape, features.basis.dtype) for shape in shapes],
+        (split(rows, height), split(weights_and_targets, height, zeros=True)),
     )[0]
-    lower = jnp.concatenate([jnp.pad(strip, ((0, 0), (0, size - strip.shape[1]))) for strip in sums])
-    return jnp.where(jnp.tri(size, dtype=bool), lower, lower.T)
+    lower = jnp.concatenate([jnp.pad(strip, ((0, 0), (0, size - strip.shape[1]))) for strip in strips])
+    return jnp.where(jnp.tri(size, dtype=bool), lower, lower.T), B

@@ -1,5 +1,7 @@
 """The approximate solver, whose answer is a sum over a few centres."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -114,10 +116,12 @@ class Nystrom(Solver):
     def _ridge(self, problem: Problem) -> Fitted:
         centers, system = self._equations(problem)
         Y, means = problem.centred()
-        B = system.project(problem.weights[:, None] * Y)
-        return solve_for_centers(
-            centers, system.features, system, lax.stop_gradient(system).dense(), B, means, problem.lam
-        )
+        frozen, targets = lax.stop_gradient((system, Y))
+        moments, B = frozen.moments(targets)
+        held = frozen.features.normal_matrix(moments, frozen.lam)
+        inverse, U, info = solve_normal_equations(held, B, lambda U: frozen.residual(U, targets))
+        U = implicit.implicit_root(_conditions, _inverse_jacobian, U, (system, inverse, Y))
+        return NystromPosterior(system.features, system, inverse, problem.lam).fitted(centers, U, means, info)
 
     def _restore(self, essentials: dict[str, jax.Array], problem: Problem | None, model: Any) -> Posterior:
         k, L = model._kernel, essentials["factor"]
@@ -139,7 +143,7 @@ class Nystrom(Solver):
         """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""
         system, (Y, _), lam = self._equations(problem, for_alpha=False)[1], problem.centred(), problem.lam
         features, weights, m = system.features, problem.weights, system.features.count
-        moments, B = system.moments(), system.project(weights[:, None] * Y)
+        moments, B = system.moments(Y)
         penalty = features.penalised(jnp.eye(system.size, dtype=lam.dtype))
         penalty = features.penalty() + (penalty - lax.stop_gradient(penalty))
         whole = MatrixSystem(system.shift, moments + lam * penalty)
@@ -168,6 +172,12 @@ class NystromPosterior(Posterior):
     system: System
     inverse: DirectInverse
     lam: jax.Array
+
+    def fitted(self, centers: Tree, U: jax.Array, means: jax.Array, info: Info) -> Fitted:
+        alpha, offsets = self.features.expand(U)
+        return Fitted(
+            centers, alpha, means + offsets, self, info._replace(jitter=self.features.prior.shift.mean())
+        )
 
     def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
         """What the centres' values explain, less the uncertainty that remains in those."""
@@ -219,19 +229,18 @@ class _Identity(implicit.Inverse):
         return implicit.inner(B, B, full)
 
 
-def solve_for_centers(
-    centers: Tree,
-    features: Features,
-    system: System,
-    held: MatrixSystem,
-    B: jax.Array,
-    means: jax.Array,
-    lam: jax.Array,
-) -> Fitted:
-    """Solves the normal equations by the factor of `held`, and checks the answer against `system`."""
+def solve_normal_equations(
+    held: MatrixSystem, B: jax.Array, residual: Callable[[jax.Array], jax.Array]
+) -> tuple[DirectInverse, jax.Array, Info]:
     inverse = DirectInverse(cholesky(held))
-    solution = implicit.solve(system, inverse, B)
+    solution = inverse.refined(B, residual)
     info = Info.of(implicit.relative_residual(solution.residual, B), RESIDUAL_LIMIT, solution.steps)
-    info = info._requiring(inverse.resolves(held))._replace(jitter=features.prior.shift.mean())
-    alpha, offsets = features.expand(solution.X)
-    return Fitted(centers, alpha, means + offsets, NystromPosterior(features, system, inverse, lam), info)
+    return inverse, solution.X, info._requiring(inverse.resolves(held))
+
+
+def _conditions(U: jax.Array, inputs: tuple[FeatureSystem, DirectInverse, jax.Array]) -> jax.Array:
+    return -inputs[0].residual(U, inputs[2])
+
+
+def _inverse_jacobian(U: jax.Array, inputs: tuple[FeatureSystem, DirectInverse, jax.Array]) -> Callable:
+    return partial(implicit.apply_inverse, *inputs[:2])
