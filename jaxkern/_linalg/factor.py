@@ -59,6 +59,9 @@ class Factor(Pytree):
     def count(self) -> int:
         return math.isqrt(2 * len(self.tiles))
 
+    def _in_use(self) -> int | jax.Array:
+        return self.count
+
     def log_determinant(self) -> jax.Array:
         return 2 * jnp.log(self.pivots).sum()
 
@@ -73,24 +76,26 @@ class Factor(Pytree):
             )
             return place(X, i, solve_triangular(_tile(self.tiles, i, i), rest, lower=True))
 
-        return merge(lax.fori_loop(0, self.count, row, split(B, self.size, zeros=True)), len(B))
+        return merge(lax.fori_loop(0, self._in_use(), row, split(B, self.size, zeros=True)), len(B))
 
     def solve(self, B: jax.Array) -> jax.Array:
         """A⁻¹ B."""
         if self.count == 1:
             return cho_solve((self.tiles[0], True), B)
 
+        count = self._in_use()
+
         def row(step: jax.Array, X: jax.Array) -> jax.Array:
-            i = self.count - 1 - step
+            i = count - 1 - step
             rest = lax.fori_loop(
                 i + 1,
-                self.count,
+                count,
                 lambda k, r: r - matmul(pick(X, k).T, _tile(self.tiles, k, i)).T,
                 pick(X, i),
             )
             return place(X, i, solve_triangular(_tile(self.tiles, i, i), rest, lower=True, trans=1))
 
-        return merge(lax.fori_loop(0, self.count, row, split(self.whiten(B), self.size, zeros=True)), len(B))
+        return merge(lax.fori_loop(0, count, row, split(self.whiten(B), self.size, zeros=True)), len(B))
 
     def padded(self, n: int) -> "Factor":
         """The factor of the matrix with an identity after it, up to n rows."""
@@ -142,6 +147,15 @@ class Factor(Pytree):
         )
 
 
+class _LeadingFactor(Factor):
+    """Only the first `used` rows of tiles are filled, and a solve leaves the other rows as they are."""
+
+    used: jax.Array
+
+    def _in_use(self) -> jax.Array:
+        return self.used
+
+
 def cholesky(system: System) -> Factor:
     system = lax.stop_gradient(system)
     n, size = system.size, tile_size(system.size)
@@ -151,7 +165,7 @@ def cholesky(system: System) -> Factor:
         return Factor(L[None], jnp.diagonal(L))
     tile_at = system.tiles(size)
     shifts = jnp.pad(system.shift, (0, -n % size), constant_values=1).reshape(-1, size)
-    count = len(shifts)
+    count = system.tiles_in_use(size)
 
     def column(j: jax.Array, factor: Factor) -> Factor:
         def eliminate(i: jax.Array, L: jax.Array) -> jax.Array:
@@ -172,6 +186,7 @@ def cholesky(system: System) -> Factor:
         return Factor(L, place(factor.pivots, j, jnp.diagonal(diagonal)))
 
     factor = lax.fori_loop(
-        0, count, column, Factor(jnp.zeros((_slot(count, 0), size, size), shifts.dtype), shifts)
+        0, count, column, Factor(jnp.zeros((_slot(len(shifts), 0), size, size), shifts.dtype), shifts)
     )
-    return factor._replace(pivots=merge(factor.pivots, n))
+    parts = factor.tiles, merge(factor.pivots, n)
+    return Factor(*parts) if isinstance(count, int) else _LeadingFactor(*parts, count)

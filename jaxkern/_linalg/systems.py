@@ -38,6 +38,9 @@ class System(Pytree):
         """Tile (i, j) of K, which is zero past its edge."""
         raise NotImplementedError
 
+    def tiles_in_use(self, size: int) -> int | jax.Array:
+        return -(-self.size // size)
+
     def held_if_small(self) -> "System":
         """Small matrices are cheaper to keep than to compute twice."""
         return self.dense() if self.size <= plan().whole_rows else self

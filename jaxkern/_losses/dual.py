@@ -37,23 +37,74 @@ def _saddle(span: RowSpan, free: jax.Array, damped: bool) -> Saddle:
     """The free rows' K may be singular, so its preconditioner has a shift at the level of rounding."""
     sizes = span.system.kernel._diagonal(span.system.rows)
     shift = 10 * float(jnp.finfo(sizes.dtype).eps) * len(free) ** 0.5 * jnp.maximum(sizes.max(), 1e-30)
-    return span.saddle(Curvature(free[:, None].astype(sizes.dtype)), shift * int(damped), shift)
+    saddle = span.saddle(Curvature(free[:, None].astype(sizes.dtype)), shift * int(damped), shift)
+    return saddle._replace(attempts=saddle.attempts[-1:])  # with no λ, only the strongest one serves
 
 
-def _polish(span: RowSpan, box: Box, alpha: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A Newton step on the free rows, cut short at the first bound. Also returns whether it was."""
-    free = _free(box, alpha)
-    slopes = jnp.where(free, gradient + box.epsilon * jnp.sign(alpha), 0)
-    total = alpha.sum(keepdims=True) * int(span.intercept)
-    (change, _), residual = _saddle(span, free, damped=True).solve(
-        (-slopes[:, None], -total), 1e-6 if alpha.itemsize > 4 else 1e-2
-    )
+def _solve_free(
+    span: RowSpan, free: jax.Array, damped: bool, rhs: Pair, tol: float
+) -> tuple[Pair, jax.Array]:
+    order, span = span.among(free)
+    B = jnp.where(free[:, None], rhs[0], 0)[order]
+    (beta, offset), residual = _saddle(span, free[order], damped).solve((B, rhs[1]), tol)
+    return (jnp.zeros_like(beta).at[order].set(beta), offset), residual
+
+
+class _Guess(NamedTuple):
+    alpha: jax.Array
+    gradient: jax.Array
+    free: jax.Array
+    piece: Pair  # the interval in which each free α is to stay
+    changes: jax.Array  # how many rows the last step freed or fixed
+
+
+def _newton_step(span: RowSpan, box: Box, guess: _Guess, bold: jax.Array, slack: jax.Array) -> _Guess:
+    """A step on the free rows. A careful one stops at the first bound, and always descends. A bold one goes
+    all the way, fixes every α that it takes out of bounds, and frees every α that would gain by moving."""
+    alpha, gradient, free, (floors, ceilings), _ = guess
+    slopes = gradient + jnp.where(ceilings > 0, box.epsilon, -box.epsilon)
+    rhs = -slopes[:, None], -alpha.sum(keepdims=True) * int(span.intercept)
+    (change, offset), residual = _solve_free(span, free, True, rhs, 1e-6 if alpha.itemsize > 4 else 1e-2)
     change = jnp.where(free & (residual < 0.5), change[:, 0], 0)
-    floors, ceilings = box.piece(alpha)
     stops = jnp.where(change > 0, ceilings, floors)
     room = jnp.where(change == 0, jnp.inf, (stops - alpha) / change)
-    length = jnp.minimum(room.min(), 1)
-    return jnp.where(room <= length, stops, jnp.clip(alpha + length * change, floors, ceilings)), length < 1
+    length = jnp.where(bold, 1, jnp.minimum(room.min(), 1))
+    stopped, overshot = room <= length, alpha + length * change
+    alpha = jnp.where(stopped, stops, jnp.clip(overshot, floors, ceilings))
+
+    gradients = span.kernel_times(jnp.stack([alpha, overshot], axis=1)) - box.target[:, None]
+    cost, gain = box.prices(alpha, gradients[:, 1] + offset[0])
+    up, down = (bold & ~free & (profit > slack) for profit in (-cost, gain))
+    piece = box.piece(jnp.where(alpha == 0, jnp.where(up, box.upper, box.lower), alpha))
+    freed = up | down
+    piece = jnp.where(freed, piece[0], floors), jnp.where(freed, piece[1], ceilings)
+    return _Guess(
+        alpha, gradients[:, 0], free & ~stopped | freed, piece, (stopped | freed).sum(dtype=jnp.int32)
+    )
+
+
+def _polish(
+    span: RowSpan, box: Box, alpha: jax.Array, gradient: jax.Array, bold: jax.Array, slack: jax.Array
+) -> Pair:
+    """Newton steps until the free rows settle. Bold steps can diverge, so a worse result is discarded."""
+
+    def going(state: tuple[_Guess, jax.Array, jax.Array]) -> jax.Array:
+        guess, fewest, steps = state
+        settling = (guess.changes > 0) & (guess.changes <= 2 * fewest + 4)
+        return settling & (steps < jnp.where(bold, 12, 30))
+
+    def step(state: tuple[_Guess, jax.Array, jax.Array]) -> tuple[_Guess, jax.Array, jax.Array]:
+        guess, fewest, steps = state
+        return _newton_step(span, box, guess, bold, slack), jnp.minimum(fewest, guess.changes), steps + 1
+
+    before = box.violation(alpha, gradient, span.intercept)
+    unsettled = jnp.where(before > slack, jnp.int32(len(alpha)), 0)
+    start: tuple = _Guess(alpha, gradient, _free(box, alpha), box.piece(alpha), unsettled), unsettled, 0
+    new = lax.while_loop(going, step, start)[0]
+    rounding = 10 * float(jnp.finfo(alpha.dtype).eps) * jnp.abs(alpha).sum()
+    balanced = jnp.abs(new.alpha.sum()) * int(span.intercept) <= rounding
+    keep = ~bold | balanced & (box.violation(new.alpha, new.gradient, span.intercept) < before)
+    return jnp.where(keep, new.alpha, alpha), jnp.where(keep, new.gradient, gradient)
 
 
 def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
@@ -67,10 +118,6 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
     def violation(alpha: jax.Array, gradient: jax.Array) -> jax.Array:
         return box.violation(alpha, gradient, span.intercept) / unit
 
-    def polish(state: State) -> State:
-        alpha, blocked = _polish(span, box, *state[:2])
-        return alpha, _gradient(span, box, alpha), blocked, state[3] + 1
-
     def one_round(state: State) -> State:
         alpha, gradient, tol, steps, rounds, _ = state
         before = violation(alpha, gradient)
@@ -78,18 +125,17 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
             span.system, box, alpha, gradient, span.intercept, tol * unit, 20 + n // 4
         )
         gradient = _gradient(span, box, alpha)
-        # Where SMO crawls, the kernel is ill-conditioned, and each cut-short step settles one more row.
         reached = violation(alpha, gradient)
-        tries = jnp.where(reached <= aim, 0, jnp.where(blocks < 20 + n // 4, 1, 30))
-        start: tuple = alpha, gradient, jnp.array(True), jnp.zeros_like(tries)
-        alpha, gradient, _, _ = lax.while_loop(lambda state: state[2] & (state[3] < tries), polish, start)
+        # Where SMO crawls, the kernel is ill-conditioned, and each careful step settles one more row.
+        bold = reached <= tol
+        alpha, gradient = _polish(span, box, alpha, gradient, bold, aim * unit)
         after = violation(alpha, gradient)
         stalled = (after <= limit) & (after > before / 2)
         going = (after > aim) & ~stalled & (rounds + 1 < _ROUNDS)
         return (
             alpha,
             gradient,
-            jnp.maximum(jnp.minimum(reached, after) / 30, aim / 2),
+            jnp.maximum(jnp.minimum(reached, after) / 10, aim / 2),
             steps + blocks,
             rounds + 1,
             going,
@@ -98,7 +144,7 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
     start: tuple = (
         jnp.zeros_like(box.target),
         -box.target,
-        jnp.full_like(unit, 1e-4),
+        jnp.full_like(unit, 3e-2),
         jnp.int32(0),
         0,
         jnp.array(True),
@@ -117,10 +163,9 @@ def _conditions(root: Pair, optimum: _Optimum) -> Pair:
 
 def _inverse_jacobian(root: Pair, optimum: _Optimum) -> Callable[[Pair], Pair]:
     span, free = optimum.span, _free(optimum.box, optimum.alpha)
-    saddle = _saddle(span, free, damped=False)
     solve = linear_form(
-        saddle.times,
-        lambda rhs: saddle.solve((jnp.where(free[:, None], rhs[0], 0), rhs[1]), default_aim(root[0].dtype)),
+        _saddle(span, free, damped=False).times,
+        lambda rhs: _solve_free(span, free, False, rhs, default_aim(root[0].dtype)),
     )
 
     def apply(rhs: Pair) -> Pair:

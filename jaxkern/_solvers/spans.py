@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._linalg.factor import cholesky
+from jaxkern._linalg.leading import LeadingSystem
 from jaxkern._linalg.saddle import Attempt, Curvature, Pair, Saddle, linear_form, solve_block
 from jaxkern._linalg.systems import KernelSystem
 from jaxkern._platform import matmul
@@ -72,6 +73,16 @@ class RowSpan(Span):
 
     def differentiable(self) -> Self:
         return self._replace(held=None)
+
+    def among(self, chosen: jax.Array) -> tuple[jax.Array, Self]:
+        """An order of the rows, and the span in that order, which may skip the work for rows not chosen."""
+        if self.held is not None:
+            return jnp.arange(len(chosen)), self
+        order, system = jnp.argsort(~chosen), self.system
+        rows, count = take(system.rows, order), chosen.sum(dtype=jnp.int32)
+        return order, self._replace(
+            system=LeadingSystem(system.shift, system.kernel, rows, system.scale, count)
+        )
 
     def constant(self, offsets: jax.Array) -> Pair:
         return jnp.zeros((self.system.size, len(offsets)), offsets.dtype), offsets * int(self.intercept)
