@@ -144,6 +144,11 @@ def test_derivatives(name, intercept, solver, order):
     check_derivatives(outputs, (jk.RBF(0.7), X, 0.2, WEIGHTS, loss, real), order, tolerance=1e-5, step=1e-6)
 
 
+@tiled
+def test_kinked_derivatives_with_only_the_free_rows_factored(route):
+    test_derivatives("insensitive", True, None, 1)
+
+
 @pytest.mark.parametrize("loss", [jk.Logistic(), jk.Hinge()])
 def test_under_vmap_with_a_bad_member(loss):
     labels = np.stack([SIGNS, SIGNS > 0, CLASSES]).astype(int)
