@@ -9,6 +9,7 @@ from jax import lax
 from jaxkern._platform import matmul, plan
 
 Term = Callable[[jax.Array, jax.Array], jax.Array]
+Profile = Callable[[jax.Array], jax.Array]
 
 # With this few features, or pairs, differences cost no more than a matrix product.
 _FEW_FEATURES = 3
@@ -36,15 +37,18 @@ def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> 
     return lax.scan(lambda total, column: (total + feature(*column), None), start, (gamma, A.T, B.T))[0]
 
 
-def squared_distances(gamma: jax.Array, A: jax.Array, B: jax.Array, slack: int = 1) -> jax.Array:
-    """Σⱼ γⱼ (aⱼ − bⱼ)², by a matrix product where that is safe. Rounding may leave it just below zero.
+def squared_distances(
+    gamma: jax.Array, A: jax.Array, B: jax.Array, then: Profile = lambda distances: distances, slack: int = 1
+) -> jax.Array:
+    """then(Σⱼ γⱼ (aⱼ − bⱼ)²), by a matrix product where that is safe. Rounding may leave a sum just below 0.
 
     The product's error is about ε (‖a‖² + ‖b‖²) ≤ ε (3‖b‖² + 2‖a − b‖²), measured from B's centre. So the
     test needs B alone, and a query never changes the route of the others in its batch. `slack`
-    multiplies the error allowed, for results that will not be factorised.
+    multiplies the error allowed, for results that will not be factorised. `then` runs inside the chosen
+    branch, where XLA can fuse it with the product.
     """
     if A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS:
-        return by_differences(square, gamma, A, B)
+        return then(by_differences(square, gamma, A, B))
     centre = lax.stop_gradient(B.mean(axis=0, keepdims=True))
 
     def norms(rows: jax.Array) -> jax.Array:
@@ -52,12 +56,12 @@ def squared_distances(gamma: jax.Array, A: jax.Array, B: jax.Array, slack: int =
 
     def by_product() -> jax.Array:
         cross = matmul(A - centre, (-2 * gamma[None] * (B - centre)).T)
-        return norms(A)[:, None] + B_norms[None, :] + cross
+        return then(norms(A)[:, None] + B_norms[None, :] + cross)
 
     B_norms = norms(B)
     limit = slack * (16 if B.dtype == jnp.float32 else 256)
     safe = _for_whole_batch(jnp.all(B_norms <= limit))
-    return lax.cond(safe, by_product, lambda: by_differences(square, gamma, A, B))
+    return lax.cond(safe, by_product, lambda: then(by_differences(square, gamma, A, B)))
 
 
 @jax.custom_batching.custom_vmap

@@ -44,14 +44,14 @@ class Stationary(VectorKernel):
     def _term(self, gamma: jax.Array, difference: jax.Array) -> jax.Array:
         return distances.square(gamma, difference)
 
-    def _distances(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        return distances.squared_distances(by_feature(self.gamma, B), A, B)
+    def _at(self, distance: jax.Array) -> jax.Array:
+        return self.variance * self._profile(distance)
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return self.variance * self._profile(self._term(self.gamma, a - b).sum())
+        return self._at(self._term(self.gamma, a - b).sum())
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        return self.variance * self._profile(self._distances(A, B))
+        return distances.squared_distances(by_feature(self.gamma, B), A, B, self._at)
 
     def _diagonal(self, A: jax.Array) -> jax.Array:
         return jnp.broadcast_to(self.variance, len(A))
@@ -102,10 +102,10 @@ class Matern(Stationary):
     def _profile(self, distance: jax.Array) -> jax.Array:
         return matern.PROFILES[self.nu](4 * self.nu * distance)
 
-    def _distances(self, A: jax.Array, B: jax.Array) -> jax.Array:
+    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         if self.nu == 0.5:  # its square root would turn a product's error of ε into √ε
-            return distances.by_differences(distances.square, by_feature(self.gamma, B), A, B)
-        return super()._distances(A, B)
+            return self._at(distances.by_differences(distances.square, by_feature(self.gamma, B), A, B))
+        return super()._block(A, B)
 
 
 class RationalQuadratic(Stationary):
@@ -146,8 +146,8 @@ class Laplacian(Stationary):
     def _term(self, gamma: jax.Array, difference: jax.Array) -> jax.Array:
         return distances.absolute(gamma, difference)
 
-    def _distances(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        return distances.by_differences(distances.absolute, by_feature(self.gamma, B), A, B)
+    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
+        return self._at(distances.by_differences(distances.absolute, by_feature(self.gamma, B), A, B))
 
 
 class Periodic(Stationary):
@@ -177,9 +177,9 @@ class Periodic(Stationary):
         angle = 2 * jnp.pi * (exact + (smooth - lax.stop_gradient(smooth)))
         return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
 
-    def _distances(self, A: jax.Array, B: jax.Array) -> jax.Array:
+    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         gamma = jnp.tile(by_feature(self.gamma, B), 2) / 4
-        return distances.squared_distances(gamma, self._on_circle(A, B[:1]), self._on_circle(B, B[:1]))
+        return distances.squared_distances(gamma, self._on_circle(A, B[:1]), self._on_circle(B, B[:1]), self._at)
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return self._block(a[None], b[None])[0, 0]
