@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 class Plan(NamedTuple):
     kernel_entries: int  # kernel values computed at once
+    float32_stretch: int  # how many times as many, for float32 values that are multiplied and dropped
     pair_values: int  # the same for a user's function, which may hold a value per pair and feature
     whole_rows: int  # up to here a system is one matrix and one library Cholesky
     factor_tile: tuple[int, int]  # least and greatest side of a tile of a larger factor
@@ -19,9 +20,9 @@ class Plan(NamedTuple):
 
 
 # CPU tiles fit the cache. Accelerator tiles are large enough to hide the cost of a launch.
-_ACCELERATOR = Plan(2**26, 2**28, 4096, (2048, 8192), 2**17, loop_over_features=False)
+_ACCELERATOR = Plan(2**26, 1, 2**28, 4096, (2048, 8192), 2**17, loop_over_features=False)
 PLANS = {
-    "cpu": Plan(2**18, 2**19, 1024, (256, 1024), 2**13, loop_over_features=True),
+    "cpu": Plan(2**18, 3, 2**19, 1024, (256, 1024), 2**13, loop_over_features=True),
     "gpu": _ACCELERATOR,
     "tpu": _ACCELERATOR,
 }

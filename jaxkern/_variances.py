@@ -13,7 +13,7 @@ from jaxkern._linalg.roots import symmetric_root
 from jaxkern._linalg.tiles import map_rows, query_tile
 from jaxkern._platform import matmul
 from jaxkern._problem import Problem
-from jaxkern._pytree import Tree, row_count
+from jaxkern._pytree import Tree
 from jaxkern._solvers.base import Fitted, Posterior
 
 
@@ -41,7 +41,8 @@ def variance(k: Kernel, posterior: Posterior, Z: Tree, centers: int) -> jax.Arra
 def covariance(k: Kernel, posterior: Posterior, Z: Tree) -> jax.Array:
     rows = k._embed(Z)
     C = kernel_matrix(k, rows, rows) - posterior.explained(k, rows, full=True)
-    return jnp.where(jnp.eye(row_count(Z), dtype=bool), _not_negative(C), (C + C.T) / 2)
+    index = jnp.arange(len(C))
+    return ((C + C.T) / 2).at[index, index].set(_not_negative(jnp.diagonal(C)))
 
 
 @partial(compiled, static_argnums=3)

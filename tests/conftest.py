@@ -20,7 +20,14 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 # Each platform's routes, with tiles so small that a test's rows span several and leave a ragged last one.
-_SMALL = dict(kernel_entries=36 * 36, pair_values=2048, whole_rows=16, factor_tile=(16, 16), query_rows=32)
+_SMALL = dict(
+    kernel_entries=36 * 36,
+    float32_stretch=1,
+    pair_values=2048,
+    whole_rows=16,
+    factor_tile=(16, 16),
+    query_rows=32,
+)
 ROUTES = {"whole": None, "tiled": PLANS["cpu"]._replace(**_SMALL), "gpu": PLANS["gpu"]._replace(**_SMALL)}
 
 

@@ -179,7 +179,9 @@ class Periodic(Stationary):
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         gamma = jnp.tile(by_feature(self.gamma, B), 2) / 4
-        return distances.squared_distances(gamma, self._on_circle(A, B[:1]), self._on_circle(B, B[:1]), self._at)
+        return distances.squared_distances(
+            gamma, self._on_circle(A, B[:1]), self._on_circle(B, B[:1]), self._at
+        )
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return self._block(a[None], b[None])[0, 0]

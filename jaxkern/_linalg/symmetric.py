@@ -10,6 +10,7 @@ from jax import lax
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.products import product_entries
 from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._linalg.tiles import even_size, merge, split
 from jaxkern._platform import matmul
@@ -33,7 +34,7 @@ class MatrixFreeSystem(KernelSystem):
 
 def _product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
     """Row tile i meets tiles i, i + 1, … half way round the circle, so every tile has equal work."""
-    size = even_size(len(V), min(math.isqrt(k._block_entries(rows)), -(-len(V) // devices.count)))
+    size = even_size(len(V), min(math.isqrt(product_entries(k, rows, V)), -(-len(V) // devices.count)))
     tiles = split(rows, size), split(V, size, zeros=True)
     count = len(tiles[1])
     mine, real = devices.own(count)

@@ -166,4 +166,5 @@ def _moments(features: Features, rows: Tree, weights_and_targets: jax.Array) -> 
         (split(rows, height), split(weights_and_targets, height, zeros=True)),
     )[0]
     lower = jnp.concatenate([jnp.pad(strip, ((0, 0), (0, size - strip.shape[1]))) for strip in strips])
-    return jnp.where(jnp.tri(size, dtype=bool), lower, lower.T), B
+    # A `where` between a large matrix and its transpose can hang XLA's CPU compiler.
+    return jnp.tril(lower) + jnp.tril(lower, -1).T, B
