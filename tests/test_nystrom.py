@@ -95,6 +95,14 @@ def test_batches_give_the_same_model(route):
     assert_close(streamed.variance(Z), whole.variance(Z))
 
 
+def test_batches_take_a_thousand_centres():
+    """At this size XLA's CPU compiler hangs on some ways of making a matrix symmetric."""
+    X, y, Z = data(1200)
+    solver = jk.Nystrom(X[:1000])
+    streamed = jk.fit_batches(jk.Matern(), [(X, y)], 0.1, solver=solver)
+    assert_close(streamed(Z), jk.fit(jk.Matern(), X, y, 0.1, solver=solver)(Z), 1e-7)
+
+
 @pytest.mark.parametrize(
     ("batches", "centers", "message"),
     [

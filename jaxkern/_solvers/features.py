@@ -58,12 +58,19 @@ class Features(Pytree):
         return self.prior.size
 
     def at(self, rows: Tree) -> jax.Array:
-        """ψ at embedded rows, one column a row. Zero blocks of the basis are skipped."""
+        """ψ at embedded rows, one column a row."""
+        return jnp.concatenate(self.in_blocks(self.strips(), rows))
+
+    def strips(self) -> list[jax.Array]:
+        """The transposed basis, in blocks of rows without their trailing zeros."""
+        size = len(self.basis)
+        step = size if size < 2 * plan().factor_tile[0] else even_size(size, -(-size // 4) + 15)
+        return [self.basis[: start + step, start : start + step].T for start in range(0, size, step)]
+
+    def in_blocks(self, strips: list[jax.Array], rows: Tree) -> list[jax.Array]:
         K = kernel_matrix(self.kernel, self.centers, rows)
         K = jnp.pad(K, ((0, len(self.basis) - self.count), (0, 0)), constant_values=1)
-        return jnp.concatenate(
-            [matmul(self.basis[:end, start:end].T, K[:end]) for start, end in _blocks(len(K))]
-        )
+        return [matmul(strip, K[: strip.shape[1]]) for strip in strips]
 
     def expand(self, U: jax.Array) -> tuple[jax.Array, jax.Array]:
         """α and the intercept, for coefficients U."""
@@ -96,11 +103,6 @@ class Features(Pytree):
 
     def normal_matrix(self, moments: jax.Array, lam: jax.Array) -> MatrixSystem:
         return MatrixSystem(jnp.zeros_like(moments[0]), moments + lam * self.penalty())
-
-
-def _blocks(size: int) -> list[tuple[int, int]]:
-    step = size if size < 2 * plan().factor_tile[0] else even_size(size, -(-size // 4) + 15)
-    return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 class FeatureSystem(System):
@@ -150,21 +152,26 @@ class FeatureSystem(System):
 
 
 def _moments(features: Features, rows: Tree, weights_and_targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-    size, blocks = len(features.basis), _blocks(len(features.basis))
+    size, strips = len(features.basis), features.strips()  # cut here, or XLA copies them for each tile
     height = even_size(row_count(rows), max(plan().factor_tile[1], plan().kernel_entries // size))
 
-    def terms(tile: Tree) -> list[jax.Array]:
-        psi, weights, Y = features.at(tile[0]), tile[1][:, :1], tile[1][:, 1:]
-        strips = [matmul(psi[start:end] * weights.T, psi[:end].T) for start, end in blocks]
-        return [matmul(psi, weights * Y), *strips]
+    def terms(tile: Tree) -> tuple[list[list[jax.Array]], jax.Array]:
+        psi, weights, Y = features.in_blocks(strips, tile[0]), tile[1][:, :1], tile[1][:, 1:]
+        pairs = [[matmul(a * weights.T, b.T) for b in psi[: i + 1]] for i, a in enumerate(psi)]
+        return pairs, jnp.concatenate([matmul(block, weights * Y) for block in psi])
 
-    shapes = [(size, weights_and_targets.shape[1] - 1), *((end - start, end) for start, end in blocks)]
+    def zeros(*shape: int) -> jax.Array:
+        return jnp.zeros(shape, features.basis.dtype)
+
     term = jax.checkpoint(terms, prevent_cse=False)
-    B, *strips = lax.scan(
+    pairs, B = lax.scan(
         lambda sums, tile: (jax.tree.map(jnp.add, sums, term(tile)), None),
-        [jnp.zeros(shape, features.basis.dtype) for shape in shapes],
+        (
+            [[zeros(len(a), len(b)) for b in strips[: i + 1]] for i, a in enumerate(strips)],
+            zeros(size, weights_and_targets.shape[1] - 1),
+        ),
         (split(rows, height), split(weights_and_targets, height, zeros=True)),
     )[0]
-    lower = jnp.concatenate([jnp.pad(strip, ((0, 0), (0, size - strip.shape[1]))) for strip in strips])
+    lower = jnp.block([[*row, zeros(len(a), size - a.shape[1])] for row, a in zip(pairs, strips, strict=True)])
     # A `where` between a large matrix and its transpose can hang XLA's CPU compiler.
     return jnp.tril(lower) + jnp.tril(lower, -1).T, B
