@@ -172,6 +172,8 @@ def _moments(features: Features, rows: Tree, weights_and_targets: jax.Array) -> 
         ),
         (split(rows, height), split(weights_and_targets, height, zeros=True)),
     )[0]
-    lower = jnp.block([[*row, zeros(len(a), size - a.shape[1])] for row, a in zip(pairs, strips, strict=True)])
+    lower = jnp.block(
+        [[*row, zeros(len(a), size - a.shape[1])] for row, a in zip(pairs, strips, strict=True)]
+    )
     # A `where` between a large matrix and its transpose can hang XLA's CPU compiler.
     return jnp.tril(lower) + jnp.tril(lower, -1).T, B
