@@ -68,6 +68,7 @@ def boundary(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axe
             dots.legend_elements(num=np.unique(np.maximum(y[:, 0], 0)).tolist())[0],
             [f"{label:g}" for label in np.unique(y)],
             title="class",
+            loc="upper right",  # "best" would search the whole mesh, which takes seconds
         )
     return _label_features(ax, model._labels)
 
