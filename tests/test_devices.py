@@ -44,6 +44,13 @@ def test_any_mesh_and_any_number_of_rows(mesh, n):
     assert [shard.data.shape[1] for shard in shards] == [-(-n // 3)] * 3
 
 
+@pytest.mark.parametrize("mesh", MESHES.values(), ids=MESHES)
+def test_the_mesh_may_also_be_set_for_the_whole_program(mesh):
+    with jax.set_mesh(mesh()):
+        found = jk.fit(jk.RBF(0.3), X, y, 0.1, solver=jk.CG(rank=8, mesh=mesh()))(Z)
+    assert_close(found, gaussian_process(X, y, Z, 0.1)[0], 1e-7)
+
+
 WORKER = """
 import sys, jax, numpy as np
 address, number, folder = sys.argv[1:]

@@ -37,9 +37,11 @@ class Devices:
         """`fn` on every device. The methods below are for use inside it."""
         if self.mesh is None:
             return fn
-        # With automatic axes, results mix freely with arrays that know of no mesh.
-        automatic = Mesh(self.mesh.devices, self.mesh.axis_names)
-        return jax.shard_map(fn, mesh=automatic, in_specs=inputs, out_specs=outputs, check_vma=False)
+        # With automatic axes, results mix freely with arrays that know of no mesh. Under `jax.set_mesh`
+        # every array knows of it, and the axes must keep their types.
+        is_set = jax.sharding.get_abstract_mesh() == self.mesh.abstract_mesh
+        mesh = self.mesh if is_set else Mesh(self.mesh.devices, self.mesh.axis_names)
+        return jax.shard_map(fn, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
     def own(self, n: int) -> tuple[jax.Array, jax.Array]:
         """This device's share of range(n), and which entries of it are not padding."""
