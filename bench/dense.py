@@ -16,7 +16,6 @@ AGREEMENT = {"float32": 1e-2, "float64": 1e-6}
 
 
 def run(works, sizes, dtypes, only, repeats):
-    records = []
     jax.jit(jax.numpy.linalg.cholesky)(np.eye(2))  # loads the compiler and LAPACK before anything is timed
     for dtype, name in itertools.product(dtypes, works):
         jax.config.update("jax_enable_x64", dtype == "float64")
@@ -32,8 +31,7 @@ def run(works, sizes, dtypes, only, repeats):
             for who, record in race(contenders, repeats).items():
                 answer = [part[:256].tolist() for part in record["answer"]]
                 case = {"work": name, "dtype": dtype, "n": n, "who": who, "floor": work.operations(n) / rate}
-                records.append(case | record | {"answer": answer})
-    return records
+                yield case | record | {"answer": answer}
 
 
 def cases(records, *fields):
@@ -95,10 +93,13 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("out/dense"), help="for the .json and the .png")
     parser.add_argument("--no-plot", action="store_true")
     options = parser.parse_args()
-    records = run(options.works, options.sizes, options.dtypes, options.only, options.repeats)
+    records = []
     options.out.parent.mkdir(parents=True, exist_ok=True)
     report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "records": records}
-    options.out.with_suffix(".json").write_text(json.dumps(report))
+    for record in run(options.works, options.sizes, options.dtypes, options.only, options.repeats):
+        records.append(record)
+        # Written as it grows, since a peer that exhausts memory ends the process.
+        options.out.with_suffix(".json").write_text(json.dumps(report))
     agree = print_table(records)
     if not options.no_plot:
         save_plot(records, options.out.with_suffix(".png"))
