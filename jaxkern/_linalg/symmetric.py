@@ -42,7 +42,7 @@ def _product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array
     def pair(both: Tree) -> tuple[jax.Array, jax.Array]:
         (a, u), (b, v) = both
         K = k._block(a, b)
-        # The barriers keep XLA from rewriting uᵀK as Kᵀu, which is several times slower on a CPU.
+        # The barriers keep XLA from rewriting uᵀK as Kᵀu, which takes twice as long on a CPU.
         return matmul(K, v), lax.optimization_barrier(matmul(lax.optimization_barrier(u.T), K)).T
 
     def meet(offset: jax.Array) -> jax.Array:
