@@ -72,6 +72,16 @@ def test_float32_with_many_rows_and_dependent_centres():
         assert_close(narrow(Z), wide(Z), 1e-2)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_float32_does_not_depend_on_how_the_sums_round(seed):
+    """Another order of the rows rounds as another processor would."""
+    X, y, Z = data(30_000, 2)
+    solver, order = jk.Nystrom(X[:200]), np.random.default_rng(seed).permutation(len(X))
+    wide = jk.fit(jk.RBF(0.3), X, y, 1e-4, intercept=True, solver=solver)
+    X, y = X[order].astype("float32"), y[order].astype("float32")
+    assert_close(jk.fit(jk.RBF(0.3), X, y, 1e-4, intercept=True, solver=solver)(Z), wide(Z), 1e-2)
+
+
 def test_never_holds_rows_by_centres(float32):
     def gradient(k, X, y):
         return jax.grad(lambda k: jk.log_marginal_likelihood(k, X, y, solver=jk.Nystrom(500)))(k)

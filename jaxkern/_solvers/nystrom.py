@@ -30,6 +30,8 @@ from jaxkern._solvers.exact import likelihood_constant
 from jaxkern._solvers.features import Features, FeatureSystem
 from jaxkern._solvers.spans import CenterSpan, Span
 
+_MARGIN_EFFECT = 3e-3  # how far, relative to f, the factor's margin may move it
+
 
 class Nystrom(Solver):
     """Approximate: the best function in the span of m centres, in n·m² operations and m² values of memory.
@@ -232,10 +234,20 @@ class _Identity(implicit.Inverse):
 def solve_normal_equations(
     held: MatrixSystem, B: jax.Array, residual: Callable[[jax.Array], jax.Array]
 ) -> tuple[DirectInverse, jax.Array, Info]:
-    inverse = DirectInverse(cholesky(held))
+    """Rounding in the moments can outweigh λ. The factor then gets a margin, which must not move the answer."""
+    rounding = 2 * float(jnp.finfo(B.dtype).eps) * held.size**0.5 * held.diagonal()
+    safely_definite = jnp.isfinite(cholesky(held._replace(shift=-rounding)).pivots).all()
+    margin = jnp.where(safely_definite, 0, rounding)
+    inverse = DirectInverse(cholesky(held._replace(shift=margin)))
     solution = inverse.refined(B, residual)
     info = Info.of(implicit.relative_residual(solution.residual, B), RESIDUAL_LIMIT, solution.steps)
-    return inverse, solution.X, info._requiring(inverse.resolves(held))
+    # Squared sizes over the rows: of the first-order change in f without the margin, and of f itself.
+    change, size = inverse.quadratic(held, margin[:, None] * solution.X, False), implicit.inner(B, solution.X)
+    return (
+        inverse,
+        solution.X,
+        info._requiring(inverse.resolves(held) & jnp.all(change <= _MARGIN_EFFECT**2 * size)),
+    )
 
 
 def _conditions(U: jax.Array, inputs: tuple[FeatureSystem, DirectInverse, jax.Array]) -> jax.Array:
