@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._platform import device_bytes
+from jaxkern._placement import total_bytes
 
 
 def seconds(run):
@@ -53,7 +53,7 @@ def prepare(contender):
     taken, program = seconds(lambda: jax.jit(fn).lower(*arguments).compile())
     memory = program.memory_analysis()
     record = {"compile": taken, "bytes": memory.temp_size_in_bytes + memory.output_size_in_bytes}
-    if record["bytes"] > (0.5 if jax.default_backend() == "cpu" else 0.7) * device_bytes():
+    if record["bytes"] > (0.5 if jax.default_backend() == "cpu" else 0.7) * total_bytes(arguments):
         return None, record
     jax.block_until_ready(program(*arguments))
     return lambda: program(*arguments), record

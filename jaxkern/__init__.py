@@ -19,7 +19,7 @@ from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHin
 from jaxkern._model import Model
 from jaxkern._path import LambdaPath, lambda_path
 from jaxkern._pca import KernelPCA, kernel_pca
-from jaxkern._platform import matmul_precision, target_platform
+from jaxkern._platform import fused_products, matmul_precision, target_platform
 from jaxkern._saving.archive import load, save
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
@@ -63,6 +63,7 @@ __all__ = [
     "fit",
     "fit_batches",
     "fourier_features",
+    "fused_products",
     "gram",
     "kernel",
     "kernel_pca",

@@ -15,8 +15,10 @@ from jaxkern._linalg.devices import Devices
 from jaxkern._loops import progress_bar
 from jaxkern._losses.base import SQUARED
 from jaxkern._model import Model
+from jaxkern._placement import beside
 from jaxkern._problem import Problem
 from jaxkern._pytree import Tree, cast_floats, is_traced
+from jaxkern._solvers.choice import placed_for
 from jaxkern._solvers.features import Features, FeatureSystem
 from jaxkern._solvers.nystrom import Nystrom, NystromPosterior, solve_normal_equations
 
@@ -43,11 +45,11 @@ def fit_batches(
     if not isinstance(solver, Nystrom):
         raise TypeError(f"fit_batches needs solver=jk.Nystrom(...), not {solver!r}.")
     problems = (_read(k, batch, number, lam, intercept) for number, batch in enumerate(batches))
-    counted = (problem for problem in problems if problem is not None)
+    counted = (placed_for(solver, problem) for problem in problems if problem is not None)
     first = next(counted, None)
     if first is None:
         raise ValueError("There are no rows to fit: the batches are empty, or the iterator was used up.")
-    solver = solver._bind(first)
+    solver = placed_for(solver, solver._bind(first))
     if (solver._count or 0) > first.size:
         raise ValueError(
             f"The first batch has {first.size} rows, too few to draw {solver._count} centres from. "
@@ -59,7 +61,9 @@ def fit_batches(
         for problem in itertools.chain([first], counted):
             _inputs.check_labels(problem.labels, first.labels)
             _inputs.check_alike((problem.X, problem.y), "A later batch", (first.X, first.y), "the first")
-            sums = _sums(cast_floats(problem, first.y.dtype), features, means, solver._devices)
+            sums = _sums(
+                beside(cast_floats(problem, first.y.dtype), first.X), features, means, solver._devices
+            )
             # In float64 on the host, so that many batches lose nothing.
             totals = [total + np.asarray(new, float) for total, new in zip(totals, sums, strict=True)]
             bar.update(problem.size)
@@ -81,7 +85,7 @@ def _read(k: Any, batch: Any, number: int, lam: Any, intercept: bool) -> Problem
         raise TypeError(
             "fit_batches cannot be traced. Under jit or grad, use jk.fit with solver=jk.Nystrom(...)."
         )
-    if not len(y) or (weights is not None and not np.any(weights)):
+    if not len(y) or (weights is not None and not _inputs.as_array(weights, "weights").any()):
         return None
     try:
         return Problem.read(k, X, y, lam, weights, intercept)

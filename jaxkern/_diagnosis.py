@@ -13,6 +13,7 @@ from jaxkern._kernels.base import Constant, Kernel, On, Product
 from jaxkern._kernels.stationary import Periodic, Stationary
 from jaxkern._kernels.user_code import compiled
 from jaxkern._kernels.vector import by_feature, flatten_rows
+from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree, is_traced, static
@@ -104,6 +105,7 @@ def diagnose(
     rows, max_rows = problem.size, _inputs.as_count(max_rows, "max_rows", least=3)
     if rows < 3:
         raise ValueError(f"A diagnosis needs at least 3 rows, but X has {rows}.")
+    check_decomposable(min(rows, max_rows), problem.y, "A diagnosis", "Lower max_rows.")
     if rows > max_rows:
         problem = problem.rows(problem.random_rows(jax.random.key(0) if key is None else key)[:max_rows])
     return _measure(problem, rows)

@@ -9,8 +9,9 @@ import numpy as np
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, as_given, as_kernel, prepare
 from jaxkern._kernels.dot_product import Linear, Polynomial
+from jaxkern._kernels.routes import on_one_route
 from jaxkern._kernels.user_code import compiled
-from jaxkern._linalg.products import kernel_product
+from jaxkern._linalg.products import kernel_product, product_on_route
 from jaxkern._linalg.tiles import map_rows
 from jaxkern._platform import matmul, plan
 from jaxkern._problem import Problem
@@ -36,7 +37,7 @@ class Expansion(Pytree):
         k, centers = as_kernel(k), _inputs.as_rows(centers, "centers")
         _inputs.check_not_empty(centers, "centers")
         alpha = _inputs.as_columns(alpha, "alpha", centers, "centers")
-        intercept = _inputs.as_array(intercept, "intercept")
+        intercept = _inputs.as_small(intercept, "intercept")
         if intercept.shape not in ((), alpha.shape[1:]):
             raise ValueError(f"intercept has shape {intercept.shape} but alpha has shape {alpha.shape}.")
         for name, value in {"centers": centers, "alpha": alpha, "intercept": intercept.reshape(-1)}.items():
@@ -88,10 +89,15 @@ class Expansion(Pytree):
 @compiled
 def _evaluate(k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree) -> jax.Array:
     B, V = k._embed(centers), alpha.reshape(len(alpha), -1)
-    values = map_rows(
-        lambda z: kernel_product(k, k._embed(z), B, V) + intercept.reshape(1, -1), Z, plan().query_rows
-    )
-    return values.reshape(row_count(Z), *alpha.shape[1:])
+
+    def on_route(routed: Kernel) -> jax.Array:
+        return map_rows(
+            lambda z: product_on_route(routed, k._embed(z), B, V) + intercept.reshape(1, -1),
+            Z,
+            plan().query_rows,
+        )
+
+    return on_one_route(on_route, k, B).reshape(row_count(Z), *alpha.shape[1:])
 
 
 @compiled

@@ -27,7 +27,7 @@ def taylor_features(k: RBF, X: Any, degree: int) -> jax.Array:
         raise TypeError(f"taylor_features is for jk.RBF, not {k!r}.")
     k, A = k._read(X)
     A = A * jnp.sqrt(2 * by_feature(k.gamma, A))[None]
-    table = monomials.factors(A.shape[1] + 1, _inputs.as_count(degree, "degree", least=0), len(A), A.itemsize)
+    table = monomials.factors(A.shape[1] + 1, _inputs.as_count(degree, "degree", least=0), A)
     # Each factor carries its share of the envelope and of the factorial, so that no partial product overflows.
     steps = max(table.shape[1], 1)
     envelope = jnp.exp(-jnp.sum(A**2, axis=1, keepdims=True) / (2 * steps))

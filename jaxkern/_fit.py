@@ -11,11 +11,11 @@ from jaxkern._failures import explain, has_failed, solve_error
 from jaxkern._info import Info, nan_unless
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.systems import MatrixSystem
-from jaxkern._losses.base import SQUARED, Loss, bind_loss
+from jaxkern._losses.base import SQUARED, Loss, bind_loss, storage_of
 from jaxkern._model import Model, solve_model
 from jaxkern._problem import Problem
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver
+from jaxkern._solvers.choice import choose_solver, placed_for
 from jaxkern._solvers.cholesky import Cholesky
 
 
@@ -37,8 +37,8 @@ def fit(
     >>> print(f"{model([2.0])[0]:.1f}")
     104.0
     """
-    problem = Problem.read(k, X, y, lam, weights, intercept)
-    chosen = choose_solver(solver, problem)
+    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
+    chosen = choose_solver(solver, problem, storage_of(loss))
     model = solve_model(problem, bind_loss(loss, problem, chosen), chosen)
     if has_failed(model.info):
         jax.lax.stop_gradient(model).check()
@@ -68,8 +68,8 @@ def log_marginal_likelihood(
     >>> print(f"{jk.log_marginal_likelihood(jk.RBF(), [0.0], [0.0], lam=0.0):.4f}")
     -0.9189
     """
-    problem = Problem.read(k, X, y, lam, weights, intercept)
-    chosen = choose_solver(solver, problem, for_likelihood=True)
+    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
+    chosen = choose_solver(solver, problem, storage_of(loss, for_likelihood=True), for_likelihood=True)
     loss = bind_loss(loss, problem, chosen)
     value, guarded, info = _log_likelihood(problem, loss, chosen)
     if with_info:

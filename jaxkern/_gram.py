@@ -6,6 +6,7 @@ import jax
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, as_kernel, prepare
+from jaxkern._kernels.routes import on_one_route
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._pytree import Tree
@@ -54,7 +55,8 @@ def _embed(k: Kernel, X: Tree, Z: Tree) -> tuple[Tree, Tree]:
 
 @compiled
 def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
-    return kernel_matrix(k, *_embed(k, X, Z))
+    A, B = _embed(k, X, Z)
+    return on_one_route(lambda k: kernel_matrix(k, A, B), k, B)
 
 
 @compiled

@@ -1,16 +1,19 @@
 """Turns what users bring into arrays, and checks it.
 
-Concrete values stay in NumPy, at their full width, until they have been checked. Traced values have only
-their shapes checked here; a fit tests their values itself and reports through `info.ok`.
+Host values stay in NumPy, at their full width, until they have been checked. An array on a device is checked
+there, and comes to the host only to word an error or settle a doubt. Traced values have only their shapes
+checked here; a fit tests their values itself and reports through `info.ok`.
 """
 
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._placement import beside, on_device
 from jaxkern._pytree import Tree, is_float, is_traced, row_count
 
 # A cast may move a value by this fraction of the scale at which it matters.
@@ -19,9 +22,11 @@ _USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
 
 
 def as_array(value: Any, name: str) -> Any:
-    """A real array, traced or NumPy, of the value's own type."""
+    """A real array, JAX's or NumPy's, of the value's own type."""
     if is_traced(value):
         array: Any = jnp.asarray(value)
+    elif on_device(value) and len(value.devices()) == 1 and jax.sharding.get_abstract_mesh().empty:
+        array = value
     elif hasattr(value, "columns"):
         columns = [as_array(value[label], f"Column {label!r} of {name}") for label in value.columns]
         array = np.column_stack(columns)
@@ -43,6 +48,11 @@ def as_array(value: Any, name: str) -> Any:
         held = kinds.get(array.dtype.kind, array.dtype)
         raise ValueError(f"{name} holds {held}, not real numbers. Encode it as real numbers or drop it.")
     return array
+
+
+def as_small(value: Any, name: str) -> Any:
+    """A few numbers, which are quicker to check on the host."""
+    return as_array(np.asarray(value) if on_device(value) else value, name)
 
 
 def _is_table(value: Any) -> bool:
@@ -68,12 +78,19 @@ def as_rows(X: Any, name: str) -> Tree:
         raise ValueError(f"The arrays in {name} differ in their number of rows: {shapes(rows)}.")
     if any(0 in shape[1:] for shape in found):
         raise ValueError(f"{name} has no columns: its shape is {shapes(rows)}.")
-    return rows[:, None] if getattr(rows, "ndim", 0) == 1 else rows
+    return _reshaped(rows, len(rows), 1) if getattr(rows, "ndim", 0) == 1 else beside(rows, rows)
+
+
+def _reshaped(array: Any, *shape: int) -> Any:
+    with (
+        jax.ensure_compile_time_eval()
+    ):  # or under jit a concrete array would become traced, and go unchecked
+        return array.reshape(shape)
 
 
 def as_point(x: Any, name: str) -> Tree:
     """One point, as a table of one row."""
-    return as_rows(jax.tree.map(lambda leaf: as_array(leaf, name)[None], x, is_leaf=_is_table), name)
+    return as_rows(jax.tree.map(lambda leaf: as_small(leaf, name)[None], x, is_leaf=_is_table), name)
 
 
 def as_columns(value: Any, name: str, rows: Tree, rows_name: str = "X") -> Any:
@@ -85,7 +102,7 @@ def as_columns(value: Any, name: str, rows: Tree, rows_name: str = "X") -> Any:
             f"{name} has shape {array.shape} but {rows_name} has shape {shapes(rows)}. "
             f"{name} must be ({n},) or ({n}, t)."
         )
-    return array
+    return beside(array, rows)
 
 
 def as_weights(weights: Any, rows: Tree, *, may_vanish: bool = False) -> Any:
@@ -95,9 +112,13 @@ def as_weights(weights: Any, rows: Tree, *, may_vanish: bool = False) -> Any:
         raise ValueError(
             f"weights has shape {array.shape} but X has shape {shapes(rows)}. It must be ({n},)."
         )
-    array = array.reshape(n)
-    check_range(array, "weights")
-    if not (may_vanish or is_traced(array) or array.any()):
+    array = beside(_reshaped(array, n), rows)
+    if is_traced(array):
+        return array
+    span = _extent(array)
+    if not (span.finite and np.all(span.lowest >= 0)):
+        check_range(array, "weights")
+    if not (may_vanish or np.any(span.highest > 0)):
         raise ValueError("Every weight is zero, so there are no rows to fit.")
     return array
 
@@ -106,7 +127,7 @@ def as_parameter(
     value: Any, name: str, dtype: Any = float, *, per_feature: bool = False, zero: bool = True
 ) -> jax.Array:
     """A number that is not negative, or with `per_feature` a vector of them."""
-    array = as_array(value, name)
+    array = as_small(value, name)
     if array.ndim > per_feature:
         wanted = "a number or one number a feature" if per_feature else "one number"
         raise ValueError(f"{name} must be {wanted}, but has shape {array.shape}.")
@@ -173,10 +194,48 @@ def check_range(value: Any, name: str, *, zero: bool = True) -> None:
         raise ValueError(f"{name}{place} is {array[bad][0]:g}, but must be finite and {wanted}.")
 
 
+class _Extent(NamedTuple):
+    finite: Any  # whether every value is
+    lowest: Any  # of each column's finite values
+    highest: Any
+
+    @property
+    def largest(self) -> np.ndarray:
+        return np.maximum(np.maximum(-self.lowest, self.highest), 0)
+
+
+def _extent(array: Any, weights: Any = None) -> _Extent:
+    """Over the rows whose weight is not zero, and computed where the array is."""
+    if on_device(array):
+        with jax.ensure_compile_time_eval():
+            found = jax.device_get(_extent_on_device(array, beside(weights, array)))
+    else:
+        found = _extent_by(np, np.asarray(array, float), None if weights is None else np.asarray(weights))
+    return _Extent(bool(found.finite), found.lowest.astype(float), found.highest.astype(float))
+
+
+def _extent_by(xp: Any, array: Any, weights: Any) -> _Extent:
+    values = array.reshape(len(array), array[:1].size).astype(
+        "float64" if array.dtype == "float64" else "float32"
+    )
+    finite = xp.isfinite(values)
+    counted = xp.ones_like(finite) if weights is None else (weights.astype(bool))[:, None]
+    return _Extent(
+        xp.all(finite | ~counted),
+        xp.min(values, axis=0, where=finite & counted, initial=np.inf),
+        xp.max(values, axis=0, where=finite & counted, initial=-np.inf),
+    )
+
+
+_extent_on_device = jax.jit(functools.partial(_extent_by, jnp))
+
+
 def check_finite(rows: Tree, name: str, weights: Any = None) -> None:
     """Refuse NaN and infinity, except in rows of weight zero."""
     for path, leaf in jax.tree.leaves_with_path(rows):
-        if is_traced((leaf, weights)):
+        if is_traced((leaf, weights)) or not is_float(leaf):
+            continue
+        if _extent(leaf, weights).finite if on_device(leaf) else np.isfinite(leaf).all():
             continue
         bad = ~np.isfinite(np.asarray(leaf))
         if weights is not None:
@@ -191,23 +250,29 @@ def check_finite(rows: Tree, name: str, weights: Any = None) -> None:
 
 
 def check_rounding(
-    rows: Tree, name: str, dtype: np.dtype, *, lengths: Any = None, weights: Any = None, beside: Tree = None
+    rows: Tree, name: str, dtype: np.dtype, *, lengths: Any = None, weights: Any = None, among: Tree = None
 ) -> None:
     """Refuse values that a cast to `dtype` would move enough to change the answer.
 
     A move is judged against the kernel's `lengths` if it has them, else against the column's spread.
-    `beside` holds other points with which these will be compared.
+    `among` holds other points with which these will be compared.
     """
-    others = jax.tree.leaves(beside)
+    others = [] if is_traced(among) else jax.tree.leaves(among)
+    weights = None if is_traced(weights) else weights
     for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(rows)):
         kept_as_integers = bool(path) and not is_float(leaf)
         if is_traced(leaf) or leaf.dtype == dtype or dtype == np.float64 or kept_as_integers or not leaf.size:
             continue
+        parts = [(leaf, weights), *[(other, None) for other in others[index : index + 1]]]
+        if any(on_device(part) for part, _ in parts) and _surely_kept(
+            parts, dtype, None if path else lengths
+        ):
+            continue
         values = np.asarray(leaf, float).reshape(len(leaf), -1)
-        if weights is not None and not is_traced(weights):
+        if weights is not None:
             values = values[np.asarray(weights) != 0]
         values = values[(np.abs(values) <= np.finfo(dtype).max).all(axis=1)]
-        if others and not is_traced(others):
+        if others:
             values = np.concatenate([values, np.asarray(others[index], float).reshape(-1, values.shape[1])])
         column = _spoiled_column(values, dtype, None if path else lengths) if len(values) > 1 else None
         if column is not None:
@@ -216,6 +281,23 @@ def check_rounding(
                 f"{column} runs from {values[:, column].min():.12g} to {values[:, column].max():.12g}. "
                 f"Subtract an offset before passing it, or {_USE_FLOAT64}."
             )
+
+
+def _surely_kept(parts: list[tuple[Any, Any]], dtype: np.dtype, lengths: Any) -> bool:
+    """A bound from the extents of (array, weights) pairs, which nearly always spares `_spoiled_column` its copy."""
+
+    def greatest_move(array: Any, weights: Any) -> Any:
+        if is_float(array) and array.dtype.itemsize <= dtype.itemsize:
+            return 0.0
+        moves = _extent(array, weights).largest * float(np.finfo(dtype).eps) / 2
+        return moves if is_float(array) else np.where(moves < 1, 0, moves)
+
+    moves = functools.reduce(np.maximum, [greatest_move(*part) for part in parts])
+    if lengths is None:
+        extents = [_extent(*part) for part in parts]
+        width = np.max([one.highest for one in extents], 0) - np.min([one.lowest for one in extents], 0)
+        lengths = width / (2 * sum(len(array) for array, _ in parts)) ** 0.5  # the least spread of that width
+    return bool(np.all(moves <= _ROUNDING_LIMIT * lengths / 2))
 
 
 def _spoiled_column(values: np.ndarray, dtype: np.dtype, lengths: Any) -> int | None:
@@ -239,9 +321,14 @@ def to_device(rows: Tree, dtype: Any, name: str) -> Tree:
 
     def cast(path: Any, leaf: Any) -> jax.Array:
         wanted = np.dtype(dtype if is_float(leaf) or not path else jax.dtypes.canonicalize_dtype(leaf.dtype))
-        if not is_traced(leaf) and leaf.dtype != wanted and leaf.size:
+        if (
+            not is_traced(leaf)
+            and leaf.dtype != wanted
+            and leaf.dtype.itemsize >= wanted.itemsize
+            and leaf.size
+        ):
             limit = np.finfo(wanted).max if wanted.kind == "f" else np.iinfo(wanted).max
-            largest = np.abs(leaf[np.isfinite(leaf)].astype(float)).max(initial=0)
+            largest = _extent(leaf if leaf.ndim else _reshaped(leaf, 1)).largest.max()
             if largest > limit:
                 raise ValueError(
                     f"{name} holds {largest:g}, too large for {wanted}. Rescale it, or {_USE_FLOAT64}."
@@ -265,10 +352,10 @@ def read_queries(
     weights: Any = None,
 ) -> Tree:
     """Checked points, in the form of the points X with which they will be compared."""
-    Z = as_rows(Z, name)
+    Z = beside(as_rows(Z, name), X)
     check_alike(Z, name, X, X_name)
     check_finite(Z, name, weights)
-    check_rounding(Z, name, dtype, lengths=lengths, weights=weights, beside=X)
+    check_rounding(Z, name, dtype, lengths=lengths, weights=weights, among=X)
     for (path, new), old in zip(jax.tree.leaves_with_path(Z), jax.tree.leaves(X), strict=True):
         if path and is_float(new) and not is_float(old):
             raise ValueError(
@@ -284,7 +371,7 @@ def read_queries(
 
 
 def as_row_numbers(value: Any, name: str, n: int) -> jax.Array:
-    rows = as_array(value, name)
+    rows = as_small(value, name)
     in_range = is_traced(rows) or np.all((rows >= 0) & (rows < n))
     if rows.ndim != 1 or not rows.size or rows.dtype.kind not in "iu" or not in_range:
         raise ValueError(f"{name} must be a count, or a list of row numbers from 0 to {n - 1}.")

@@ -11,11 +11,13 @@ from jaxkern._expansion import Expansion
 from jaxkern._failures import explain, has_failed
 from jaxkern._info import FitError, Info
 from jaxkern._kernels.user_code import compiled
+from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._linalg.factor import Factor
 from jaxkern._losses.base import Loss, Squared
 from jaxkern._problem import Problem
 from jaxkern._pytree import Tree, is_traced, show, take
 from jaxkern._solvers.base import Fitted, Posterior, Solver
+from jaxkern._solvers.choice import choose_solver
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._variances import LeaveOneOut
 
@@ -65,7 +67,9 @@ class Model(Expansion):
 
     def sample(self, key: jax.Array, Z: Any, count: int = 1) -> jax.Array:
         """Joint posterior draws of f + b, of shape (count, m) or (count, m, t)."""
-        return _variances.sample(key, self(Z), self.covariance(Z), _inputs.as_count(count, "count", least=0))
+        mean = self(Z)
+        check_decomposable(len(mean), mean, "A joint sample", "Ask at fewer points.")
+        return _variances.sample(key, mean, self.covariance(Z), _inputs.as_count(count, "count", least=0))
 
     def leave_one_out(self) -> LeaveOneOut:
         """The `mean` and `variance` at each training row of the model fitted without it, in closed form."""
@@ -137,7 +141,14 @@ class Model(Expansion):
         return explain(self._problem, self.loss, self.solver, self.info, works)
 
     def _regrown(self, problem: Problem, factor: Factor | None, used: jax.Array | None) -> Self:
-        model = _regrown(problem, self.loss, self.solver._bind(problem), factor, self.info, used)
+        model = _regrown(
+            problem,
+            self.loss,
+            choose_solver(self.solver, problem, self.loss._storage(False)),
+            factor,
+            self.info,
+            used,
+        )
         if has_failed(model.info):
             jax.lax.stop_gradient(model).check()
         return model

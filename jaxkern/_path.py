@@ -14,10 +14,11 @@ from jaxkern._expansion import Expansion
 from jaxkern._info import RESIDUAL_LIMIT, FitError, Info, nan_unless
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg import implicit
+from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._linalg.systems import MatrixSystem, System
 from jaxkern._linalg.tangents import push_forward
 from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
-from jaxkern._platform import device_bytes, matmul
+from jaxkern._platform import matmul
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, is_traced
 from jaxkern._solvers.exact import scaled_equations, without_trend
@@ -54,14 +55,10 @@ def lambda_path(
     0.01 (3, 50)
     """
     problem = Problem.read(k, X, y, 0.0, weights, intercept)
-    lams = _inputs.as_array(lams, "lams")
+    lams = _inputs.as_small(lams, "lams")
     if lams.ndim != 1 or not lams.size:
         raise ValueError(f"lams must be a list of one or more numbers, but has shape {lams.shape}.")
-    needed = 4 * problem.size**2 * problem.y.dtype.itemsize
-    if needed > device_bytes():
-        raise FitError(
-            f"A path over {problem.size:,} rows needs {needed:,} bytes. Use fewer rows, or jk.tune."
-        )
+    check_decomposable(problem.size, problem.y, "A path", "Use fewer rows, or jk.tune.")
     path = _path(problem, _inputs.as_parameter(lams, "lams", problem.y.dtype, per_feature=True))
     if not is_traced(path.info.ok) and not path.info.ok.all():
         failed = np.asarray(lax.stop_gradient(path.lams))[~np.asarray(path.info.ok)]

@@ -51,6 +51,9 @@ def kernel_pca(
         raise ValueError(f'method must be "dense" or "iterative", not {method!r}.')
     few = eigen.krylov_size(count) <= problem.size // (1 if method else 2)
     iterative = few and (method == "iterative" if method else problem.size > plan().whole_rows)
+    if not iterative:
+        cure = 'Use fewer rows, or few components and method="iterative".'
+        eigen.check_decomposable(problem.size, problem.y, "A dense kernel_pca", cure)
     pca = _components(problem, jax.random.key(0) if key is None else key, count, iterative)
     if has_failed(pca.info):
         raise FitError(

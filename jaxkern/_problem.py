@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, as_kernel, check_parameters, prepare
+from jaxkern._placement import beside
 from jaxkern._pytree import Pytree, Tree, row_count, static, take
 
 
@@ -61,7 +62,7 @@ class Problem(Pytree):
         """The same problem on other rows, which are checked against these."""
         dtype = np.dtype(self.y.dtype)
         _inputs.check_labels(_inputs.column_labels(X), self.labels)
-        X = _inputs.as_rows(X, "X")
+        X = beside(_inputs.as_rows(X, "X"), self.X)
         _inputs.check_not_empty(X, name)
         y = _inputs.as_columns(y, "y", X)
         if y.size // len(y) != self.Y.shape[1]:

@@ -10,6 +10,9 @@ from jaxkern._platform import PLANS, chosen_plan
 if jax.__version_info__ < (0, 11):
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
+# With no card, this check would keep JAX from loading the CUDA compiler, which test_h100.py uses.
+os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
+
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -28,7 +31,11 @@ _SMALL = dict(
     factor_tile=(16, 16),
     query_rows=32,
 )
-ROUTES = {"whole": None, "tiled": PLANS["cpu"]._replace(**_SMALL), "gpu": PLANS["gpu"]._replace(**_SMALL)}
+ROUTES = {
+    "whole": None,
+    "tiled": PLANS["cpu"]._replace(**_SMALL),
+    "gpu": PLANS["gpu"]._replace(**_SMALL, fused_entries=36 * 36),
+}
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -6,6 +6,12 @@ from reference import KERNELS, STATIONARY, assert_close, data
 import jaxkern as jk
 
 
+@pytest.fixture(autouse=True, params=["cpu", "gpu"])
+def platform(request):
+    with jk.target_platform(request.param):
+        yield
+
+
 @pytest.mark.parametrize("name", STATIONARY)
 @pytest.mark.parametrize("d", [1, 6])
 def test_float32_gram_wherever_the_points_lie(name, d, float32):

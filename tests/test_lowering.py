@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxkern as jk
+from jaxkern._linalg.factor import Factor
 
 RBF, KEY = jk.RBF, jax.random.key(0)
 
@@ -94,6 +95,21 @@ def test_values_and_gradients_lower_with_no_callback_or_loose_product(fn, float3
 def test_a_looser_precision_is_the_users_choice(float32):
     with jk.matmul_precision("default"):
         assert loose_products(lowered(every_kernel))
+
+
+def test_the_inverse_of_a_whole_factor_takes_under_n_cubed_operations(float32):
+    n, operations = 4096, 0
+    with jk.target_platform("gpu"):
+        traced = jax.jit(lambda L: Factor(L[None], jnp.diagonal(L)).inverse()).trace(
+            jax.ShapeDtypeStruct((n, n), "f")
+        )
+    for line in traced.lower(lowering_platforms=("tpu",)).as_text().splitlines():
+        sides = [int(side) for pair in re.findall(r"tensor<(\d+)x(\d+)xf32>", line) for side in pair]
+        if "dot_general" in line:
+            operations += 2 * sides[0] * sides[1] * sides[3]
+        elif "call @_solve_triangular" in line:
+            operations += sides[0] ** 2 * sides[3]
+    assert 2 / 3 < operations / n**3 < 1
 
 
 def test_accelerator_tiles_are_large(float32):

@@ -82,7 +82,7 @@ def _estimate(X: Any, bandwidth: Any, weights: Any, window: str, dtype: np.dtype
 
 
 def _read_bandwidth(bandwidth: Any, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    array, d = _inputs.as_array(bandwidth, "bandwidth"), shape[1]
+    array, d = _inputs.as_small(bandwidth, "bandwidth"), shape[1]
     if array.shape not in ((), (d,), (d, d)):
         raise ValueError(
             f"bandwidth has shape {array.shape} but X has shape {shape}. It must be a number, ({d},) or ({d}, {d})."

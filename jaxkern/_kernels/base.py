@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxkern import _inputs
 from jaxkern._kernels.user_code import UserCode, compiled, map_code
-from jaxkern._platform import plan
+from jaxkern._placement import beside
 from jaxkern._pytree import Pytree, Tree, cast_floats, is_traced, show, static, take
 
 
@@ -34,7 +34,7 @@ class Kernel(Pytree):
             raise ValueError(
                 f"k(x, z) takes two points, but x has shape {a.shape[1:]}. Use jk.gram(k, X, Z)."
             )
-        _inputs.check_rounding(a, "x", dtype, lengths=self._lengths(), beside=b)
+        _inputs.check_rounding(a, "x", dtype, lengths=self._lengths(), among=b)
         a, b = _inputs.to_device(a, dtype, "x"), _inputs.to_device(b, dtype, "z")
         return _evaluate(prepare(self, a, dtype), a, b)
 
@@ -75,10 +75,13 @@ class Kernel(Pytree):
         """`_pair` at all pairs. An override must not let one row of A affect another's values."""
         return jax.vmap(lambda a: jax.vmap(lambda b: self._pair(a, b))(B))(A)
 
-    def _block_entries(self, B: Tree) -> int:
-        """How many values one `_block` should compute."""
-        width = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(B))
-        return max(1, min(plan().kernel_entries, plan().pair_values // width))
+    def _values_per_pair(self, B: Tree) -> int:
+        """About how many arrays the size of a `_block` its gradient holds."""
+        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(B))
+
+    def _by_products(self, B: Tree) -> tuple["Kernel", list[jax.Array]]:
+        """For tiles against rows of B: this kernel with distances by matrix products, and when that is accurate."""
+        return self, []
 
     def _diagonal(self, A: Tree) -> jax.Array:
         return jax.vmap(lambda a: self._pair(a, a))(A)
@@ -156,8 +159,12 @@ class _Binary(Kernel):
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         return self._join(self.left._block(A[0], B[0]), self.right._block(A[1], B[1]))
 
-    def _block_entries(self, B: Tree) -> int:
-        return min(self.left._block_entries(B[0]), self.right._block_entries(B[1]))
+    def _values_per_pair(self, B: Tree) -> int:
+        return self.left._values_per_pair(B[0]) + self.right._values_per_pair(B[1])
+
+    def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
+        (left, first), (right, second) = self.left._by_products(B[0]), self.right._by_products(B[1])
+        return self._replace(left=left, right=right), first + second
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
         return self._replace(left=self.left._bind(X, dtype), right=self.right._bind(X, dtype))
@@ -213,8 +220,12 @@ class On(Kernel):
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         return self.kernel._block(A, B)
 
-    def _block_entries(self, B: Tree) -> int:
-        return self.kernel._block_entries(B)
+    def _values_per_pair(self, B: Tree) -> int:
+        return self.kernel._values_per_pair(B)
+
+    def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
+        kernel, conditions = self.kernel._by_products(B)
+        return self._replace(kernel=kernel), conditions
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
         def finish(point: Tree) -> Tree:
@@ -309,7 +320,7 @@ def check_parameters(k: Kernel) -> None:
 def prepare(k: Kernel, X: Tree, dtype: np.dtype) -> Kernel:
     """The kernel checked, in `dtype`, and ready to be an argument of a compiled function."""
     check_parameters(k)
-    return cast_floats(k, dtype)._bind(X, dtype)
+    return beside(cast_floats(k, dtype)._bind(X, dtype), X)
 
 
 def as_given(k: Kernel) -> Any:

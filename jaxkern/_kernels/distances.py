@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._kernels import unrolled
+from jaxkern._kernels.unrolled import Term
 from jaxkern._platform import matmul, plan
 
-Term = Callable[[jax.Array, jax.Array], jax.Array]
 Profile = Callable[[jax.Array], jax.Array]
 
 # With this few features, or pairs, differences cost no more than a matrix product.
@@ -28,7 +29,9 @@ def absolute(gamma: jax.Array, difference: jax.Array) -> jax.Array:
 
 def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
     """Σⱼ term(γⱼ, aⱼ − bⱼ), with no array of a value per pair and feature, under `grad` too."""
-    if len(A) * len(B) <= _FEW_PAIRS or not plan().loop_over_features:
+    if plan().avoid_waits:
+        return unrolled.by_differences(term, gamma, A, B)
+    if len(A) * len(B) <= _FEW_PAIRS:
         return jax.checkpoint(lambda g, a, b: term(g[None, None], a[:, None] - b[None]).sum(-1))(gamma, A, B)
 
     # XLA's CPU back end vectorises one feature at a time well, and a fused sum over features badly.
@@ -37,31 +40,42 @@ def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> 
     return lax.scan(lambda total, column: (total + feature(*column), None), start, (gamma, A.T, B.T))[0]
 
 
-def squared_distances(
-    gamma: jax.Array, A: jax.Array, B: jax.Array, then: Profile = lambda distances: distances, slack: int = 1
-) -> jax.Array:
-    """then(Σⱼ γⱼ (aⱼ − bⱼ)²), by a matrix product where that is safe. Rounding may leave a sum just below 0.
+def by_product(gamma: jax.Array, A: jax.Array, B: jax.Array, centre: jax.Array) -> jax.Array:
+    """Σⱼ γⱼ (aⱼ − bⱼ)² by a matrix product. Rounding may leave a sum just below 0."""
+    cross = matmul(A - centre, (-2 * gamma[None] * (B - centre)).T)
+    return _norms(gamma, A, centre)[:, None] + _norms(gamma, B, centre)[None, :] + cross
+
+
+def centre_for_product(gamma: jax.Array, B: jax.Array, slack: int = 1) -> tuple[jax.Array, jax.Array]:
+    """B's centre, and whether `by_product` is accurate between B's rows and any others.
 
     The product's error is about ε (‖a‖² + ‖b‖²) ≤ ε (3‖b‖² + 2‖a − b‖²), measured from B's centre. So the
     test needs B alone, and a query never changes the route of the others in its batch. `slack`
-    multiplies the error allowed, for results that will not be factorised. `then` runs inside the chosen
-    branch, where XLA can fuse it with the product.
+    multiplies the error allowed, for results that will not be factorised.
     """
-    if A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS:
-        return then(by_differences(square, gamma, A, B))
     centre = lax.stop_gradient(B.mean(axis=0, keepdims=True))
-
-    def norms(rows: jax.Array) -> jax.Array:
-        return square(gamma[None], rows - centre).sum(axis=1)
-
-    def by_product() -> jax.Array:
-        cross = matmul(A - centre, (-2 * gamma[None] * (B - centre)).T)
-        return then(norms(A)[:, None] + B_norms[None, :] + cross)
-
-    B_norms = norms(B)
     limit = slack * (16 if B.dtype == jnp.float32 else 256)
-    safe = _for_whole_batch(jnp.all(B_norms <= limit))
-    return lax.cond(safe, by_product, lambda: then(by_differences(square, gamma, A, B)))
+    return centre, _for_whole_batch(jnp.all(_norms(gamma, B, centre) <= limit))
+
+
+def _norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
+    return square(gamma[None], rows - centre).sum(axis=1)
+
+
+def squared_distances(
+    gamma: jax.Array, A: jax.Array, B: jax.Array, then: Profile = lambda distances: distances, slack: int = 1
+) -> jax.Array:
+    """then(Σⱼ γⱼ (aⱼ − bⱼ)²), by a matrix product where that is safe and a branch costs nothing.
+
+    `then` runs inside the chosen branch, where XLA can fuse it with the product. An accelerator chooses once
+    for all tiles instead, in `routes`.
+    """
+    if plan().avoid_waits or A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS:
+        return then(by_differences(square, gamma, A, B))
+    centre, safe = centre_for_product(gamma, B, slack)
+    return lax.cond(
+        safe, lambda: then(by_product(gamma, A, B, centre)), lambda: then(by_differences(square, gamma, A, B))
+    )
 
 
 @jax.custom_batching.custom_vmap

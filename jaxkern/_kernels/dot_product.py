@@ -40,7 +40,7 @@ class Polynomial(VectorKernel):
         ['1.000', '6.000', '18.000']
         """
         k, A = self._read(X)
-        table = monomials.factors(A.shape[1] + 1, self.degree, len(A), A.itemsize)
+        table = monomials.factors(A.shape[1] + 1, self.degree, A)
         columns = jnp.column_stack(
             [jnp.full(len(A), jnp.sqrt(k.c)), A * jnp.sqrt(by_feature(k.gamma, A))[None]]
         )

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._platform import device_bytes
+from jaxkern._placement import free_bytes
 
 _MOST_FEATURES = 2_000_000
 
 
-def factors(columns: int, degree: int, rows: int = 1, itemsize: int = 4) -> np.ndarray:
-    """Each monomial's column numbers, in rising order."""
+def factors(columns: int, degree: int, A: jax.Array | None = None) -> np.ndarray:
+    """Each monomial's column numbers, in rising order. A holds the rows that will be expanded."""
     count = math.comb(columns + degree - 1, degree)
-    if count > _MOST_FEATURES or 2 * count * rows * itemsize > device_bytes():
+    rows, itemsize = (1, 4) if A is None else (len(A), A.itemsize)
+    if count > _MOST_FEATURES or 2 * count * rows * itemsize > free_bytes(A):
         raise ValueError(
             f"That would be {count:,} features for each of {rows:,} rows, too many to build. "
             "Lower the degree, or use the kernel itself, which never builds them."

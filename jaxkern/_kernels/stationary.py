@@ -9,7 +9,8 @@ from jax import lax
 
 from jaxkern._inputs import as_parameter
 from jaxkern._kernels import distances, matern
-from jaxkern._kernels.base import known
+from jaxkern._kernels.base import Kernel, known
+from jaxkern._kernels.unrolled import FUSED_FEATURES
 from jaxkern._kernels.vector import VectorKernel, by_feature, inverse_size
 from jaxkern._pytree import Tree, static
 
@@ -22,6 +23,7 @@ class Stationary(VectorKernel):
     _positive: ClassVar[tuple[str, ...]] = ("gamma", "variance")
     _gamma_at_unit_length: ClassVar[float] = 0.5
     _power: ClassVar[int] = 2
+    _term = staticmethod(distances.square)
 
     def _set_scales(self, gamma: Any, variance: Any, lengthscale: Any) -> None:
         if lengthscale is not None:
@@ -41,17 +43,30 @@ class Stationary(VectorKernel):
     def _profile(self, distance: jax.Array) -> jax.Array:
         return jnp.exp(-distance)
 
-    def _term(self, gamma: jax.Array, difference: jax.Array) -> jax.Array:
-        return distances.square(gamma, difference)
-
     def _at(self, distance: jax.Array) -> jax.Array:
         return self.variance * self._profile(distance)
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return self._at(self._term(self.gamma, a - b).sum())
 
+    def _measured(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """γ, and the two sets of points between which `_term` is summed."""
+        return by_feature(self.gamma, B), A, B
+
+    def _allows_products(self) -> bool:
+        return self._power == 2
+
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        return distances.squared_distances(by_feature(self.gamma, B), A, B, self._at)
+        if self._allows_products():
+            return distances.squared_distances(*self._measured(A, B), self._at)
+        return self._at(distances.by_differences(self._term, *self._measured(A, B)))
+
+    def _by_products(self, B: jax.Array) -> tuple[Kernel, list[jax.Array]]:
+        gamma, _, points = self._measured(B, B)
+        if len(gamma) <= FUSED_FEATURES or not self._allows_products():
+            return self, []
+        centre, accurate = distances.centre_for_product(gamma, points)
+        return _ByProduct(self, centre), [accurate]
 
     def _diagonal(self, A: jax.Array) -> jax.Array:
         return jnp.broadcast_to(self.variance, len(A))
@@ -67,6 +82,19 @@ class Stationary(VectorKernel):
         centred = shifted - jnp.sum(share[:, None] * shifted, axis=0, keepdims=True)
         sizes = jnp.sum(share[:, None] * jnp.abs(centred) ** self._power, axis=0)
         return self._replace(gamma=sharpness / 2 * inverse_size(self.gamma, sizes), variance=variance)
+
+
+class _ByProduct(Kernel):
+    """Gives a stationary kernel's tiles only, for rows that were found to lie near `centre`."""
+
+    kernel: Stationary
+    centre: jax.Array
+
+    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
+        return self.kernel._at(distances.by_product(*self.kernel._measured(A, B), self.centre))
+
+    def _values_per_pair(self, B: Tree) -> int:
+        return self.kernel._values_per_pair(B)
 
 
 class RBF(Stationary):
@@ -102,10 +130,8 @@ class Matern(Stationary):
     def _profile(self, distance: jax.Array) -> jax.Array:
         return matern.PROFILES[self.nu](4 * self.nu * distance)
 
-    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        if self.nu == 0.5:  # its square root would turn a product's error of ε into √ε
-            return self._at(distances.by_differences(distances.square, by_feature(self.gamma, B), A, B))
-        return super()._block(A, B)
+    def _allows_products(self) -> bool:
+        return self.nu != 0.5  # its square root would turn a product's error of ε into √ε
 
 
 class RationalQuadratic(Stationary):
@@ -139,15 +165,10 @@ class Laplacian(Stationary):
 
     _gamma_at_unit_length = 1.0
     _power = 1
+    _term = staticmethod(distances.absolute)
 
     def __init__(self, gamma: Any = None, variance: Any = 1.0, *, lengthscale: Any = None) -> None:
         self._set_scales(gamma, variance, lengthscale)
-
-    def _term(self, gamma: jax.Array, difference: jax.Array) -> jax.Array:
-        return distances.absolute(gamma, difference)
-
-    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        return self._at(distances.by_differences(distances.absolute, by_feature(self.gamma, B), A, B))
 
 
 class Periodic(Stationary):
@@ -177,10 +198,11 @@ class Periodic(Stationary):
         angle = 2 * jnp.pi * (exact + (smooth - lax.stop_gradient(smooth)))
         return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
 
-    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        gamma = jnp.tile(by_feature(self.gamma, B), 2) / 4
-        return distances.squared_distances(
-            gamma, self._on_circle(A, B[:1]), self._on_circle(B, B[:1]), self._at
+    def _measured(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return (
+            jnp.tile(by_feature(self.gamma, B), 2) / 4,
+            self._on_circle(A, B[:1]),
+            self._on_circle(B, B[:1]),
         )
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, prepare
-from jaxkern._platform import plan
 from jaxkern._pytree import Tree
 
 
@@ -26,8 +25,8 @@ class VectorKernel(Kernel):
         k: Any = prepare(self, rows, dtype)
         return k, k._embed(rows)
 
-    def _block_entries(self, B: Tree) -> int:
-        return plan().kernel_entries
+    def _values_per_pair(self, B: Tree) -> int:
+        return 2
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
         features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))

@@ -9,9 +9,11 @@ from jax import lax
 from jaxkern._linalg.factor import Factor
 from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
 from jaxkern._linalg.systems import System
+from jaxkern._platform import plan
 
 _REFINE_ABOVE = 3e-4
 _MOST_REFINEMENTS = 3
+_SMALL_ROWS = 512  # up to here an accelerator always refines once, rather than wait to learn whether it must
 # Past this, repeated rows leave the residual small but α, and gradients in single rows, wrong.
 _PIVOT_ROUNDING_LIMIT = 1 / 30
 
@@ -35,6 +37,8 @@ class DirectInverse(Inverse):
             return best, (after > _REFINE_ABOVE) & (after < 0.8 * before) & (new.steps <= _MOST_REFINEMENTS)
 
         start = Solution(jnp.zeros_like(B), B, jnp.int32(0)), jnp.array(True)
+        if plan().avoid_waits and len(B) <= _SMALL_ROWS:
+            return step(step(start))[0]
         return lax.while_loop(lambda state: state[1], step, start)[0]
 
     def apply(self, system: System, B: jax.Array) -> jax.Array:

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._info import FitError
 from jaxkern._linalg.cg import conjugate_gradients
 from jaxkern._linalg.implicit import implicit_root, inner, relative_residual
 from jaxkern._linalg.iterative import default_aim
 from jaxkern._linalg.systems import System
-from jaxkern._platform import matmul
+from jaxkern._placement import free_bytes
+from jaxkern._platform import matmul, plan
 
 _DEPTH, _SPARE, _MOST_RESTARTS = 4, 8, 60
 
@@ -28,6 +30,17 @@ def _centre(V: jax.Array) -> jax.Array:
 
 def centred_times(system: System, V: jax.Array) -> jax.Array:
     return _centre(system.times(_centre(V)))
+
+
+def check_decomposable(n: int, data: jax.Array, what: str, cure: str) -> None:
+    """Refuse an eigendecomposition of n rows, in the float type and on the device of `data`, that would fail."""
+    needed, start = 4 * n**2 * data.dtype.itemsize, f"{what} of {n:,} rows needs"
+    if n > plan().eigh_rows:
+        raise FitError(
+            f"{start} an eigendecomposition, which this device gives up to {plan().eigh_rows:,}. {cure}"
+        )
+    if needed > free_bytes(data):
+        raise FitError(f"{start} {needed:,} bytes, and the device has {free_bytes(data):,.0f} free. {cure}")
 
 
 def _leading(matrix: jax.Array, count: int) -> Eigenpairs:

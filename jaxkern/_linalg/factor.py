@@ -3,9 +3,11 @@
 Nothing here is differentiated: `implicit` and `gaussian` supply the derivatives.
 """
 
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +16,19 @@ from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxkern._linalg.systems import System, add_to_diagonal
-from jaxkern._linalg.tiles import even_size, merge, pick, place, split
+from jaxkern._linalg.tiles import Index, even_size, merge, pick, place, split
 from jaxkern._platform import matmul, plan
 from jaxkern._pytree import Pytree
+
+State = TypeVar("State")
+
+_TILES_A_SIDE = 8  # products treat the triangles on the diagonal as full, which wastes too much with fewer
+_FEW_COLUMNS = 16
 
 
 def tile_size(n: int) -> int:
     least, greatest = plan().factor_tile
-    return n if n <= plan().whole_rows else even_size(n, min(max(-(-n // 8), least), greatest))
+    return n if n <= plan().whole_rows else even_size(n, min(max(-(-n // _TILES_A_SIDE), least), greatest))
 
 
 def stored_entries(n: int) -> int:
@@ -33,8 +40,39 @@ def _slot(i: Any, j: Any) -> Any:
     return (i * (i + 1) >> 1) + j
 
 
-def _tile(tiles: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+def _tile(tiles: jax.Array, i: Index, j: Index) -> jax.Array:
     return pick(tiles, _slot(i, j))
+
+
+def _apart(tile: jax.Array) -> jax.Array:
+    """For a tile to or from cuSOLVER, which works by columns. XLA would copy the whole factor into that order."""
+    return lax.optimization_barrier(tile.ravel()).reshape(tile.shape) if plan().avoid_waits else tile
+
+
+def _solve_diagonal(tiles: jax.Array, i: Index, B: jax.Array, transposed: bool = False) -> jax.Array:
+    return solve_triangular(_apart(_tile(tiles, i, i)).T, B, lower=False, trans=int(not transposed))
+
+
+def _outer_loop(start: int, stop: Index, body: Callable[[Index, State], State], state: State) -> State:
+    """`fori_loop`, but unrolled for an accelerator, so that the loops inside it have known lengths."""
+    if not (plan().avoid_waits and isinstance(stop, int)):
+        return lax.fori_loop(start, stop, body, state)
+    for index in range(start, stop):
+        state = body(index, state)
+    return state
+
+
+def _solve_loops(count: Index, B: jax.Array) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
+    """The loops over and along rows of tiles. A few columns cost less to solve twice over than to unroll."""
+    if not (plan().avoid_waits and isinstance(count, int) and B.shape[1] <= _FEW_COLUMNS):
+        return _outer_loop, lax.fori_loop
+
+    def masked(start: Index, stop: Index, body: Callable[..., jax.Array], first: jax.Array) -> jax.Array:
+        return lax.fori_loop(
+            0, count, lambda k, r: jnp.where((start <= k) & (k < stop), body(k, r), r), first
+        )
+
+    return lax.fori_loop, masked
 
 
 class Factor(Pytree):
@@ -70,13 +108,13 @@ class Factor(Pytree):
         if self.count == 1:
             return solve_triangular(self.tiles[0], B, lower=True)
 
-        def row(i: jax.Array, X: jax.Array) -> jax.Array:
-            rest = lax.fori_loop(
-                0, i, lambda k, r: r - matmul(_tile(self.tiles, i, k), pick(X, k)), pick(X, i)
-            )
-            return place(X, i, solve_triangular(_tile(self.tiles, i, i), rest, lower=True))
+        outer, inner = _solve_loops(self._in_use(), B)
 
-        return merge(lax.fori_loop(0, self._in_use(), row, split(B, self.size, zeros=True)), len(B))
+        def row(i: Index, X: jax.Array) -> jax.Array:
+            rest = inner(0, i, lambda k, r: r - matmul(_tile(self.tiles, i, k), pick(X, k)), pick(X, i))
+            return place(X, i, _solve_diagonal(self.tiles, i, rest))
+
+        return merge(outer(0, self._in_use(), row, split(B, self.size, zeros=True)), len(B))
 
     def solve(self, B: jax.Array) -> jax.Array:
         """A⁻¹ B."""
@@ -84,18 +122,16 @@ class Factor(Pytree):
             return cho_solve((self.tiles[0], True), B)
 
         count = self._in_use()
+        outer, inner = _solve_loops(count, B)
 
-        def row(step: jax.Array, X: jax.Array) -> jax.Array:
+        def row(step: Index, X: jax.Array) -> jax.Array:
             i = count - 1 - step
-            rest = lax.fori_loop(
-                i + 1,
-                count,
-                lambda k, r: r - matmul(pick(X, k).T, _tile(self.tiles, k, i)).T,
-                pick(X, i),
+            rest = inner(
+                i + 1, count, lambda k, r: r - matmul(pick(X, k).T, _tile(self.tiles, k, i)).T, pick(X, i)
             )
-            return place(X, i, solve_triangular(_tile(self.tiles, i, i), rest, lower=True, trans=1))
+            return place(X, i, _solve_diagonal(self.tiles, i, rest, transposed=True))
 
-        return merge(lax.fori_loop(0, count, row, split(self.whiten(B), self.size, zeros=True)), len(B))
+        return merge(outer(0, count, row, split(self.whiten(B), self.size, zeros=True)), len(B))
 
     def padded(self, n: int) -> "Factor":
         """The factor of the matrix with an identity after it, up to n rows."""
@@ -122,29 +158,73 @@ class Factor(Pytree):
     def _places(self, rows: jax.Array, columns: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         return _slot(rows // self.size, columns // self.size), rows % self.size, columns % self.size
 
-    def inverse_tiles(self) -> Callable[[jax.Array, jax.Array], jax.Array]:
-        """A function giving tile (i, j ≤ i) of A⁻¹ = L⁻ᵀ L⁻¹. All of them cost 2n³/3 operations."""
-        zeros, identity = jnp.zeros_like(self.tiles[0]), jnp.eye(self.size, dtype=self.tiles.dtype)
+    def inverse(self) -> jax.Array:
+        """A⁻¹ as a matrix."""
+        n = len(self.pivots)
+        if self.count == 1 and plan().avoid_waits and n >= plan().factor_tile[0] // 2:
+            return _inverse_by_strips(self.tiles[0])
+        return self.solve(jnp.eye(n, dtype=self.tiles.dtype))
 
-        # Slot (i, j) comes to hold tile (i, j) of L⁻¹, transposed: XLA's CPU products are slow for Aᵀ B.
-        def invert_row(i: jax.Array, M: jax.Array) -> jax.Array:
-            def entry(j: jax.Array, M: jax.Array) -> jax.Array:
-                total = lax.fori_loop(j, i, lambda k, t: t - matmul(_tile(M, k, j), _tile(M, i, k).T), zeros)
-                return place(M, _slot(i, j), matmul(total, diagonal))
+    def inverse_tiles(self) -> Callable[[Index, Index], jax.Array]:
+        """A function giving tile (i, j ≤ i) of A⁻¹ = L⁻ᵀ L⁻¹. All of them cost about 2n³/3 operations."""
+        count, M = self.count, self._inverted()
 
-            diagonal = _tile(M, i, i)
-            return lax.fori_loop(0, i, entry, M)
+        def entry(M: jax.Array, i: Index, j: Index) -> jax.Array:
+            start = jnp.zeros(M.shape[1:], M.dtype)
+            return lax.fori_loop(i, count, lambda k, t: t + matmul(_tile(M, k, i), _tile(M, k, j).T), start)
+
+        if not plan().avoid_waits:
+            return partial(entry, M)
+
+        # The caller's i is traced, so its loop would have an unknown length. No later tile reads slot (i, j).
+        def row(i: Index, M: jax.Array) -> jax.Array:
+            return lax.fori_loop(0, i + 1, lambda j, M: place(M, _slot(i, j), entry(M, i, j)), M)
+
+        return partial(_tile, _outer_loop(0, count, row, M))
+
+    def _inverted(self) -> jax.Array:
+        """The tiles of L⁻¹, each transposed, since XLA's CPU products are slow for Aᵀ B."""
+        count, identity = self.count, jnp.eye(self.size, dtype=self.tiles.dtype)
 
         # LAPACK's threads spin after each call and halve the speed of products, so its calls come first.
         def invert_diagonal(i: jax.Array, M: jax.Array) -> jax.Array:
-            return place(M, _slot(i, i), solve_triangular(_tile(M, i, i), identity, lower=True).T)
+            return place(M, _slot(i, i), _apart(_solve_diagonal(M, i, identity).T))
 
-        M = lax.fori_loop(
-            1, self.count, invert_row, lax.fori_loop(0, self.count, invert_diagonal, self.tiles)
-        )
-        return lambda i, j: lax.fori_loop(
-            i, self.count, lambda k, t: t + matmul(_tile(M, k, i), _tile(M, k, j).T), zeros
-        )
+        def finish_row(k: Index, M: jax.Array) -> jax.Array:
+            """And takes that row's part from the rows below."""
+
+            def divide(j: jax.Array, M: jax.Array) -> jax.Array:
+                return place(M, _slot(k, j), matmul(_tile(M, k, j), _tile(M, k, k)))
+
+            def eliminate(i: jax.Array, M: jax.Array) -> jax.Array:
+                def subtract(j: jax.Array, M: jax.Array) -> jax.Array:
+                    so_far = jnp.where(j == k, 0, _tile(M, i, j))  # slot (i, k) still holds L's tile
+                    return place(M, _slot(i, j), so_far - matmul(_tile(M, k, j), _tile(M, i, k).T))
+
+                return lax.fori_loop(0, k + 1, subtract, M)
+
+            return lax.fori_loop(k + 1, count, eliminate, lax.fori_loop(0, k, divide, M))
+
+        return _outer_loop(0, count, finish_row, lax.fori_loop(0, count, invert_diagonal, self.tiles))
+
+
+def _inverse_by_strips(L: jax.Array) -> jax.Array:
+    """(L Lᵀ)⁻¹ in 0.92 n³ operations, nearly all in large products. Solving against the identity takes 2n³."""
+    n = len(L)
+    strips = list(itertools.pairwise(np.unique(np.linspace(0, n, _TILES_A_SIDE + 1, dtype=int)).tolist()))
+
+    def stacked(rows: list[jax.Array]) -> jax.Array:
+        return jnp.concatenate([jnp.pad(row, ((0, 0), (0, n - row.shape[1]))) for row in rows])
+
+    rows, rest = [], L[:, :0]
+    for start, stop in strips:
+        size = stop - start
+        corner = solve_triangular(L[start:stop, start:stop], jnp.eye(size, dtype=L.dtype), lower=True)
+        rows.append(jnp.hstack([matmul(corner, rest[:size]), corner]))
+        rest = jnp.pad(rest[size:], ((0, 0), (0, size))) - matmul(L[stop:, start:stop], rows[-1])
+    M = stacked(rows)
+    lower = stacked([matmul(M[start:, start:stop].T, M[start:, :stop]) for start, stop in strips])
+    return jnp.tril(lower) + jnp.tril(lower, -1).T
 
 
 class _LeadingFactor(Factor):
@@ -167,26 +247,30 @@ def cholesky(system: System) -> Factor:
     shifts = jnp.pad(system.shift, (0, -n % size), constant_values=1).reshape(-1, size)
     count = system.tiles_in_use(size)
 
-    def column(j: jax.Array, factor: Factor) -> Factor:
+    rows, columns = map(jnp.asarray, np.tril_indices(len(shifts)))
+
+    def fill(slot: jax.Array, L: jax.Array) -> jax.Array:
+        return place(L, slot, tile_at(pick(rows, slot), pick(columns, slot)))
+
+    def column(j: Index, factor: Factor) -> Factor:
         def eliminate(i: jax.Array, L: jax.Array) -> jax.Array:
             rest = lax.fori_loop(
-                0, j, lambda k, t: t - matmul(_tile(L, i, k), _tile(L, j, k).T), tile_at(i, j)
+                0, j, lambda k, t: t - matmul(_tile(L, i, k), _tile(L, j, k).T), _tile(L, i, j)
             )
             return place(L, _slot(i, j), rest)
 
         def divide(i: jax.Array, L: jax.Array) -> jax.Array:
-            tile = solve_triangular(diagonal, _tile(L, i, j).T, lower=True).T
-            return place(L, _slot(i, j), tile)
+            tile = solve_triangular(diagonal, _apart(_tile(L, i, j)).T, lower=True).T
+            return place(L, _slot(i, j), _apart(tile))
 
         L = lax.fori_loop(j, count, eliminate, factor.tiles)
         diagonal = lax.linalg.cholesky(
-            add_to_diagonal(_tile(L, j, j), pick(shifts, j)), symmetrize_input=False
+            add_to_diagonal(_apart(_tile(L, j, j)), pick(shifts, j)), symmetrize_input=False
         )
-        L = lax.fori_loop(j + 1, count, divide, place(L, _slot(j, j), diagonal))
+        L = lax.fori_loop(j + 1, count, divide, place(L, _slot(j, j), _apart(diagonal)))
         return Factor(L, place(factor.pivots, j, jnp.diagonal(diagonal)))
 
-    factor = lax.fori_loop(
-        0, count, column, Factor(jnp.zeros((_slot(len(shifts), 0), size, size), shifts.dtype), shifts)
-    )
+    tiles = lax.fori_loop(0, _slot(count, 0), fill, jnp.zeros((len(rows), size, size), shifts.dtype))
+    factor = _outer_loop(0, count, column, Factor(tiles, shifts))
     parts = factor.tiles, merge(factor.pivots, n)
     return Factor(*parts) if isinstance(count, int) else _LeadingFactor(*parts, count)

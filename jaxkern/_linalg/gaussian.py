@@ -64,7 +64,7 @@ def _log_determinant_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Ar
 
 @jax.custom_jvp
 def inverse_matrix(system: MatrixSystem, factor: Factor) -> jax.Array:
-    return factor.solve(jnp.eye(system.size, dtype=system.K.dtype))
+    return factor.inverse()
 
 
 @inverse_matrix.defjvp
@@ -101,6 +101,7 @@ def _density_and_gradients(
 ) -> tuple[Density, list[jax.Array]]:
     """Each lower tile of W is made, contracted with its tile of dA and dropped, so A⁻¹ is never held."""
     factor, beta, R, offsets, value = _factor_and_solve(system, Y, trend)
+    factor, beta = lax.optimization_barrier((factor, beta))  # after the solve, the inverse may overwrite it
     n, size = system.size, factor.size
     flags = jax.tree.unflatten(jax.tree.structure((system, Y, trend)), mask)[0]
     kernel_mask = tuple(jax.tree.leaves(flags.kernel))

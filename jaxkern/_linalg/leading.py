@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._kernels.user_code import compiled
+from jaxkern._linalg.products import block_entries
 from jaxkern._linalg.systems import KernelSystem
 from jaxkern._linalg.tiles import even_size, merge, pick, place, split
 from jaxkern._platform import matmul
@@ -22,7 +23,7 @@ class LeadingSystem(KernelSystem):
 
     @compiled
     def kernel_times(self, V: jax.Array) -> jax.Array:
-        size = even_size(len(V), math.isqrt(self.kernel._block_entries(self.rows)))
+        size = even_size(len(V), math.isqrt(block_entries(self.kernel, self.rows, self.rows)))
         rows, columns, count = split(self.rows, size), split(V, size, zeros=True), self.tiles_in_use(size)
 
         def strip(i: jax.Array, result: jax.Array) -> jax.Array:

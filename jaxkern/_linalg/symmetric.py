@@ -1,4 +1,4 @@
-"""The matrix-free system of the iterative solvers. Its product computes each pair of points once."""
+"""The matrix-free system of the iterative solvers. A stored tile serves both its rows and its columns."""
 
 import math
 from functools import partial
@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.routes import on_one_route
 from jaxkern._kernels.user_code import compiled
+from jaxkern._linalg import fused
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.products import product_entries
+from jaxkern._linalg.products import product_entries, product_on_route
 from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._linalg.tiles import even_size, merge, split
 from jaxkern._platform import matmul
@@ -33,8 +35,15 @@ class MatrixFreeSystem(KernelSystem):
 
 
 def _product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
+    if fused.product_for(k, rows, rows, V):  # computing a pair twice is quicker than storing it
+        own = take(rows, devices.own(len(V))[0]) if devices.mesh else rows
+        return devices.join(product_on_route(k, own, rows, V), len(V))
+    return devices.sum(on_one_route(lambda k: _each_pair_once(k, rows, V, devices), k, rows))
+
+
+def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
     """Row tile i meets tiles i, i + 1, … half way round the circle, so every tile has equal work."""
-    size = even_size(len(V), min(math.isqrt(product_entries(k, rows, V)), -(-len(V) // devices.count)))
+    size = even_size(len(V), min(math.isqrt(product_entries(k, rows, rows, V)), -(-len(V) // devices.count)))
     tiles = split(rows, size), split(V, size, zeros=True)
     count = len(tiles[1])
     mine, real = devices.own(count)
@@ -56,4 +65,4 @@ def _product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array
 
     term, offsets = jax.checkpoint(meet, prevent_cse=False), jnp.arange(count // 2 + 1, dtype=jnp.int32)
     total = lax.scan(lambda total, offset: (total + term(offset), None), jnp.zeros_like(tiles[1]), offsets)[0]
-    return devices.sum(merge(total, len(V)))
+    return merge(total, len(V))

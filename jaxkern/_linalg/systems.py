@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.tiles import pick, split
 from jaxkern._platform import matmul, plan
@@ -92,7 +93,8 @@ class KernelSystem(System):
 
     def dense(self) -> MatrixSystem:
         points = self.rows, self.scale
-        return MatrixSystem(self.shift, scaled_block(self.kernel, points, points))
+        K = on_one_route(lambda k: scaled_block(k, points, points), self.kernel, self.rows)
+        return MatrixSystem(self.shift, K)
 
     def split_points(self, size: int) -> Tree:
         return split(self.rows, size), split(self.scale, size, zeros=True)

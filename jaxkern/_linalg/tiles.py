@@ -1,5 +1,6 @@
 """Cutting rows into tiles of one static size."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -9,6 +10,8 @@ from jax import lax
 from jaxkern._platform import plan
 from jaxkern._pytree import Tree, row_count
 
+Index = int | jax.Array
+
 
 def even_size(n: int, largest: int) -> int:
     """A tile size of at most `largest` that covers n rows with little left over."""
@@ -16,6 +19,12 @@ def even_size(n: int, largest: int) -> int:
         return n
     count = -(-n // largest)
     return min(largest, -(-n // (16 * count)) * 16)
+
+
+def tile_shape(entries: int, A: Tree, B: Tree) -> tuple[int, int]:
+    """Square tiles, stretched when one side has few rows."""
+    height = even_size(row_count(A), max(math.isqrt(entries), entries // row_count(B)))
+    return height, even_size(row_count(B), max(1, entries // max(1, height)))
 
 
 def query_tile(centers: int) -> int:
@@ -40,14 +49,14 @@ def merge(tiles: Tree, n: int) -> Tree:
     return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:])[:n], tiles)
 
 
-def pick(tiles: Tree, index: jax.Array) -> Tree:
+def pick(tiles: Tree, index: Index) -> Tree:
     return jax.tree.map(
         lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False),
         tiles,
     )
 
 
-def place(tiles: Tree, index: jax.Array, tile: Tree) -> Tree:
+def place(tiles: Tree, index: Index, tile: Tree) -> Tree:
     return jax.tree.map(
         lambda leaf, new: lax.dynamic_update_index_in_dim(leaf, new, index, 0, allow_negative_indices=False),
         tiles,
@@ -55,7 +64,7 @@ def place(tiles: Tree, index: jax.Array, tile: Tree) -> Tree:
     )
 
 
-def add_at(tiles: Tree, index: jax.Array, tile: Tree) -> Tree:
+def add_at(tiles: Tree, index: Index, tile: Tree) -> Tree:
     return place(tiles, index, jax.tree.map(jnp.add, pick(tiles, index), tile))
 
 
@@ -80,3 +89,30 @@ def map_rows(fn: Callable[[Tree], jax.Array], rows: Tree, largest: int, axis: in
     one = jax.eval_shape(tile, 0)
     result = jnp.zeros((*one.shape[:axis], n, *one.shape[axis + 1 :]), one.dtype)
     return lax.scan(write, result, jnp.minimum(jnp.arange(0, n, size), n - size))[0]
+
+
+def sum_tiles(
+    tile: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+    A: jax.Array,
+    B: jax.Array,
+    V: jax.Array,
+    height: int,
+    width: int,
+) -> jax.Array:
+    """For each tile of A's rows, the sum of `tile(a, b, v)`, which is linear in v, over the tiles of B and V.
+
+    The last tiles overlap the ones before, so no input is copied. Its gradient would be slow.
+    """
+
+    def strip(a: jax.Array) -> jax.Array:
+        def add(total: jax.Array, first: jax.Array) -> tuple[jax.Array, None]:
+            start = jnp.minimum(first, len(V) - width)
+            b, v = (lax.dynamic_slice_in_dim(rows, start, width) for rows in (B, V))
+            new = start + jnp.arange(width, dtype=start.dtype) >= first
+            return total + tile(a, b, jnp.where(new[:, None], v, 0)), None
+
+        if width >= len(V):
+            return tile(a, B, V)
+        return lax.scan(add, jnp.zeros((len(a), V.shape[1]), V.dtype), jnp.arange(0, len(V), width))[0]
+
+    return map_rows(strip, A, height)

@@ -9,6 +9,7 @@ from jaxkern._info import FitError, Info
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, cast_floats, is_traced
 from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._solvers.choice import Storage
 
 Rule = tuple[jax.Array, str]  # whether it holds, and what to say if not
 
@@ -30,6 +31,9 @@ class Loss(Pytree):
 
     def _log_evidence(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
         raise ValueError(f'{self!r} has no marginal likelihood. Tune it with objective="validation".')
+
+    def _storage(self, for_likelihood: bool) -> Storage:
+        return Storage()
 
     def _adapt(self, problem: Problem, solver: Solver) -> Self:
         """The loss with what it learns from the targets' form. It refuses shapes and solvers."""
@@ -83,9 +87,13 @@ class Loss(Pytree):
                 raise ValueError(place + message)
 
 
-def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
+def storage_of(loss: Loss, *, for_likelihood: bool = False) -> Storage:
     if not isinstance(loss, Loss):
         raise TypeError(f"loss must be a loss such as jk.Squared(), or jk.loss(fn), not {loss!r}.")
+    return loss._storage(for_likelihood)
+
+
+def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
     if isinstance(loss, Squared):
         return loss
     masked = problem.masked()

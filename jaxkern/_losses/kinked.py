@@ -16,6 +16,7 @@ from jaxkern._losses.smo import Box
 from jaxkern._problem import Problem
 from jaxkern._pytree import is_traced
 from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._solvers.choice import Storage
 from jaxkern._solvers.nystrom import Nystrom
 
 
@@ -29,6 +30,9 @@ class Kinked(Loss):
     def _pointwise(self, Y: jax.Array, F: jax.Array) -> jax.Array:
         epsilon, lower, upper = self._shape(Y)
         return upper * jax.nn.relu(Y - F - epsilon) - lower * jax.nn.relu(F - Y - epsilon)
+
+    def _storage(self, for_likelihood: bool) -> Storage:
+        return Storage(0.6)
 
     def _adapt(self, problem: Problem, solver: Solver) -> Self:
         if isinstance(solver, Nystrom):

@@ -17,6 +17,7 @@ from jaxkern._losses.columns import each_column
 from jaxkern._losses.labels import Classifier
 from jaxkern._problem import Problem
 from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._solvers.choice import Storage
 
 
 class Smooth(Loss):
@@ -30,6 +31,9 @@ class Smooth(Loss):
 
     def _curvature(self, Y: jax.Array, F: jax.Array, weights: jax.Array, floor: Any) -> Curvature:
         return Curvature(jnp.sqrt(weights[:, None] * jnp.maximum(self._second(Y, F), floor)))
+
+    def _storage(self, for_likelihood: bool) -> Storage:
+        return Storage(3 if for_likelihood else 1.25)
 
     def _convex_at(self, Y: jax.Array, F: jax.Array) -> jax.Array:
         return jnp.array(True)
@@ -100,6 +104,9 @@ class Softmax(Classifier, Smooth):
     @property
     def _binary(self) -> bool:
         return False
+
+    def _storage(self, for_likelihood: bool) -> Storage:
+        return Storage(8 if for_likelihood else 2, self.classes or 2)
 
     def _targets(self, problem: Problem) -> jax.Array:
         return super()._targets(problem._replace(y=jnp.maximum(problem.y, 0)))

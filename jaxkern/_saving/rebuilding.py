@@ -15,6 +15,7 @@ from jaxkern._kernels.user_code import compiled
 from jaxkern._losses.smooth import UserLoss
 from jaxkern._model import Model
 from jaxkern._pytree import row_count, take
+from jaxkern._solvers.choice import Storage, choose_solver
 
 _PROBES = 16
 
@@ -40,7 +41,7 @@ def rebuilt(expansion: Expansion, notes: dict[str, Any], mean_only: bool) -> Exp
         return expansion
     assert isinstance(expansion, Model)
     if expansion._problem is not None and not notes["batch_rank"]:
-        expansion.solver._bind(expansion._problem)  # refuses a factor too large for this device
+        choose_solver(expansion.solver, expansion._problem, Storage())  # refuses a factor too large here
     return expansion._replace(_posterior=for_each(_posterior)(expansion, notes["posterior"]))
 
 

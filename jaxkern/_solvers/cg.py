@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxkern import _inputs, _platform
+from jaxkern import _inputs
 from jaxkern._info import RESIDUAL_LIMIT, FitError, Info
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.iterative import IterativeInverse, default_aim
@@ -15,6 +15,7 @@ from jaxkern._linalg.lanczos import estimate_log_density
 from jaxkern._linalg.low_rank import LowRank, low_rank
 from jaxkern._linalg.symmetric import MatrixFreeSystem
 from jaxkern._linalg.systems import KernelSystem
+from jaxkern._placement import beside, total_bytes
 from jaxkern._problem import Problem
 from jaxkern._pytree import static
 from jaxkern._solvers.base import Fitted, Solver
@@ -87,7 +88,7 @@ class CG(Solver):
             rows, columns = self._start.shape
             if rows > problem.size or columns - problem.Y.shape[1] not in (0, 1):
                 raise ValueError(f"start has shape {self._start.shape} but y has shape {problem.y.shape}.")
-        return self
+        return beside(self, problem.X)
 
     def _runs_in_python(self, problem: Problem) -> bool:
         return problem.size >= _LONG_RUN_ROWS if self._progress is None else self._progress
@@ -106,7 +107,7 @@ class CG(Solver):
     def _rank_for(self, system: KernelSystem) -> int:
         if self.rank is not None:
             return max(self.rank, 1)
-        affordable = self._devices.count * _platform.device_bytes() / (8 * system.shift.nbytes)
+        affordable = self._devices.count * total_bytes(system) / (8 * system.shift.nbytes)
         return int(max(32, min(system.size // 8, 2048, affordable)))
 
     def _invert(self, system: KernelSystem, trend: bool, start: jax.Array | None = None) -> IterativeInverse:

@@ -1,18 +1,18 @@
 """The dense, exact solver."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxkern import _inputs, _platform
-from jaxkern._info import RESIDUAL_LIMIT, FitError, Info
+from jaxkern._info import RESIDUAL_LIMIT, Info
 from jaxkern._linalg import implicit
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.direct import DirectInverse
-from jaxkern._linalg.factor import cholesky, stored_entries
+from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.gaussian import log_density
 from jaxkern._linalg.low_rank import low_rank
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
@@ -41,16 +41,6 @@ class Cholesky(Solver):
             _inputs.as_parameter(jitter, 'jitter (a number or "auto")')
             jitter = float(jitter)
         self._set(jitter=jitter)
-
-    def _bind(self, problem: Problem) -> Self:
-        needed, available = dense_bytes(problem), _platform.device_bytes()
-        if needed > available:
-            raise FitError(
-                f"A Cholesky solve of {problem.size:,} rows in {problem.y.dtype} needs {needed:,} bytes "
-                f"({needed / 1e9:.1f} GB), and the device has {available / 1e9:.1f} GB. "
-                "Use solver=jk.CG(), which is exact, or solver=jk.Nystrom(m)."
-            )
-        return self
 
     def _ridge(self, problem: Problem) -> Fitted:
         def attempt(problem: Problem, jitter: jax.Array) -> tuple[Fitted, Info]:
@@ -115,11 +105,6 @@ class Cholesky(Solver):
             jitter = jnp.asarray(self.jitter, scale.dtype)
         result, info = attempt(inputs, jitter)
         return result, info._replace(jitter=jitter)
-
-
-def dense_bytes(problem: Problem) -> int:
-    """The factor, and a quarter as much again for working tiles."""
-    return stored_entries(problem.size) * problem.y.dtype.itemsize * 5 // 4
 
 
 def _invert(system: System) -> DirectInverse:

@@ -13,6 +13,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
@@ -145,7 +146,13 @@ class FeatureSystem(System):
 
     def moments(self, Y: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ and Σᵢ wᵢ ψ(xᵢ) Yᵢ. `project` would magnify the second sum's rounding."""
-        return self._sum_over_devices(_moments, jnp.column_stack([self.weights, Y]))
+
+        def on_route(features: Features, rows: Tree, V: jax.Array) -> Tree:
+            return on_one_route(
+                lambda k: _moments(features._replace(kernel=k), rows, V), features.kernel, features.centers
+            )
+
+        return self._sum_over_devices(on_route, jnp.column_stack([self.weights, Y]))
 
     def dense(self) -> MatrixSystem:
         return self.features.normal_matrix(self.moments(jnp.zeros_like(self.weights))[0], self.lam)

@@ -13,12 +13,12 @@ from jaxkern import _inputs
 from jaxkern._failures import has_failed
 from jaxkern._kernels.user_code import compiled
 from jaxkern._loops import progress_bar, repeat
-from jaxkern._losses.base import SQUARED, Loss, Squared, bind_loss
+from jaxkern._losses.base import SQUARED, Loss, Squared, bind_loss, storage_of
 from jaxkern._model import Model, solve_model
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree, is_traced
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver
+from jaxkern._solvers.choice import choose_solver, placed_for
 from jaxkern._tuning import rows
 from jaxkern._tuning.objectives import Criterion, Evidence, LeaveOneOut, Validation
 from jaxkern._tuning.search import LBFGS, Search, at_minimum, evaluate, minimise
@@ -88,9 +88,11 @@ def tune(
     restarts = _inputs.as_count(restarts, "restarts", least=0)
     _inputs.check_range(tol, "tol")
     lam = 1.0 if lam is None else lam
-    problem = Problem.read(k, X, y, lam, weights, intercept, trust_lengths=start == "given")
+    problem = placed_for(
+        solver, Problem.read(k, X, y, lam, weights, intercept, trust_lengths=start == "given")
+    )
     free = free_parameters(problem.kernel, freeze)
-    final_solver = choose_solver(solver, problem)
+    final_solver = choose_solver(solver, problem, storage_of(loss))
     loss = bind_loss(loss, problem, final_solver)
     kind = _objective_kind(objective, loss, validation)
 
@@ -98,8 +100,10 @@ def tune(
     sample = rows.subset_of(problem, subset, subset_key)
     held_out: list[Problem] = []
     if kind is Validation:
-        sample, *held_out = rows.split_for_validation(sample, validation, loss, split_key)
-    solver = choose_solver(solver, sample, for_likelihood=kind is Evidence)
+        sample, *held_out = placed_for(solver, rows.split_for_validation(sample, validation, loss, split_key))
+    solver = choose_solver(
+        solver, sample, storage_of(loss, for_likelihood=kind is Evidence), for_likelihood=kind is Evidence
+    )
     spaces = [
         space_for(sample, loss, free, problem.size, sharpness)
         for sharpness in (_SHARPNESS if start == "data" else (None,))

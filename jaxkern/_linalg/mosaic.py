@@ -1,0 +1,92 @@
+"""K V as a Pallas Mosaic GPU kernel, in float32.
+
+A block of 128 threads copies some centres, with their rows of V, to shared memory. Each thread keeps a few query
+rows and their sums in registers, so one load of a centre serves several pairs. XLA adds the blocks' sums, which
+keeps each running sum short and its rounding small.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._kernels.elementwise import Elementwise, Formula
+from jaxkern._linalg.tiles import sum_tiles
+from jaxkern._platform import plan
+
+_THREADS = 128
+_CENTRES = 256  # the longest side that one asynchronous copy allows
+_REGISTERS = 176  # for points and sums, of a thread's 255
+_UNROLL = 2
+
+
+def product(form: Elementwise, V: jax.Array) -> jax.Array:
+    """Σⱼ formula(parameters, A[i] − B[j]) V[j], for each i."""
+    features, columns = form.A.shape[1], V.shape[1]
+    free = _REGISTERS - len(form.parameters)
+    height = _THREADS * next((rows for rows in (4, 2) if rows * (features + columns) <= free), 1)
+    # The blocks' sums for one launch take no more memory than a stored tile would.
+    entries = min(4 * plan().fused_entries, plan().kernel_entries * _CENTRES // columns)
+    rows = _even_multiple(len(form.A), max(math.isqrt(entries), entries // len(form.B)), height)
+    centres = _even_multiple(len(form.B), entries // rows, _CENTRES)
+    launch = partial(_launch, form.formula, form.parameters, height)
+    return sum_tiles(launch, form.A, form.B, V, rows, centres)
+
+
+def _even_multiple(n: int, about: int, unit: int) -> int:
+    count = -(-n // max(about, unit))
+    return -(-n // (count * unit)) * unit
+
+
+def _launch(
+    formula: Formula, parameters: jax.Array, height: int, A: jax.Array, B: jax.Array, V: jax.Array
+) -> jax.Array:
+    (n, features), columns = A.shape, V.shape[1]
+    queries = jnp.pad(A, ((0, -n % height), (0, 0))).T
+    # Padding centres have zeros in V. Rows of 16 bytes suit both the copy and the widest load.
+    centres = jnp.pad(jnp.hstack([B, V]), ((0, -len(B) % _CENTRES), (0, -(features + columns) % 4)))
+    grid = queries.shape[1] // height, len(centres) // _CENTRES
+    sums = plgpu.kernel(
+        partial(_block, formula, height),
+        out_type=jax.ShapeDtypeStruct((grid[1], columns, queries.shape[1]), V.dtype),
+        scratch_types=[plgpu.SMEM((_CENTRES, centres.shape[1]), V.dtype), plgpu.Barrier()],
+        grid=grid,
+        grid_names=("queries", "centres"),
+        compiler_params=plgpu.CompilerParams(approx_math=True),  # the hardware's exp and root: two ulps
+    )(parameters, queries, centres)
+    return sums.sum(axis=0).T[:n]
+
+
+def _block(
+    formula: Formula,
+    height: int,
+    parameters: jax.Ref,
+    queries: jax.Ref,
+    centres: jax.Ref,
+    out: jax.Ref,
+    shared: jax.Ref,
+    arrived: jax.Ref,
+) -> None:
+    features, columns, part = queries.shape[0], out.shape[1], lax.axis_index("centres")
+    rows = pl.ds(lax.axis_index("queries") * height, height)
+    plgpu.copy_gmem_to_smem(centres.at[pl.ds(part * _CENTRES, _CENTRES)], shared, arrived)  # type: ignore[arg-type]
+    layout = plgpu.Layout.WG_STRIDED((height,), vec_size=height // _THREADS)
+    point = [plgpu.layout_cast(queries[feature, rows], layout) for feature in range(features)]
+    held = [parameters[index] for index in range(parameters.shape[0])]
+    plgpu.barrier_wait(arrived)  # type: ignore[arg-type]
+
+    def add_centres(step: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
+        for offset in range(_UNROLL):
+            j = step * _UNROLL + offset
+            values = formula(held, [x - shared[j, feature] for feature, x in enumerate(point)])
+            sums = [total + values * shared[j, features + column] for column, total in enumerate(sums)]
+        return sums
+
+    zeros = plgpu.layout_cast(jnp.zeros(height, out.dtype), layout)
+    sums = lax.fori_loop(jnp.int32(0), jnp.int32(_CENTRES // _UNROLL), add_centres, [zeros] * columns)
+    for column, total in enumerate(sums):
+        out[part, column, rows] = total
