@@ -1,14 +1,18 @@
 """Checks an accelerator in under 8 minutes, with no outside data. `--small` is the same at a size for a CPU.
 
-Each contender runs in its own process, so that none keeps the device's memory from another, and one that runs
-out of memory or time is reported while the rest go on.
+Each part runs in its own process and has its own share of the time, so that one which crashes or hangs is
+reported while the rest go on. Every line is also written to report.txt as it comes.
 """
 
 import argparse
+import contextlib
+import io
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,15 +22,32 @@ import numpy as np
 from jax import lax
 
 import jaxkern as jk
-from bench import dense, product
+from bench import dense, h100, plans, product
 from bench.data import generated
 from bench.measure import disagreement, race, seconds
+from jaxkern._linalg.factor import stored_entries
 
 SIZES = {
     "full": dict(
-        check=6000, table=(8192, 32_768), solve=50_000, batch=(64, 512, 4096), product=2**18, cg=10**6
+        check=6000,
+        table=(8192, 32_768),
+        solve=65_000,
+        batch=(64, 512, 4096),
+        product=2**18,
+        cg=10**6,
+        whole=(4096, 8192, 16_384),
+        tiles=((1024, 8192), (1024, 2048), (8192, 8192)),
     ),
-    "small": dict(check=200, table=(256,), solve=1500, batch=(32,), product=512, cg=2000),
+    "small": dict(
+        check=200,
+        table=(256,),
+        solve=1500,
+        batch=(32,),
+        product=512,
+        cg=2000,
+        whole=(128,),
+        tiles=((128, 128), (64, 64)),
+    ),
 }
 BUDGET = 460  # seconds
 
@@ -59,7 +80,10 @@ def large_solve(sizes):
     taken, model = seconds(lambda: jk.fit(jk.RBF(0.125), X, y, 0.1, solver=jk.Cholesky()))
     last = np.exp(-0.125 * ((X[-32:, None].astype(float) - X[None]) ** 2).sum(-1))
     gap = disagreement([last @ np.asarray(model.alpha) + 0.1 * np.asarray(model.alpha)[-32:]], [y[-32:]])
-    print(f"n = {len(X):,}: {taken:.1f} s with compile; NumPy finds the last rows' residual to be {gap:.1e}")
+    print(
+        f"n = {len(X):,}, {stored_entries(len(X)) / 2**31:.2f} × 2³¹ stored entries: {taken:.1f} s with compile"
+    )
+    print(f"NumPy finds the last rows' residual to be {gap:.1e}")
     assert gap < 1e-2
 
 
@@ -82,6 +106,20 @@ def products(sizes):
     product.run(sizes["product"])
 
 
+def product_rate(sizes):
+    n, d = 2 * sizes["product"], 3
+    # A difference, a scaling and a square for each feature, two for the exponential, and one for the sum.
+    limit = h100.INSTRUCTIONS_A_SECOND / (3 * d + 3)
+    arguments = plans.GAMMA[:d], *generated(n, d, np.float32)
+    for name, fused in {"XLA": False, "Mosaic": True}.items():
+        with jk.fused_products(fused):
+            found = race({name: (lambda gamma, X, v: jk.matvec(jk.RBF(gamma), X, X, v), arguments)}, 3)
+        rate = n * n / found[name]["seconds"]
+        print(
+            f"{name}, d = {d}: {rate:.2e} entries a second, {rate / limit:.1%} of an H100's limit of {limit:.2e}"
+        )
+
+
 def cg_step(sizes):
     X, y = generated(sizes["cg"], 8, np.float32)
     step = race({"step": (product.in_cg, (X, y))}, 1)["step"]["seconds"]
@@ -96,70 +134,116 @@ def cg_step(sizes):
     )
 
 
-CHECKS = {check.__name__: check for check in (precision, large_solve, batches, products, cg_step)}
+# With each one's seconds. Time that a part leaves goes to the next.
+PARTS = {
+    precision: 40,
+    product_rate: 20,
+    large_solve: 30,
+    plans.mosaic: 25,
+    plans.product_tiles: 35,
+    plans.whole_or_tiled: 40,
+    plans.factor_tiles: 40,
+    plans.algorithms: 40,
+    batches: 25,
+    products: 20,
+    cg_step: 20,
+}
+_HEADLINE_SECONDS = 70
 
 
-def run_module(deadline, *arguments, **options):
-    """Whether it succeeded."""
-    command = [sys.executable, "-m", *map(str, arguments)]
-    environment = os.environ | {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95",
-    }
-    try:
-        return not subprocess.run(
-            command, env=environment, timeout=deadline - time.monotonic(), **options
-        ).returncode
-    except subprocess.TimeoutExpired:
-        print(f"out of time: {command[2:]}")
-        return False
+class Report:
+    def __init__(self, path):
+        self.path, self.failed = path, []
+        path.write_text("")
+
+    def write(self, text):
+        print(text, end="", flush=True)
+        with self.path.open("a") as file:
+            file.write(text)
+
+    def run(self, name, deadline, *arguments, quiet=False):
+        """Runs a module until it ends or the deadline comes."""
+        if deadline <= time.monotonic():
+            return self.write(f"{name}: no time left\n")
+        environment = os.environ | {
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.95",
+            "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "",
+        }
+        command = [sys.executable, "-u", "-m", *map(str, arguments)]
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+            timer = threading.Timer(deadline - time.monotonic(), process.kill)
+            timer.start()
+            for line in process.stdout:
+                self.write("" if quiet else line)
+            status = process.wait()
+            timer.cancel()
+        if status:
+            self.failed.append(name)
+            self.write(
+                f"{name}: {'out of time' if time.monotonic() >= deadline else f'failed with {status}'}\n"
+            )
 
 
-def table(deadline, sizes, out):
-    """Whether ours ran, and all answers agree. float32 first, and our own first, in case time runs out."""
-    records, ran = [], True
-    others = ["likelihood-d128", "likelihood-function", "fit-gradient"]
-    batch = ["--works", "batch-of-64s", "--sizes", 2 * sizes["table"][0]]
-    runs = [
-        ("float32", ["likelihood", "fit"], sizes["table"], who)
-        for who in ("jaxkern", "GPyTorch", "CuPy", "plain JAX")
-    ]
-    runs += [("float64", *run[1:]) for run in runs] + [
-        ("float32", others, sizes["table"], "jaxkern,plain JAX")
-    ]
-    commands = [
-        ["--dtypes", dtype, "--works", *works, "--sizes", *ns, "--only", *who.split(",")]
-        for dtype, works, ns, who in runs
-    ]
-    for number, options in enumerate([*commands, [*batch, "--dtypes", "float32"]]):
-        part = out / f"dense{number}.json"
+def dense_table(report, deadline, runs):
+    """Runs are (float type, works, sizes, libraries)."""
+    records = []
+    for dtype, works, sizes, libraries in runs:
+        name = "-".join([dtype, *works, *libraries]).replace(" ", "_")
+        part = report.path.with_name(f"{name}.json")
         part.unlink(missing_ok=True)
-        common = "--repeats", 3, "--no-plot", "--out", part
-        ran &= run_module(deadline, "bench.dense", *options, *common, stdout=subprocess.DEVNULL) or number > 0
+        options = "--dtypes", dtype, "--works", *works, "--sizes", *sizes, "--only", *libraries
+        report.run(
+            name, deadline, "bench.dense", *options, "--repeats", 3, "--no-plot", "--out", part, quiet=True
+        )
         records += json.loads(part.read_text())["records"] if part.exists() else []
-    (out / "dense.json").write_text(json.dumps(records))
-    return dense.print_table(records) and ran
+    with contextlib.redirect_stdout(io.StringIO()) as table:
+        agree = dense.print_table(records)
+    report.write(f"\n{table.getvalue()}")
+    if not agree:
+        report.failed.append("agreement with the peers")
+
+
+def run_all(report, sizes, flags, stretch):
+    began, ns = time.monotonic(), sizes["table"]
+    deadline = began + stretch * _HEADLINE_SECONDS
+    dense_table(report, deadline, [("float32", ["likelihood"], ns, [who]) for who in ("jaxkern", "GPyTorch")])
+    for part, share in PARTS.items():
+        deadline += stretch * share
+        report.run(part.__name__, deadline, "bench.gpu", "--check", part.__name__, *flags)
+    winners = re.findall(r"^best: (.*)", report.path.read_text(), re.MULTILINE)
+    report.write(f"\nFor PLANS in jaxkern/_platform.py, beside its other fields:\n    {', '.join(winners)}\n")
+    others = ["likelihood-d128", "likelihood-function", "fit-gradient"]
+    runs = [("float32", ["fit"], ns, [who]) for who in ("jaxkern", "CuPy", "plain JAX")]
+    runs += [("float64", ["likelihood"], ns, [who]) for who in ("jaxkern", "GPyTorch")]
+    runs += [("float32", ["batch-of-64s"], [2 * ns[0]], ["jaxkern", "JAX solve"])]
+    dense_table(
+        report, began + stretch * BUDGET, [*runs, ("float32", others, ns[:1], ["jaxkern", "plain JAX"])]
+    )
 
 
 def main():
+    checks = {part.__name__: part for part in PARTS}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true")
-    parser.add_argument("--check", choices=list(CHECKS), help="run only this one")
+    parser.add_argument("--check", choices=list(checks), help="run only this part, with no time limit")
     parser.add_argument("--out", type=Path, default=Path("out/gpu"))
     options = parser.parse_args()
-    sizes, deadline = SIZES["small" if options.small else "full"], time.monotonic() + BUDGET
+    sizes = SIZES["small" if options.small else "full"]
     if options.check:
         print(f"\n{options.check}, on {jax.devices()[0].device_kind} with JAX {jax.__version__}")
-        if jax.default_backend() == "cpu" and not options.small:
-            raise SystemExit("JAX sees no accelerator. Install the cuda or tpu extra, or pass --small.")
-        return CHECKS[options.check](sizes)
+        return checks[options.check](sizes)
+    # Asked of another process, since this one must hold none of the card's memory.
+    backend = subprocess.check_output(
+        [sys.executable, "-c", "import jax; print(jax.default_backend())"], text=True
+    )
+    if backend.strip() == "cpu" and not options.small:
+        raise SystemExit("JAX sees no accelerator. Install the cuda, cuda12 or tpu extra, or pass --small.")
     options.out.mkdir(parents=True, exist_ok=True)
-    failed = []
-    for name in CHECKS:
-        if not run_module(deadline, "bench.gpu", "--check", name, *["--small"] * options.small):
-            failed.append(name)
-    if len(failed) == len(CHECKS) or not table(deadline, sizes, options.out) or failed:
-        raise SystemExit(f"Failed: {', '.join(failed) or 'the table'}.")
+    report = Report(options.out / "report.txt")
+    run_all(report, sizes, ["--small"] * options.small, stretch=4 if options.small else 1)
+    if report.failed:
+        raise SystemExit(f"Failed: {', '.join(report.failed)}.")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,109 @@
+"""Compiles JAX functions for an H100 on a machine with no GPU. It needs `jax[cuda13]`.
+
+Nothing runs, so XLA does no autotuning, and cuSOLVER's workspace is not counted.
+"""
+
+import functools
+import importlib.metadata
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+import jaxkern as jk
+
+# From the data sheet of the SXM5 card with 80 GB.
+CORES, LANES, GIGAHERTZ = 132, 128, 1.98
+INSTRUCTIONS_A_SECOND = CORES * LANES * GIGAHERTZ * 1e9
+_CARD = {
+    "core_count": CORES,
+    "fpus_per_core": LANES,
+    "clock_rate_ghz": GIGAHERTZ,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 227 * 2**10,
+    "shared_memory_per_core": 228 * 2**10,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "l2_cache_size": 50 * 2**20,
+    "memory_bandwidth": 3_352_320_000_000,
+    "device_memory_size": 84_942_979_072,
+    "cuda_compute_capability": "{ major: 9 feature_extension: ACCELERATED_FEATURES }",
+}
+
+
+class Compiled(NamedTuple):
+    temporary_bytes: int
+    result_bytes: int
+    waits: (
+        int  # branches, and loops of unknown length. The host waits at each, and at each turn of such a loop
+    )
+    text: str
+
+
+def _installed_file(package, name):
+    files = [file for found in importlib.metadata.distributions(name=package) for file in found.files]
+    return next((file.locate() for file in files if file.name == name), None)
+
+
+def can_compile():
+    return bool(_installed_file("nvidia-cuda-nvcc", "ptxas"))
+
+
+def can_count():
+    return can_compile() and bool(_installed_file("nvidia-cuda-nvdisasm", "nvdisasm"))
+
+
+@functools.cache
+def _sharding():
+    fields = " ".join(f"{name}: {value}" for name, value in _CARD.items())
+    target = (
+        f'gpu_device_info {{ {fields} }} platform_name: "CUDA" dnn_version_info {{ major: 9 minor: 10 }} '
+        'device_description_str: "NVIDIA H100 80GB HBM3"'
+    )
+    topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1")
+    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+
+
+def compile_for_h100(fn, *shapes, dtype="float32"):
+    """`fn` of arrays with these shapes, on the library's GPU route."""
+    arrays = [jax.ShapeDtypeStruct(shape, dtype, sharding=_sharding()) for shape in shapes]
+    with jk.target_platform("gpu"):
+        program = jax.jit(fn).lower(*arrays).compile()
+    text, memory = program.as_text(), program.memory_analysis()
+    loops = re.findall(r"^.* while\(.*$", text, re.MULTILINE)
+    waits = sum("known_trip_count" not in loop for loop in loops) + text.count(" conditional(")
+    return Compiled(memory.temp_size_in_bytes, memory.output_size_in_bytes, waits, text)
+
+
+def instructions_a_pair(fn, *shapes):
+    """In the inner loop of `fn`'s Mosaic GPU kernel, for a kernel function with one exponential a pair."""
+    with tempfile.TemporaryDirectory() as folder:
+        jax.clear_caches()
+        with (
+            mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder),
+            jk.fused_products(),
+        ):
+            compile_for_h100(fn, *shapes)
+        (source,), binary = Path(folder).glob("*.ptx"), Path(folder) / "kernel.cubin"
+        subprocess.run(
+            [_installed_file("nvidia-cuda-nvcc", "ptxas"), "-arch=sm_90a", source, "-o", binary], check=True
+        )
+        listing = subprocess.check_output(
+            [_installed_file("nvidia-cuda-nvdisasm", "nvdisasm"), "-c", binary], text=True
+        )
+    # A loop runs from a label to a later jump back to it, and each instruction ends in a semicolon.
+    loops = [found[1] for found in re.findall(r"^(\.L_x_\d+):(?=(.*?BRA[^\n]*\1\) ;))", listing, re.S | re.M)]
+    inner = min((loop for loop in loops if "MUFU.EX2" in loop), key=len)
+    return inner.count(";") / inner.count("MUFU.EX2")

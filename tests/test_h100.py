@@ -1,0 +1,109 @@
+"""What XLA makes of the GPU route when it compiles for an H100. This needs the `h100` extra, but no card."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxkern as jk
+from bench import h100
+from bench.compiled import gradient, likelihood, predictions, product, shapes
+from bench.h100 import compile_for_h100
+from bench.product import in_cg
+from jaxkern._losses.base import storage_of
+
+pytestmark = pytest.mark.skipif(not h100.can_compile(), reason="compiling for an H100 needs jax[cuda13]")
+MIB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def as_users_compile(float32):
+    jax.config.update("jax_disable_most_optimizations", False)
+    with jax.numpy_dtype_promotion("standard"), jk.target_platform("gpu"):
+        yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+def grams(fn, n, d=8):
+    return compile_for_h100(fn, *shapes(n, d)).temporary_bytes / (4 * n**2)
+
+
+def users_rbf(gamma):
+    return jk.kernel(lambda gamma, x, z: jnp.exp(-jnp.sum(gamma * (x - z) ** 2)), gamma)
+
+
+def composite(gamma):
+    return 2.0 * jk.Periodic(gamma) + jk.Matern(gamma)
+
+
+def test_likelihood_gradient_in_the_points_and_64_gammas():
+    assert grams(gradient(likelihood()), 4096, 64) <= 5
+
+
+@pytest.mark.parametrize("make", [composite, users_rbf])
+@pytest.mark.parametrize("entry", [likelihood, predictions])
+def test_that_gradient_for_any_kernel_and_entry_point(entry, make):
+    assert grams(gradient(entry(make)), 1000, 64) <= 8
+
+
+def test_product_gradient_in_64_features():
+    assert compile_for_h100(gradient(product), *shapes(16_384, 64)).temporary_bytes <= 1e9
+
+
+@pytest.mark.parametrize("d", [8, 32])
+@pytest.mark.parametrize("fn", [product, lambda gamma, X, v: in_cg(X, v)], ids=["matvec", "cg"])
+def test_a_product_of_a_million_rows_stores_no_tile_and_never_waits(fn, d):
+    found = compile_for_h100(fn, *shapes(10**6, d))
+    assert found.temporary_bytes <= 128 * MIB
+    assert found.waits == 0
+
+
+@pytest.mark.parametrize("d", [8, 64])
+def test_small_vmapped_fits_never_wait(d):
+    fits = jax.vmap(gradient(predictions()), (None, 0, 0))
+    assert compile_for_h100(fits, (d,), (256, 64, d), (256, 64)).waits == 0
+
+
+@pytest.mark.parametrize(("n", "d"), [(32_768, 8), (100_003, 64)])
+def test_a_large_fit_waits_at_most_twice_and_holds_one_factor(n, d):
+    found = compile_for_h100(lambda gamma, X, y: jk.fit(jk.RBF(gamma), X, y), *shapes(n, d))
+    assert found.waits <= 2
+    assert found.temporary_bytes + found.result_bytes <= storage_of(jk.Squared()).bytes_for(n, 4)
+
+
+def test_a_large_likelihood_gradient_stays_within_its_budget():
+    found = compile_for_h100(gradient(likelihood()), *shapes(32_768))
+    assert found.temporary_bytes <= storage_of(jk.Squared(), for_likelihood=True).bytes_for(32_768, 4)
+
+
+@pytest.mark.parametrize("n", [4096, 12_000])
+def test_softmax_stays_within_its_budget(n):
+    found = compile_for_h100(predictions(loss=jk.Softmax(20)), *shapes(n))
+    assert found.temporary_bytes <= storage_of(jk.Softmax(20)).bytes_for(n, 4)
+
+
+@pytest.mark.parametrize("make", [jk.Matern, composite])
+def test_the_mosaic_kernel_compiles_ragged_batched_and_differentiated(make):
+    def values(gamma, X, V):
+        return jk.matvec(make(gamma), X[:-7], X, V)
+
+    with jk.fused_products():
+        found = compile_for_h100(
+            jax.vmap(gradient(values), (0, None, None)), (2, 3), (10_007, 3), (10_007, 17)
+        )
+    assert re.search('custom_call_target="mosaic_gpu', found.text)
+    assert found.waits == 0
+
+
+@pytest.mark.parametrize("name", ["TF32_TF32_F32_X3", "BF16_BF16_F32_X6"])
+def test_product_algorithms_compile(name):
+    with jk.matmul_precision(name):
+        text = compile_for_h100(gradient(likelihood()), *shapes(1024)).text
+    assert name[:4].lower() in text
+
+
+@pytest.mark.skipif(not h100.can_count(), reason="counting instructions needs nvidia-cuda-nvdisasm")
+def test_instructions_a_pair():
+    arithmetic = 3 * 8 + 16
+    assert arithmetic < h100.instructions_a_pair(product, *shapes(16_384, 8, 16)) <= 45
