@@ -20,6 +20,7 @@ from jaxkern._model import Model
 from jaxkern._path import LambdaPath, lambda_path
 from jaxkern._pca import KernelPCA, kernel_pca
 from jaxkern._platform import fused_products, matmul_precision, target_platform
+from jaxkern._rounding import rounding_error
 from jaxkern._saving.archive import load, save
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
@@ -75,6 +76,7 @@ __all__ = [
     "matvec",
     "nadaraya_watson",
     "parzen",
+    "rounding_error",
     "save",
     "solve",
     "target_platform",

@@ -1,7 +1,7 @@
 """A Nyström fit in one pass over data that does not fit in memory."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
+from jaxkern._columns import Labels, in_order
 from jaxkern._info import FitError
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.devices import Devices
@@ -44,8 +45,7 @@ def fit_batches(
     """
     if not isinstance(solver, Nystrom):
         raise TypeError(f"fit_batches needs solver=jk.Nystrom(...), not {solver!r}.")
-    problems = (_read(k, batch, number, lam, intercept) for number, batch in enumerate(batches))
-    counted = (placed_for(solver, problem) for problem in problems if problem is not None)
+    counted = (placed_for(solver, problem) for problem in _problems(k, batches, lam, intercept))
     first = next(counted, None)
     if first is None:
         raise ValueError("There are no rows to fit: the batches are empty, or the iterator was used up.")
@@ -59,7 +59,6 @@ def fit_batches(
     totals: Any = 0.0, 0.0
     with progress_bar("rows", None, progress) as bar:
         for problem in itertools.chain([first], counted):
-            _inputs.check_labels(problem.labels, first.labels)
             _inputs.check_alike((problem.X, problem.y), "A later batch", (first.X, first.y), "the first")
             sums = _sums(
                 beside(cast_floats(problem, first.y.dtype), first.X), features, means, solver._devices
@@ -77,7 +76,17 @@ def fit_batches(
     return model
 
 
-def _read(k: Any, batch: Any, number: int, lam: Any, intercept: bool) -> Problem | None:
+def _problems(k: Any, batches: Iterable[tuple[Any, ...]], lam: Any, intercept: bool) -> Iterator[Problem]:
+    labels: tuple[Labels, Labels] = None, None
+    for number, batch in enumerate(batches):
+        if problem := _read(k, batch, number, lam, intercept, labels):
+            labels = labels[0] or problem.labels, labels[1] or problem.target_labels
+            yield problem
+
+
+def _read(
+    k: Any, batch: Any, number: int, lam: Any, intercept: bool, labels: tuple[Labels, Labels]
+) -> Problem | None:
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
         raise ValueError(f"Batch {number} must be (X, y) or (X, y, weights).")
     X, y, weights = batch[0], batch[1], batch[2] if len(batch) == 3 else None
@@ -88,7 +97,9 @@ def _read(k: Any, batch: Any, number: int, lam: Any, intercept: bool) -> Problem
     if not len(y) or (weights is not None and not _inputs.as_array(weights, "weights").any()):
         return None
     try:
-        return Problem.read(k, X, y, lam, weights, intercept)
+        return Problem.read(
+            k, in_order(X, labels[0], "X"), in_order(y, labels[1], "y"), lam, weights, intercept
+        )
     except ValueError as error:
         raise ValueError(f"In batch {number}: {error}") from error
 
@@ -123,6 +134,6 @@ def _finish(
     means: jax.Array,
 ) -> Model:
     system = features.normal_matrix(moments, first.lam)
-    inverse, U, info = solve_normal_equations(system, B, lambda U: B - system.times(U))
+    inverse, U, info = solve_normal_equations(features, first.lam, system, B, lambda U: B - system.times(U))
     fitted = NystromPosterior(features, system, inverse, first.lam).fitted(centers, U, means, info)
     return Model(first, SQUARED, solver, fitted)._replace(_problem=None)

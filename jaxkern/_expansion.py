@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
+from jaxkern._columns import Labels, by_feature_name, column_labels, in_order
 from jaxkern._kernels.base import Kernel, as_given, as_kernel, prepare
+from jaxkern._kernels.casting import check_cast, read_queries
 from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._kernels.user_code import compiled
@@ -30,12 +32,13 @@ class Expansion(Pytree):
     centers: Tree
     alpha: jax.Array
     intercept: jax.Array
-    _labels: tuple[Any, ...] | None = static()
+    _labels: Labels = static()
 
     def __init__(self, k: Any, centers: Any, alpha: Any, intercept: Any = 0.0) -> None:
-        dtype, labels = _inputs.float_type(centers, alpha), _inputs.column_labels(centers)
+        dtype, labels = _inputs.float_type(centers, alpha), column_labels(centers)
         k, centers = as_kernel(k), _inputs.as_rows(centers, "centers")
         _inputs.check_not_empty(centers, "centers")
+        intercept = by_feature_name(intercept, column_labels(alpha), "intercept")
         alpha = _inputs.as_columns(alpha, "alpha", centers, "centers")
         intercept = _inputs.as_small(intercept, "intercept")
         if intercept.shape not in ((), alpha.shape[1:]):
@@ -51,6 +54,7 @@ class Expansion(Pytree):
             _labels=labels,
         )
         _inputs.check_rounding(centers, "centers", dtype, lengths=k._lengths())
+        check_cast(self._kernel, centers, "centers", dtype)
 
     @staticmethod
     def _of(problem: Problem, centers: Tree, alpha: jax.Array, intercept: jax.Array) -> "Expansion":
@@ -77,8 +81,9 @@ class Expansion(Pytree):
         return matmul(self._kernel.features(self.centers).T, self.alpha)
 
     def _read(self, Z: Any) -> Tree:
-        _inputs.check_labels(_inputs.column_labels(Z), self._labels)
-        return _inputs.read_queries(Z, self.centers, np.dtype(self.alpha.dtype), self._kernel._lengths())
+        return read_queries(
+            self._kernel, in_order(Z, self._labels, "Z"), self.centers, np.dtype(self.alpha.dtype)
+        )
 
     def __repr__(self) -> str:
         return (

@@ -14,6 +14,7 @@ from jaxkern._pytree import is_traced, take
 from jaxkern._solvers.base import Solver
 
 _SAMPLE_ROWS = 1024
+_UNEVEN = 100  # a ratio of weights that any solver resolves
 
 
 def has_failed(info: Info) -> bool:
@@ -22,16 +23,34 @@ def has_failed(info: Info) -> bool:
 
 
 def explain(
-    problem: Problem | None, loss: Loss, solver: Solver, info: Info, works: Callable[[Problem], jax.Array]
+    problem: Problem | None,
+    loss: Loss,
+    solver: Solver,
+    info: Info,
+    works: Callable[[Problem, Solver], jax.Array],
 ) -> ValueError:
     if problem is None:
         return FitError(f"The result cannot be trusted: its relative residual is {float(info.residual):.2g}.")
     problem.check()
     problem = problem.masked()
     loss._check(problem)
-    if error := solver._explain(info) if isinstance(loss, Squared) else loss._explain(info):
+    if isinstance(loss, Squared) and (error := solver._explain(info)):
         return error
-    counted = np.flatnonzero(np.asarray(problem.weights))
+    for relaxed, message in solver._relaxed(info):
+        if works(problem, relaxed):
+            return FitError(message)
+    weights = np.asarray(problem.weights)
+    counted = np.flatnonzero(weights)
+    usual = np.quantile(weights[counted], 0.1, method="lower")
+    capped = problem._replace(given_weights=jax.numpy.minimum(problem.weights, _UNEVEN * usual))
+    if weights.max() > 10 * _UNEVEN * usual and works(capped, solver):
+        return FitError(
+            f"The result cannot be trusted: the weights are too uneven for {solver!r} in {weights.dtype}. Row "
+            f"{weights.argmax()} has {weights.max():.3g}, and others {usual:.3g}. Lower the largest, or use "
+            "jk.Cholesky() and float64."
+        )
+    if error := loss._explain(info):
+        return error
     sample = problem.kernel._embed(take(problem.X, _spread(counted)))
     leaves = jax.tree.leaves(problem.X)
     points = np.column_stack([np.asarray(leaf, float).reshape(len(leaf), -1)[counted] for leaf in leaves])
@@ -41,7 +60,7 @@ def explain(
         float(problem.lam),
         float(problem.kernel_scale()),
         info,
-        lambda lam: works(problem._replace(lam=jax.numpy.full_like(problem.lam, lam))),
+        lambda lam: works(problem._replace(lam=jax.numpy.full_like(problem.lam, lam)), solver),
     )
 
 

@@ -76,7 +76,9 @@ def log_marginal_likelihood(
         return value, info
     if has_failed(info):
         problem, loss, chosen, info = jax.lax.stop_gradient((problem, loss, chosen, info))
-        raise explain(problem, loss, chosen, info, lambda other: _log_likelihood(other, loss, chosen)[2].ok)
+        raise explain(
+            problem, loss, chosen, info, lambda other, solver: _log_likelihood(other, loss, solver)[2].ok
+        )
     return guarded
 
 

@@ -5,7 +5,9 @@ from typing import Any
 import jax
 
 from jaxkern import _inputs
+from jaxkern._columns import column_labels, in_order
 from jaxkern._kernels.base import Kernel, as_kernel, prepare
+from jaxkern._kernels.casting import check_cast, read_queries
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.products import kernel_matrix, kernel_product
@@ -35,15 +37,16 @@ def matvec(k: Any, X: Any, Z: Any, V: Any) -> jax.Array:
 
 
 def _read(k: Any, X: Any, Z: Any, dtype: Any) -> tuple[Kernel, Tree, Tree]:
-    _inputs.check_labels(_inputs.column_labels(Z), _inputs.column_labels(X))
+    Z = in_order(Z, column_labels(X), "Z")
     k, X = as_kernel(k), _inputs.as_rows(X, "X")
     _inputs.check_not_empty(X, "X")
     _inputs.check_finite(X, "X")
     rows = _inputs.to_device(X, dtype, "X")
     prepared = prepare(k, rows, dtype)
     _inputs.check_rounding(X, "X", dtype, lengths=k._lengths())
+    check_cast(prepared, X, "X", dtype)
     if Z is not None:
-        Z = _inputs.read_queries(Z, X, dtype, k._lengths(), "X")
+        Z = read_queries(prepared, Z, X, dtype, "X")
         _inputs.check_not_empty(Z, "Z")
     return prepared, rows, Z
 

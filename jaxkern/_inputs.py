@@ -6,7 +6,7 @@ checked here; a fit tests their values itself and reports through `info.ok`.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from jaxkern._pytree import Tree, is_float, is_traced, row_count
 
 # A cast may move a value by this fraction of the scale at which it matters.
 _ROUNDING_LIMIT = 1e-3
-_USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
+USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -30,6 +30,8 @@ def as_array(value: Any, name: str) -> Any:
     elif hasattr(value, "columns"):
         columns = [as_array(value[label], f"Column {label!r} of {name}") for label in value.columns]
         array = np.column_stack(columns)
+        for label, column in zip(value.columns, columns, strict=True):
+            _check_distinct(column, array.dtype, f"Column {label!r} of {name}")
     elif np.ma.isMaskedArray(value):
         array = np.ma.filled(value.astype(float), np.nan)
     else:
@@ -48,6 +50,20 @@ def as_array(value: Any, name: str) -> Any:
         held = kinds.get(array.dtype.kind, array.dtype)
         raise ValueError(f"{name} holds {held}, not real numbers. Encode it as real numbers or drop it.")
     return array
+
+
+def _check_distinct(array: Any, dtype: np.dtype, name: str) -> None:
+    """Integers past 2⁵³, such as hashes, can merge even in float64."""
+    if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and dtype.kind == "f" and array.size:
+        if extent(array).largest.max() < 2**53:
+            return
+        distinct = np.unique(np.asarray(array))
+        merged = np.flatnonzero(np.diff(distinct.astype(float)) == 0)
+        if len(merged):
+            raise ValueError(
+                f"{name} holds the integers {distinct[merged[0]]} and {distinct[merged[0] + 1]}, which no float type "
+                "can tell apart. Subtract an offset, or number ids from 0."
+            )
 
 
 def as_small(value: Any, name: str) -> Any:
@@ -115,7 +131,7 @@ def as_weights(weights: Any, rows: Tree, *, may_vanish: bool = False) -> Any:
     array = beside(_reshaped(array, n), rows)
     if is_traced(array):
         return array
-    span = _extent(array)
+    span = extent(array)
     if not (span.finite and np.all(span.lowest >= 0)):
         check_range(array, "weights")
     if not (may_vanish or np.any(span.highest > 0)):
@@ -143,10 +159,6 @@ def as_count(value: Any, name: str, least: int = 1) -> int:
 
 def shapes(rows: Tree) -> Any:
     return jax.tree.map(lambda leaf: leaf.shape, rows)
-
-
-def column_labels(X: Any) -> tuple[Any, ...] | None:
-    return tuple(X.columns) if hasattr(X, "columns") else None
 
 
 def float_type(*values: Any) -> np.dtype:
@@ -178,11 +190,6 @@ def check_alike(rows: Tree, name: str, other: Tree, other_name: str) -> None:
         )
 
 
-def check_labels(labels: tuple[Any, ...] | None, expected: tuple[Any, ...] | None) -> None:
-    if labels and expected and labels != expected:
-        raise ValueError(f"Z has columns {list(labels)}, not {list(expected)}. Select those, in that order.")
-
-
 def check_range(value: Any, name: str, *, zero: bool = True) -> None:
     if is_traced(value):
         return
@@ -204,7 +211,7 @@ class _Extent(NamedTuple):
         return np.maximum(np.maximum(-self.lowest, self.highest), 0)
 
 
-def _extent(array: Any, weights: Any = None) -> _Extent:
+def extent(array: Any, weights: Any = None) -> _Extent:
     """Over the rows whose weight is not zero, and computed where the array is."""
     if on_device(array):
         with jax.ensure_compile_time_eval():
@@ -235,7 +242,7 @@ def check_finite(rows: Tree, name: str, weights: Any = None) -> None:
     for path, leaf in jax.tree.leaves_with_path(rows):
         if is_traced((leaf, weights)) or not is_float(leaf):
             continue
-        if _extent(leaf, weights).finite if on_device(leaf) else np.isfinite(leaf).all():
+        if extent(leaf, weights).finite if on_device(leaf) else np.isfinite(leaf).all():
             continue
         bad = ~np.isfinite(np.asarray(leaf))
         if weights is not None:
@@ -261,6 +268,8 @@ def check_rounding(
     weights = None if is_traced(weights) else weights
     for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(rows)):
         kept_as_integers = bool(path) and not is_float(leaf)
+        if not (kept_as_integers or is_traced(leaf)):
+            _check_distinct(leaf, dtype, name)
         if is_traced(leaf) or leaf.dtype == dtype or dtype == np.float64 or kept_as_integers or not leaf.size:
             continue
         parts = [(leaf, weights), *[(other, None) for other in others[index : index + 1]]]
@@ -279,7 +288,7 @@ def check_rounding(
             raise ValueError(
                 f"{dtype} cannot tell nearby values of {name}{jax.tree_util.keystr(path)} apart: column "
                 f"{column} runs from {values[:, column].min():.12g} to {values[:, column].max():.12g}. "
-                f"Subtract an offset before passing it, or {_USE_FLOAT64}."
+                f"Subtract an offset before passing it, or {USE_FLOAT64}."
             )
 
 
@@ -289,12 +298,12 @@ def _surely_kept(parts: list[tuple[Any, Any]], dtype: np.dtype, lengths: Any) ->
     def greatest_move(array: Any, weights: Any) -> Any:
         if is_float(array) and array.dtype.itemsize <= dtype.itemsize:
             return 0.0
-        moves = _extent(array, weights).largest * float(np.finfo(dtype).eps) / 2
+        moves = extent(array, weights).largest * float(np.finfo(dtype).eps) / 2
         return moves if is_float(array) else np.where(moves < 1, 0, moves)
 
     moves = functools.reduce(np.maximum, [greatest_move(*part) for part in parts])
     if lengths is None:
-        extents = [_extent(*part) for part in parts]
+        extents = [extent(*part) for part in parts]
         width = np.max([one.highest for one in extents], 0) - np.min([one.lowest for one in extents], 0)
         lengths = width / (2 * sum(len(array) for array, _ in parts)) ** 0.5  # the least spread of that width
     return bool(np.all(moves <= _ROUNDING_LIMIT * lengths / 2))
@@ -321,6 +330,8 @@ def to_device(rows: Tree, dtype: Any, name: str) -> Tree:
 
     def cast(path: Any, leaf: Any) -> jax.Array:
         wanted = np.dtype(dtype if is_float(leaf) or not path else jax.dtypes.canonicalize_dtype(leaf.dtype))
+        if is_traced(leaf) and not path:
+            return as_floats(leaf, wanted)
         if (
             not is_traced(leaf)
             and leaf.dtype != wanted
@@ -328,14 +339,27 @@ def to_device(rows: Tree, dtype: Any, name: str) -> Tree:
             and leaf.size
         ):
             limit = np.finfo(wanted).max if wanted.kind == "f" else np.iinfo(wanted).max
-            largest = _extent(leaf if leaf.ndim else _reshaped(leaf, 1)).largest.max()
+            largest = extent(leaf if leaf.ndim else _reshaped(leaf, 1)).largest.max()
             if largest > limit:
                 raise ValueError(
-                    f"{name} holds {largest:g}, too large for {wanted}. Rescale it, or {_USE_FLOAT64}."
+                    f"{name} holds {largest:g}, too large for {wanted}. Rescale it, or {USE_FLOAT64}."
                 )
-        return jnp.asarray(leaf, wanted)
+        with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
+            return jnp.asarray(leaf, wanted)
 
     return jax.tree_util.tree_map_with_path(cast, rows)
+
+
+def as_floats(rows: jax.Array, dtype: Any) -> jax.Array:
+    """Cast under a trace, where nothing can be refused. Distinct integers of a column that would merge become NaN."""
+    floats = rows.astype(dtype)
+    if is_float(rows) or 8 * rows.dtype.itemsize <= jnp.finfo(dtype).nmant or rows.ndim == 0 or len(rows) < 2:
+        return floats
+    ordered = jnp.sort(rows, axis=0)
+    merged = (ordered[1:] != ordered[:-1]) & (jnp.diff(ordered.astype(dtype), axis=0) == 0)
+    # A rare merge among many times, say, is rounding like any other.
+    common = merged.sum(axis=0) * 100 > (ordered[1:] != ordered[:-1]).sum(axis=0)
+    return jnp.where(common[None], jnp.nan, floats)
 
 
 def all_finite(tree: Tree) -> jax.Array:
@@ -350,6 +374,7 @@ def read_queries(
     X_name: str = "the training data",
     name: str = "Z",
     weights: Any = None,
+    check: Callable[[Tree], None] = lambda rows: None,
 ) -> Tree:
     """Checked points, in the form of the points X with which they will be compared."""
     Z = beside(as_rows(Z, name), X)
@@ -361,12 +386,13 @@ def read_queries(
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} holds floats where {X_name} holds integers. Use one type."
             )
-    return to_device(
-        jax.tree.map(
-            lambda new, old: new.astype(dtype) if is_float(old) and not is_float(new) else new, Z, X
+    check(Z)
+    return jax.tree.map(
+        lambda new, old: (
+            to_device(new, dtype, name) if is_float(old) or old is X else to_device([new], dtype, name)[0]
         ),
-        dtype,
-        name,
+        Z,
+        X,
     )
 
 

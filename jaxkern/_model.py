@@ -19,6 +19,7 @@ from jaxkern._pytree import Tree, is_traced, show, take
 from jaxkern._solvers.base import Fitted, Posterior, Solver
 from jaxkern._solvers.choice import choose_solver
 from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._variances import LeaveOneOut
 
 
@@ -137,7 +138,7 @@ class Model(Expansion):
                 f"The model was given {self._used} rows, but has a capacity of {self._problem.size}. "
                 "Call model.reserve with a larger capacity before the updates."
             )
-        works = lambda problem: solve_model(problem, self.loss, self.solver).info.ok  # noqa: E731
+        works = lambda problem, solver: solve_model(problem, self.loss, solver).info.ok  # noqa: E731
         return explain(self._problem, self.loss, self.solver, self.info, works)
 
     def _regrown(self, problem: Problem, factor: Factor | None, used: jax.Array | None) -> Self:
@@ -174,7 +175,12 @@ class Model(Expansion):
         if not is_traced(variances) and not jnp.isfinite(variances).all():
             self.check()
             raise FitError(
-                f"{self.solver!r} could not solve for the variances. Raise max_steps, rank or lam."
+                f"{self.solver!r} could not resolve the variances. "
+                + (
+                    "Use fewer centres, a larger lam or float64."
+                    if isinstance(self.solver, Nystrom)
+                    else "Raise max_steps, rank or lam."
+                )
             )
         return variances
 

@@ -120,7 +120,7 @@ def _path(problem: Problem, lams: jax.Array) -> LambdaPath:
             MatrixSystem(jnp.full(len(K), lam), K), _Spectral(vectors, gains), with_trend(Y, trend)
         )
         beta, _, offsets = remove_trend(solution.X, Y, trend)
-        residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y)
+        residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
         scaled_errors = jnp.where(active, beta / without_trend(diagonal, solution.X, trend)[:, None], 0)
         errors = jnp.sum(scaled_errors**2, axis=0) / problem.weights.sum()
         return (

@@ -11,15 +11,17 @@ from jaxkern import _inputs
 from jaxkern._expansion import Expansion
 from jaxkern._failures import has_failed
 from jaxkern._info import FitError, Info
+from jaxkern._kernels.dot_product import Linear
 from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg import eigen
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.iterative import default_aim
+from jaxkern._linalg.products import kernel_product
 from jaxkern._linalg.symmetric import MatrixFreeSystem
-from jaxkern._linalg.systems import KernelSystem
+from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._platform import plan
 from jaxkern._problem import Problem
-from jaxkern._pytree import show
+from jaxkern._pytree import Tree, is_float, show
 
 
 class KernelPCA(Expansion):
@@ -57,14 +59,35 @@ def kernel_pca(
     pca = _components(problem, jax.random.key(0) if key is None else key, count, iterative)
     if has_failed(pca.info):
         raise FitError(
-            f"The components cannot be trusted: their relative residual is {float(pca.info.residual):.2g}. "
-            'Check that the kernel is symmetric and finite. Then centre X, try method="dense", or use float64.'
+            f"The components cannot be trusted: they are lost in the rounding of K, or were not found (their "
+            f"relative residual is {float(pca.info.residual):.2g}). Centre X, raise gamma or use float64. Also check "
+            'that the kernel is symmetric and finite, and try method="dense".'
         )
     return pca
 
 
+def _centred_if_linear(problem: Problem) -> Problem:
+    """α sums to zero, so moving a linear kernel's centres changes no component. Far from zero, K would cancel."""
+    if type(problem.kernel) is not Linear:
+        return problem
+
+    def centred(leaf: jax.Array) -> jax.Array:
+        mean = lax.stop_gradient(leaf.mean(axis=0, keepdims=True))
+        return leaf - jnp.where(jnp.abs(mean) > 3 * leaf.std(axis=0, keepdims=True), mean, 0)
+
+    return problem._replace(X=jax.tree.map(lambda leaf: centred(leaf) if is_float(leaf) else leaf, problem.X))
+
+
+def _stands_out(values: jax.Array, system: System, rows: Tree) -> jax.Array:
+    """Whether a component that is lost in rounding, and so given as zero, is nothing beside the first."""
+    all_equal = jnp.stack([jnp.all(leaf == leaf[:1]) for leaf in jax.tree.leaves(rows)]).all()
+    rounding = eigen.rounding_level(system)
+    return all_equal | (values[-1] > 10 * rounding) | (values[0] > 1e3 * rounding)
+
+
 @partial(compiled, static_argnums=(2, 3))
 def _components(problem: Problem, key: jax.Array, count: int, iterative: bool) -> KernelPCA:
+    given, problem = problem.X, _centred_if_linear(problem)
     whole = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam)
     system = MatrixFreeSystem.on(Devices(), whole) if iterative else whole.dense()
     frozen = lax.stop_gradient(system)
@@ -82,8 +105,12 @@ def _components(problem: Problem, key: jax.Array, count: int, iterative: bool) -
     values, vectors = eigen.with_derivatives(found, system)
     alpha = jnp.where(resolved[None], vectors * lax.rsqrt(jnp.where(resolved, values, 1))[None], 0)
     alpha -= alpha.mean(axis=0, keepdims=True)
-    expansion = Expansion._of(problem, problem.X, alpha, -system.times(alpha).mean(axis=0))
-    valid = problem.valid() & jnp.isfinite(found.values).all()
+    k = problem.kernel
+    values_at_rows = (
+        kernel_product(k, k._embed(given), whole.rows, alpha) if type(k) is Linear else system.times(alpha)
+    )
+    expansion = Expansion._of(problem, problem.X, alpha, -values_at_rows.mean(axis=0))
+    valid = problem.valid() & jnp.isfinite(found.values).all() & _stands_out(found.values, frozen, whole.rows)
     return KernelPCA(
         **vars(expansion), eigenvalues=jnp.where(resolved, values, 0), info=info._requiring(valid)
     )

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
+from jaxkern._columns import Labels, column_labels, in_order
 from jaxkern._kernels.base import Kernel, as_kernel, check_parameters, prepare
+from jaxkern._kernels.casting import check_cast, read_queries
 from jaxkern._placement import beside
 from jaxkern._pytree import Pytree, Tree, row_count, static, take
 
@@ -19,8 +21,9 @@ class Problem(Pytree):
     given_weights: jax.Array | None
     lam: jax.Array
     intercept: bool = static()
-    labels: tuple[Any, ...] | None = static()  # of a DataFrame's columns
+    labels: Labels = static()  # of a DataFrame's columns
     boolean: bool = static()  # whether y came as booleans
+    target_labels: Labels = static()
 
     @classmethod
     def read(
@@ -28,7 +31,7 @@ class Problem(Pytree):
     ) -> Self:
         if intercept not in (True, False):
             raise ValueError(f"intercept must be True or False, not {intercept!r}.")
-        dtype, labels = _inputs.float_type(X, y), _inputs.column_labels(X)
+        dtype, labels, target_labels = _inputs.float_type(X, y), column_labels(X), column_labels(y)
         X = _inputs.as_rows(X, "X")
         _inputs.check_not_empty(X, "X")
         y = _inputs.as_columns(y, "y", X)
@@ -40,6 +43,8 @@ class Problem(Pytree):
         kernel = prepare(as_kernel(k), rows, dtype)
         lengths = as_kernel(k)._lengths() if trust_lengths else None
         _inputs.check_rounding(X, "X", dtype, lengths=lengths, weights=weights)
+        if trust_lengths:
+            check_cast(kernel, X, "X", dtype, weights)
         if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
             _inputs.check_rounding(y, "y", dtype, weights=weights)
         y, weights = _inputs.to_device(y, dtype, "y"), _inputs.to_device(weights, dtype, "weights")
@@ -52,6 +57,7 @@ class Problem(Pytree):
             bool(intercept),
             labels,
             boolean,
+            target_labels,
         )
 
     @classmethod
@@ -61,7 +67,7 @@ class Problem(Pytree):
     def with_rows(self, X: Any, y: Any, weights: Any = None, *, name: str) -> Self:
         """The same problem on other rows, which are checked against these."""
         dtype = np.dtype(self.y.dtype)
-        _inputs.check_labels(_inputs.column_labels(X), self.labels)
+        X, y = in_order(X, self.labels, f"X in {name}"), in_order(y, self.target_labels, f"y in {name}")
         X = beside(_inputs.as_rows(X, "X"), self.X)
         _inputs.check_not_empty(X, name)
         y = _inputs.as_columns(y, "y", X)
@@ -69,7 +75,9 @@ class Problem(Pytree):
             raise ValueError(f"y has shape {y.shape} in {name}, but {self.y.shape} in the training data.")
         weights = None if weights is None else _inputs.as_weights(weights, X, may_vanish=True)
         _inputs.check_finite(y, "y", weights)
-        X = _inputs.read_queries(X, self.X, dtype, self.kernel._lengths(), name="X", weights=weights)
+        X = read_queries(self.kernel, X, self.X, dtype, name="X", weights=weights)
+        if self.intercept:
+            _inputs.check_rounding(y.reshape(len(y), -1), "y", dtype, weights=weights, among=self.Y)
         y = _inputs.to_device(y, dtype, "y").reshape(len(y), *self.y.shape[1:])
         return self._replace(X=X, y=y, given_weights=_inputs.to_device(weights, dtype, "weights"))
 
@@ -136,6 +144,7 @@ class Problem(Pytree):
         _inputs.check_finite(self.y, "y", self.weights)
         check_parameters(self.kernel)
         _inputs.check_range(self.lam, "lam")
+        check_cast(self.kernel, self.X, "X", self.y.dtype, self.weights)
 
 
 def fill_masked(rows: Tree, weights: jax.Array) -> Tree:

@@ -67,7 +67,8 @@ def is_float(leaf: Any) -> bool:
 
 
 def cast_floats(tree: Tree, dtype: Any) -> Tree:
-    return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+    with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
+        return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
 
 
 def row_count(rows: Tree) -> int:

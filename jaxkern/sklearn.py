@@ -1,5 +1,6 @@
 """scikit-learn estimators. They take NumPy arrays and DataFrames, and need none of JAX's settings changed."""
 
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax
@@ -8,12 +9,15 @@ from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, Regre
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 import jaxkern as jk
 from jaxkern import _inputs
+from jaxkern._columns import Labels, column_labels, in_order
 from jaxkern._losses.base import Loss
 from jaxkern._losses.labels import Classifier
+from jaxkern._nested import nested_parameters, with_parameter
+from jaxkern._robust import winsorised
 from jaxkern._saving.encoding import decode, encode
 
 __all__ = ["KernelClassifier", "KernelRegressor"]
@@ -42,6 +46,8 @@ def _times_as_seconds(X: Any) -> Any:
 
 
 class _Estimator(BaseEstimator):
+    _labels: Labels = None
+
     def __init__(
         self,
         kernel: Any = "rbf",
@@ -51,7 +57,7 @@ class _Estimator(BaseEstimator):
         loss: Any = None,
         solver: Any = None,
         intercept: bool = True,
-        tune: bool | dict[str, Any] = False,
+        tune: bool | dict[str, Any] | None = False,
         standardize: bool = True,
         dtype: str = "float64",
     ) -> None:
@@ -65,13 +71,58 @@ class _Estimator(BaseEstimator):
         self.standardize = standardize
         self.dtype = dtype
 
-    def _counted_rows(self, X: Any, y: Any, weights: Any, **options: Any) -> tuple[Any, Any, Any]:
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """With `deep`, also the numbers in a kernel or loss object, as `kernel__gamma` or `loss__delta`."""
+        params = super().get_params(deep)
+        for name in ("kernel", "loss") if deep else ():
+            params |= {f"{name}__{path}": value for path, value in nested_parameters(params[name]).items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        nested = {name: params.pop(name) for name in list(params) if name.startswith(("kernel__", "loss__"))}
+        super().set_params(**params)
+        for name, value in nested.items():
+            owner, path = name.split("__", 1)
+            if name == "kernel__gamma" and isinstance(self.kernel, str):
+                self.gamma = value
+            else:
+                setattr(self, owner, with_parameter(getattr(self, owner), path, value))
+        return self
+
+    def _counted_rows(self, X: Any, y: Any, weights: Any = None, **options: Any) -> tuple[Any, Any, Any]:
         X, y = validate_data(self, _times_as_seconds(X), y, dtype=np.float64, **options)
         if weights is None:
             return X, y, None
         weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
         weights = _inputs.as_weights(weights, X)
         return X[weights > 0], y[weights > 0], weights[weights > 0]
+
+    def _tune_options(self) -> dict[str, Any] | None:
+        """The keywords for `jk.tune`, with validation data prepared as the training data were."""
+        if not isinstance(self.tune, Mapping):
+            if not isinstance(self.tune, bool | np.bool_ | int | None):
+                raise ValueError(
+                    f"tune must be True, False or a dict of jk.tune's keywords, not {self.tune!r}."
+                )
+            return {} if self.tune else None
+        options, held_out = dict(self.tune), self.tune.get("validation")
+        if isinstance(held_out, tuple | list) and len(held_out) in (2, 3):
+            X, y = (
+                self._in_order(held_out[0]),
+                in_order(held_out[1], self._target_labels, "y in the validation data"),
+            )
+            X, y, weights = self._counted_rows(X, y, *held_out[2:], reset=False, multi_output=True)
+            options["validation"] = self.scaler_.transform(X), self._encoded(y), weights
+        return options
+
+    def _in_order(self, X: Any) -> Any:
+        """scikit-learn words the error for a table with other columns."""
+        same = set(column_labels(X) or ()) == set(self._labels or ())
+        return in_order(X, self._labels, "X") if same else X
+
+    def _encoded(self, y: np.ndarray) -> np.ndarray:
+        """Targets as the model takes them."""
+        raise NotImplementedError
 
     def _kernel(self, features: int) -> Any:
         if not isinstance(self.kernel, str):
@@ -83,6 +134,12 @@ class _Estimator(BaseEstimator):
         gamma = 1 / features if self.gamma is None else self.gamma
         return jk.Linear() if self.kernel == "linear" else _KERNELS[self.kernel](gamma=gamma)
 
+    def _training_rows(self, X: Any, y: Any, weights: Any, **options: Any) -> tuple[Any, Any, Any]:
+        for stale in ("model_", "trace_"):
+            self.__dict__.pop(stale, None)
+        self._labels, self._target_labels = column_labels(X), column_labels(y)
+        return self._counted_rows(X, y, weights, **options)
+
     def _fit(self, X: np.ndarray, y: np.ndarray, weights: Any, loss: Any) -> Self:
         if self.dtype not in ("float32", "float64"):
             raise ValueError(f'dtype must be "float32" or "float64", not {self.dtype!r}.')
@@ -91,17 +148,28 @@ class _Estimator(BaseEstimator):
         with jax.enable_x64(self.dtype == "float64"):
             solver = self.solver
             if isinstance(solver, jk.Nystrom) and not isinstance(solver.centers, int):
-                solver = solver._replace(_points=self.scaler_.transform(solver.centers))
-            arguments = self._kernel(X.shape[1]), X, y, self.lam, weights, self.intercept, loss, solver
-            if self.tune is False:
+                solver = solver._replace(_points=self.scaler_.transform(solver._points_for(self._labels)))
+            arguments = (
+                self._kernel(X.shape[1]),
+                X,
+                self._encoded(y),
+                self.lam,
+                weights,
+                self.intercept,
+                loss,
+                solver,
+            )
+            if (options := self._tune_options()) is None:
                 self.model_ = jk.fit(*arguments)
             else:
-                self.model_, self.trace_ = jk.tune(*arguments, **({} if self.tune is True else self.tune))
+                self.model_, self.trace_ = jk.tune(*arguments, **options)
         return self
 
     def _ask(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self, "model_")
-        X = self.scaler_.transform(validate_data(self, _times_as_seconds(X), dtype=np.float64, reset=False))
+        X = self.scaler_.transform(
+            validate_data(self, _times_as_seconds(self._in_order(X)), dtype=np.float64, reset=False)
+        )
         with jax.enable_x64(self.model_.alpha.itemsize == 8):
             return np.array(getattr(self.model_, method)(X))
 
@@ -128,7 +196,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         kernel: a kernel, a function of two points, or "rbf", "matern", "laplacian", "polynomial" or "linear".
         gamma: for a kernel given by name; 1/features by default.
         lam, loss, solver, intercept: as for `jk.fit`.
-        tune: True to choose the kernel's parameters and λ by `jk.tune`, or a dict of its keywords.
+        tune: True to choose the kernel's parameters and λ by `jk.tune`, or a dict of its keywords. Validation
+            data are given as the training data are.
         standardize: scale X and y in float64 first. The kernel, and a loss's `epsilon` or `delta`, then work in
             standard deviations. Counts under `Poisson`, and targets of your own loss, are left as they are.
         dtype: "float64" or "float32", for the solve.
@@ -144,17 +213,28 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y, weights = self._counted_rows(X, y, sample_weight, multi_output=True, y_numeric=True)
+        X, y, weights = self._training_rows(X, y, sample_weight, multi_output=True, y_numeric=True)
         loss = jk.Squared() if self.loss is None else self.loss
         if not isinstance(loss, Loss) or isinstance(loss, Classifier):
             raise ValueError(f"loss must be a regression loss such as jk.Huber(1.0), not {loss!r}.")
         y = np.asarray(y, float)
         self._offset, self._unit = np.zeros(y.shape[1:]), np.ones(y.shape[1:])
         if self.standardize and loss._of_residual:
-            scaler = StandardScaler().fit(y.reshape(len(y), -1), sample_weight=weights)
+            Y = y.reshape(len(y), -1)
+            if not isinstance(loss, jk.Squared):  # an outlier must not set a robust loss's units
+                with jax.enable_x64(True):
+                    Y = np.asarray(winsorised(jax.numpy.asarray(Y), jax.numpy.ones(len(Y), bool)))
+            scaler = StandardScaler().fit(Y, sample_weight=weights)
             self._offset = self.intercept * scaler.mean_.reshape(y.shape[1:])
             self._unit = scaler.scale_.reshape(y.shape[1:])
-        return self._fit(X, (y - self._offset) / self._unit, weights, loss)
+        return self._fit(X, y, weights, loss)
+
+    def _encoded(self, y: np.ndarray) -> np.ndarray:
+        if y[0].size != self._unit.size:
+            raise ValueError(
+                f"y has shape {y.shape} in the validation data, but {self._unit.size} columns in training."
+            )
+        return (np.asarray(y, float).reshape(len(y), *self._unit.shape) - self._offset) / self._unit
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictions, and with `return_std` their standard deviations, without the noise."""
@@ -175,17 +255,25 @@ class KernelClassifier(ClassifierMixin, _Estimator):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        X, y, weights = self._counted_rows(X, y, sample_weight)
+        X, y, weights = self._training_rows(X, y, sample_weight)
         check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(y)
         count = len(self.classes_)
         if count < 2:
             raise ValueError(f"y holds only one class, {self.classes_[0]!r}, and at least two are needed.")
         if self._has_probabilities():
-            return self._fit(X, labels, weights, jk.Logistic() if count == 2 else jk.Softmax(count))
+            return self._fit(X, y, weights, jk.Logistic() if count == 2 else jk.Softmax(count))
         if not isinstance(self.loss, Classifier):
             raise ValueError(f"loss must be a classification loss such as jk.Hinge(), not {self.loss!r}.")
-        return self._fit(X, labels, weights, self.loss._replace(classes=count))
+        return self._fit(X, y, weights, self.loss._replace(classes=count))
+
+    def _encoded(self, y: np.ndarray) -> np.ndarray:
+        y = column_or_1d(y)
+        if len(unseen := y[~np.isin(y, self.classes_)]):
+            raise ValueError(
+                f"The validation data hold the class {unseen[0]!r}, which the training data lack."
+            )
+        return np.searchsorted(self.classes_, y)
 
     def _has_probabilities(self) -> bool:
         return self.loss is None or isinstance(self.loss, jk.Logistic | jk.Softmax)

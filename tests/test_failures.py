@@ -1,4 +1,3 @@
-import contextlib
 import re
 
 import jax
@@ -11,10 +10,6 @@ import jaxkern as jk
 
 X, y, Z = data()
 REPEATED = np.vstack([X[:-1], X[2:3]])
-
-
-def may_be_refused(dtype):
-    return contextlib.suppress(jk.FitError) if dtype == "float32" else contextlib.nullcontext()
 
 
 @pytest.mark.parametrize(
@@ -70,10 +65,11 @@ def test_jitter_only_on_request_and_reported(dtype):
     assert_close(fixed(Z), gaussian_process(X, y, Z, 0.1)[0], 1e-4)
 
 
-def test_likelihood_of_a_nearly_singular_matrix(dtype):
+def test_likelihood_of_a_nearly_singular_matrix():
     x = np.linspace(0, 1, 200)
-    with may_be_refused(dtype):
-        assert abs(jk.log_marginal_likelihood(jk.RBF(0.5), x, np.sin(x), 1e-8) - 1610.98) < 0.01
+    assert abs(jk.log_marginal_likelihood(jk.RBF(0.5), x, np.sin(x), 1e-8) - 1610.98) < 0.01
+    with pytest.raises(jk.FitError, match="below what float32 resolves"):
+        jk.log_marginal_likelihood(jk.RBF(0.5), x.astype("float32"), np.sin(x, dtype="float32"), 1e-8)
 
 
 @pytest.mark.parametrize("noise", [0.0, 0.1])
@@ -97,6 +93,7 @@ def test_float32_on_repeated_points_is_right_or_flagged(noise):
         for ok, value, expected in zip(trusted, found, run(jk.RBF(0.3), X, y, lam)[1:], strict=True):
             if ok:
                 assert_close(value, expected, 1e-2)
+        assert all(trusted) or lam < 1e-2
 
 
 def test_intercept_is_not_penalised(dtype):
@@ -104,12 +101,13 @@ def test_intercept_is_not_penalised(dtype):
     assert_close(jk.fit(jk.Linear(), x, 100 + 2 * x, intercept=True)([0.0]), [100], 1e-6)
 
 
-@pytest.mark.parametrize("lam", [1e-2, 1e-4, 1e-8])
+@pytest.mark.parametrize(
+    ("lam", "dtype"), [(3e-2, "float32"), (1e-4, "float64"), (1e-8, "float64")], indirect=["dtype"]
+)
 def test_variances_are_never_negative(lam, dtype):
     X, Z = np.random.default_rng(0).random((2, 25, 2))
-    with may_be_refused(dtype):
-        model = jk.fit(jk.RBF(lengthscale=10.0, variance=1000.0), X, X.sum(axis=1), lam)
-        assert (model.variance(Z) >= 0).all()
-        np.testing.assert_allclose(
-            model.variance(Z), np.diag(model.covariance(Z)), atol=4000 * np.finfo(dtype).eps
-        )
+    model = jk.fit(jk.RBF(lengthscale=10.0, variance=1000.0), X, X.sum(axis=1), lam)
+    assert (model.variance(Z) >= 0).all()
+    np.testing.assert_allclose(
+        model.variance(Z), np.diag(model.covariance(Z)), atol=4000 * np.finfo(dtype).eps
+    )

@@ -98,12 +98,6 @@ def test_wrong_values_that_were_traced_are_flagged_and_named_later():
             model.check()
 
 
-def test_reordered_columns_are_refused():
-    table = pd.DataFrame(X, columns=list("abcd"))
-    with pytest.raises(ValueError, match="in that order"):
-        jk.fit(jk.RBF(), table, y)(table[list("bacd")])
-
-
 def test_unix_times(dtype):
     seconds = np.arange(50.0)
     for times in (1.7e9 + seconds, 1_700_000_000 + np.arange(50), (1.7e9 + seconds).tolist()):

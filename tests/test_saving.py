@@ -129,3 +129,35 @@ def test_a_predictor_survives_export():
     model = jk.fit(jk.Matern().on(embed), X, y, intercept=True)
     exported = jax.export.export(jax.jit(lambda Z: (model(Z), model.variance(Z))))(Z)
     assert_close(jax.export.deserialize(exported.serialize()).call(Z), (model(Z), model.variance(Z)), 1e-6)
+
+
+def test_whatever_is_saved_beside_a_model_opens(path, float32):
+    extras = [
+        np.array(["a", "bc"]),
+        np.array(["2026-01-01"], "M8[D]"),
+        np.array([0.1, 1e300]),
+        np.array([2**40]),
+    ]
+    model = jk.fit(jk.RBF(), X, y)
+    jk.save(path, [model, jk.Nystrom(X.astype(float)), *extras])
+    loaded, solver, *found = jk.load(path)
+    assert [(part.dtype, part.tolist()) for part in found] == [(part.dtype, part.tolist()) for part in extras]
+    assert_close(loaded(Z), model(Z), 1e-6)
+    assert_close(jk.fit(jk.RBF(), X, y, solver=solver)(Z), model(Z), 1e-3)
+
+
+def test_damage_to_the_zip_directory_is_named(path):
+    jk.save(path, jk.RBF())
+    whole = path.read_bytes()
+    entry = whole.index(b"PK\x01\x02")
+    for offset in (6, 8, 10):  # the version needed, the flags and the method of compression
+        path.write_bytes(whole[: entry + offset] + b"\x63" + whole[entry + offset + 1 :])
+        with pytest.raises(ValueError, match="truncated or damaged"):
+            jk.load(path)
+
+
+def test_saving_over_a_file_keeps_its_permissions(path):
+    jk.save(path, jk.RBF())
+    path.chmod(0o640)
+    jk.save(path, jk.Linear())
+    assert path.stat().st_mode & 0o777 == 0o640

@@ -7,6 +7,7 @@ import pytest
 from reference import assert_close, data, gaussian_process
 from sklearn.datasets import load_iris
 from sklearn.kernel_ridge import KernelRidge
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -74,3 +75,34 @@ def test_tuning_and_pickling_with_a_users_kernel():
 def test_centres_are_given_in_the_datas_units():
     found = KernelRegressor(solver=jk.Nystrom(100 + X)).fit(100 + X, y).predict(100 + Z)
     assert_close(found, KernelRegressor().fit(X, y).predict(Z), 1e-7)
+
+
+def test_validation_data_are_prepared_as_training_data_are():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(1000 + rng.uniform(0, 6, (120, 2)) * [1, 50], columns=["a", "b"])
+    y = 500 + 30 * np.sin(table["a"])
+    held_out = table[80:][["b", "a"]]
+    regressor = KernelRegressor(gamma=np.ones(2), tune={"validation": (held_out, y[80:])}).fit(
+        table[:80], y[:80]
+    )
+    assert regressor.score(held_out, y[80:]) > 0.999
+    labels = np.where(y > 500, "up", "down")
+    options = {"validation": (held_out, labels[80:]), "max_steps": 0, "start": "given"}
+    classifier = KernelClassifier(tune=options).fit(table[:80], labels[:80])
+    assert_close(classifier.trace_.loss, [log_loss(labels[80:], classifier.predict_proba(held_out))], 1e-6)
+    for tune in (None, np.False_):
+        assert not hasattr(classifier.set_params(tune=tune).fit(table[:80], labels[:80]), "trace_")
+
+
+def test_a_grid_search_reaches_inside_a_kernel():
+    x = np.random.default_rng(0).uniform(0, 6, (40, 1))
+    for kernel, name in [
+        (jk.RBF(), "kernel__gamma"),
+        (2.0 * jk.Matern(), "kernel__right__gamma"),
+        ("rbf", "kernel__gamma"),
+    ]:
+        search = GridSearchCV(KernelRegressor(kernel, lam=0.01), {name: [1e-4, 3.0, 1e5]}, cv=2)
+        assert search.fit(x, np.sin(2 * x[:, 0])).best_params_ == {name: 3.0}
+    assert KernelRegressor(jk.RBF(2.0)).set_params(kernel__lengthscale=0.5).get_params()["kernel__gamma"] == 2
+    with pytest.raises(ValueError, match="no parameter 'width'"):
+        KernelRegressor(jk.RBF()).set_params(kernel__width=1.0)

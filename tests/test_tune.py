@@ -123,3 +123,18 @@ def test_ctrl_c_stops_between_steps(monkeypatch):
         jk.tune(jk.RBF(), x, y)
     signal.signal(signal.SIGINT, previous)
     assert len(steps) == 1
+
+
+def test_a_failed_line_search_restarts(float32):
+    x = np.random.default_rng(0).uniform(0, 6, 200)
+    _, trace = jk.tune(jk.RBF(1e-3), x, np.sin(2 * x), lam=1e-3, start="given")
+    assert np.all(np.diff(trace.loss) <= 0)
+    assert trace.loss[-1] < -900 or trace.loss[-1] > 200  # the second is the local minimum of pure noise
+
+
+def test_a_line_search_that_always_fails_has_not_converged():
+    uphill = optax.chain(optax.scale(1.0), optax.scale_by_zoom_linesearch(max_linesearch_steps=3))
+    x = np.linspace(0, 6, 30)
+    _, trace = jk.tune(jk.RBF(), x, np.sin(2 * x), optimizer=uphill)
+    assert not trace.converged
+    assert trace.steps <= 2

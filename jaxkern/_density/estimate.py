@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxkern import _inputs
+from jaxkern._columns import by_feature_name, column_labels
 from jaxkern._density.parzen import Parzen, Smoother
 from jaxkern._density.windows import WINDOWS
 from jaxkern._info import nan_unless
@@ -56,7 +57,7 @@ def nadaraya_watson(
 def _estimate(X: Any, bandwidth: Any, weights: Any, window: str, dtype: np.dtype) -> Parzen:
     if window not in WINDOWS:
         raise ValueError(f"window must be one of {WINDOWS}, not {window!r}.")
-    labels, X = _inputs.column_labels(X), _inputs.as_rows(X, "X")
+    labels, X = column_labels(X), _inputs.as_rows(X, "X")
     if getattr(X, "ndim", 0) != 2:
         raise ValueError(f"A density needs X of shape (n,) or (n, d), not {_inputs.shapes(X)}.")
     _inputs.check_not_empty(X, "X")
@@ -65,7 +66,7 @@ def _estimate(X: Any, bandwidth: Any, weights: Any, window: str, dtype: np.dtype
     rule = bandwidth if isinstance(bandwidth, str) else None
     if rule is not None and rule not in _RULES:
         raise ValueError(f"bandwidth must be numbers or one of {_RULES}, not {rule!r}.")
-    given = None if rule else _read_bandwidth(bandwidth, X.shape, dtype)
+    given = None if rule else _read_bandwidth(by_feature_name(bandwidth, labels, "bandwidth"), X.shape, dtype)
     rows, shares = _inputs.to_device(X, dtype, "X"), _inputs.to_device(weights, dtype, "weights")
     rows, shares, root = _prepare(rows, shares, given, rule)
     density = Parzen(rows, shares, root, window, labels)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxkern import _inputs
+from jaxkern._columns import in_order
 from jaxkern._density import windows
 from jaxkern._info import nan_unless
 from jaxkern._platform import matmul
@@ -45,7 +46,7 @@ class Parzen(Pytree):
         return _sample(self, key, _inputs.as_count(count, "count", least=0))
 
     def _read(self, Z: Any) -> jax.Array:
-        _inputs.check_labels(_inputs.column_labels(Z), self._labels)
+        Z = in_order(Z, self._labels, "Z")
         return _inputs.read_queries(Z, self.centers, np.dtype(self.centers.dtype), self._lengths())
 
     def _lengths(self) -> np.ndarray | None:

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import _inputs
+from jaxkern._columns import by_feature_name, point_labels
+from jaxkern._kernels.casting import check_cast
 from jaxkern._kernels.user_code import UserCode, compiled, map_code
 from jaxkern._placement import beside
+from jaxkern._platform import last_places, rounding_differently
 from jaxkern._pytree import Pytree, Tree, cast_floats, is_traced, show, static, take
 
 
@@ -28,15 +31,18 @@ class Kernel(Pytree):
 
     def __call__(self, x: Any, z: Any) -> jax.Array:
         dtype = _inputs.float_type(x, z)
-        a, b = _inputs.as_point(x, "x"), _inputs.as_point(z, "z")
+        a, b = _inputs.as_point(x, "x"), _inputs.as_point(by_feature_name(z, point_labels(x), "z"), "z")
         _inputs.check_alike(a, "x", b, "z")
         if getattr(a, "ndim", 0) > 2 and not any(isinstance(part, On | Plain) for part in self._walk()):
             raise ValueError(
                 f"k(x, z) takes two points, but x has shape {a.shape[1:]}. Use jk.gram(k, X, Z)."
             )
         _inputs.check_rounding(a, "x", dtype, lengths=self._lengths(), among=b)
-        a, b = _inputs.to_device(a, dtype, "x"), _inputs.to_device(b, dtype, "z")
-        return _evaluate(prepare(self, a, dtype), a, b)
+        points = _inputs.to_device(a, dtype, "x"), _inputs.to_device(b, dtype, "z")
+        k = prepare(self, points[0], dtype)
+        check_cast(k, a, "x", dtype, among=b)
+        check_cast(k, b, "z", dtype, among=a)
+        return _evaluate(k, *points)
 
     def on(self, fn: Callable[[Any], Any]) -> "Kernel":
         """The kernel k(fn(x), fn(z)). `fn` takes one point and runs once a row.
@@ -228,8 +234,17 @@ class On(Kernel):
         return self._replace(kernel=kernel), conditions
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
+        built_in = not any(isinstance(part, On | Plain) for part in self.kernel._walk())
+
         def finish(point: Tree) -> Tree:
-            return take(_inputs.to_device(_inputs.as_point(point, "fn(x)"), dtype, "fn(x)"), 0)
+            row = _inputs.as_point(point, "fn(x)")
+            # A built-in kernel casts integers itself, and knows whether that is safe.
+            return take(
+                _inputs.to_device([row], dtype, "fn(x)")[0]
+                if built_in
+                else _inputs.to_device(row, dtype, "fn(x)"),
+                0,
+            )
 
         code, point = self._code.bind(finish, _one_row(X))
         mapped = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype), point)
@@ -320,7 +335,16 @@ def check_parameters(k: Kernel) -> None:
 def prepare(k: Kernel, X: Tree, dtype: np.dtype) -> Kernel:
     """The kernel checked, in `dtype`, and ready to be an argument of a compiled function."""
     check_parameters(k)
-    return beside(cast_floats(k, dtype)._bind(X, dtype), X)
+    return beside(_nudged(cast_floats(k, dtype))._bind(X, dtype), X)
+
+
+def _nudged(k: Kernel) -> Kernel:
+    """For `rounding_error`. A few dozen units in the last place change how each of the kernel's values rounds."""
+    if not rounding_differently.value:
+        return k
+    parts = {name: _nudged(part) for name, part in vars(k).items() if isinstance(part, Kernel)}
+    scales = {name: last_places(getattr(k, name)) for name in k._positive if name != "period"}
+    return k._replace(**parts, **scales)
 
 
 def as_given(k: Kernel) -> Any:

@@ -11,8 +11,8 @@ from jaxkern._inputs import as_parameter
 from jaxkern._kernels import distances, matern
 from jaxkern._kernels.base import Kernel, known
 from jaxkern._kernels.unrolled import FUSED_FEATURES
-from jaxkern._kernels.vector import VectorKernel, by_feature, inverse_size
-from jaxkern._pytree import Tree, static
+from jaxkern._kernels.vector import VectorKernel, by_feature, flatten_rows, inverse_size
+from jaxkern._pytree import Tree, is_float, static
 
 
 class Stationary(VectorKernel):
@@ -39,6 +39,22 @@ class Stationary(VectorKernel):
     @property
     def lengthscale(self) -> jax.Array:
         return (self._gamma_at_unit_length / self.gamma) ** (1 / self._power)
+
+    def _embed(self, X: Tree) -> jax.Array:
+        """An integer that the cast moves by a telling share of a lengthscale becomes NaN."""
+        A = super()._embed(X)
+        if all(is_float(leaf) or leaf.dtype == bool for leaf in jax.tree.leaves(X)):
+            return A
+
+        def move(leaf: jax.Array) -> jax.Array:
+            exact = is_float(leaf) or leaf.dtype == bool
+            back = leaf if exact else leaf.astype(A.dtype).astype(leaf.dtype)
+            return (
+                jnp.zeros(leaf.shape, A.dtype) if exact else jnp.maximum(leaf, back) - jnp.minimum(leaf, back)
+            )
+
+        moves = flatten_rows(jax.tree.map(move, X), A.dtype)
+        return jnp.where(by_feature(self.gamma, A)[None] * moves**self._power > 3e-3**self._power, jnp.nan, A)
 
     def _profile(self, distance: jax.Array) -> jax.Array:
         return jnp.exp(-distance)

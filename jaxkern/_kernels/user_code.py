@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._kernels.fingerprint import fingerprint
 from jaxkern._platform import precision
 from jaxkern._pytree import Pytree, Tree, static
 
@@ -16,13 +17,13 @@ class _Keyed:
     """A static field that carries `value` but compares by `key`, which need not be hashable."""
 
     def __init__(self, value: Any, key: Any) -> None:
-        self.value, self.key = value, key
+        self.value, self.key, self._hash = value, key, hash(key[0])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Keyed) and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self.key[0])
+        return self._hash
 
 
 def _is_array(leaf: Any) -> bool:
@@ -65,8 +66,9 @@ class UserCode(Pytree):
         with jax.default_matmul_precision(precision()):
             closed, result = jax.make_jaxpr(run, return_shape=True)(self.fn_arrays, *arguments)
         structure = jax.tree.structure(result)
-        program = _Keyed((closed.jaxpr, structure), (str(closed.jaxpr), structure))
-        return self._replace(captured=tuple(map(jnp.asarray, closed.consts)), program=program), result
+        program = _Keyed((closed.jaxpr, structure), (fingerprint(closed.jaxpr), structure))
+        with jax.ensure_compile_time_eval():
+            return self._replace(captured=tuple(map(jnp.asarray, closed.consts)), program=program), result
 
     def unbound(self) -> Self:
         return self._replace(captured=(), program=None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxkern import _inputs
 from jaxkern._kernels.base import Kernel, prepare
+from jaxkern._kernels.casting import check_cast
 from jaxkern._pytree import Tree
 
 
@@ -23,6 +24,7 @@ class VectorKernel(Kernel):
         _inputs.check_rounding(X, "X", dtype, lengths=self._lengths())
         rows = _inputs.to_device(X, dtype, "X")
         k: Any = prepare(self, rows, dtype)
+        check_cast(k, X, "X", dtype)
         return k, k._embed(rows)
 
     def _values_per_pair(self, B: Tree) -> int:

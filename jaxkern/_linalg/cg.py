@@ -43,9 +43,10 @@ def conjugate_gradients(
     max_steps: jax.Array | int,
     record: int = 0,
     report: Callable[[jax.Array], None] = lambda residual: None,
+    balance: jax.Array | int = 1,
 ) -> tuple[Solution, Coefficients]:
     """One run from zero, to a relative residual of `tol` by the recurrence, which rounding makes optimistic."""
-    sizes = column_sizes(B)
+    sizes = column_sizes(balance * B)
 
     def step(old: _Iterate) -> _Iterate:
         smooth = precondition(old.residual)
@@ -57,7 +58,7 @@ def conjugate_gradients(
         moving = old.active & (curvature > 0) & (energy > 0)
         length = jnp.where(moving, energy / curvature, 0)
         residual = old.residual - length[None] * image
-        norms = jnp.linalg.norm(residual, axis=0)
+        norms = jnp.linalg.norm(balance * residual, axis=0)
         report(norms)
         coefficients = old.coefficients
         if record:
@@ -68,7 +69,7 @@ def conjugate_gradients(
         return _Iterate(X, residual, direction, energy, old.steps + 1, moving & (norms > tol), coefficients)
 
     zeros, blank = jnp.zeros_like(B), jnp.zeros((record, B.shape[1]), B.dtype)
-    active = jnp.linalg.norm(B / sizes, axis=0) > tol
+    active = jnp.linalg.norm(balance * B / sizes, axis=0) > tol
     start = _Iterate(zeros, B / sizes, zeros, zeros[0], jnp.int32(0), active, Coefficients(blank, blank))
     end = repeat(lambda state: state.active.any() & (state.steps < max_steps), step, start)
     return Solution(end.X * sizes, end.residual * sizes, end.steps), end.coefficients
@@ -82,15 +83,16 @@ def restarted(
     max_steps: int,
     record: int = 0,
     report: Callable[[jax.Array], None] = lambda residual: None,
+    balance: jax.Array | int = 1,
 ) -> tuple[Solution, Coefficients]:
     """Runs until the true residual's norms are at most `allowed(X)`, or a run fails to halve the excess.
 
-    The coefficients are those of the first run.
+    Norms are taken with rows scaled by `balance`. The coefficients are those of the first run.
     """
     State = tuple[Solution, Coefficients, jax.Array]
 
     def excess(solution: Solution) -> jax.Array:
-        ratios = column_sizes(solution.residual)[0] / allowed(solution.X)
+        ratios = column_sizes(balance * solution.residual)[0] / allowed(solution.X)
         return jnp.where(jnp.all(solution.residual == 0, axis=0), 0, ratios)
 
     def run(state: State) -> State:
@@ -98,7 +100,7 @@ def restarted(
         before = excess(old)
         tol = jnp.where(before > 1, 0.9 / before, 2)
         change, found = conjugate_gradients(
-            times, precondition, old.residual, tol, max_steps - old.steps, record, report
+            times, precondition, old.residual, tol, max_steps - old.steps, record, report, balance
         )
         X = old.X + change.X
         new = Solution(X, start.residual - times(X - start.X), old.steps + change.steps)

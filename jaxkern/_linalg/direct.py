@@ -15,7 +15,7 @@ _REFINE_ABOVE = 3e-4
 _MOST_REFINEMENTS = 3
 _SMALL_ROWS = 512  # up to here an accelerator always refines once, rather than wait to learn whether it must
 # Past this, repeated rows leave the residual small but α, and gradients in single rows, wrong.
-_PIVOT_ROUNDING_LIMIT = 1 / 30
+PIVOT_ROUNDING_LIMIT = 1 / 30
 
 
 class DirectInverse(Inverse):
@@ -49,7 +49,7 @@ class DirectInverse(Inverse):
         return inner(white, white, full)
 
     def resolves(self, system: System) -> jax.Array:
-        return jnp.all(pivot_rounding(system, self.factor.pivots) <= _PIVOT_ROUNDING_LIMIT)
+        return jnp.all(pivot_rounding(system, self.factor.pivots) <= PIVOT_ROUNDING_LIMIT)
 
 
 def pivot_rounding(system: System, pivots: jax.Array) -> jax.Array:

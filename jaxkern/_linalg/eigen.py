@@ -92,9 +92,13 @@ def by_iteration(system: System, count: int, key: jax.Array) -> tuple[Eigenpairs
     return Eigenpairs(found.values[:count], found.vectors[:, :count]), _DEPTH * restarts
 
 
+def rounding_level(system: System) -> jax.Array:
+    """Below this, an eigenvalue may be made of the rounding in K."""
+    return 10 * float(jnp.finfo(system.shift.dtype).eps) * jnp.abs(system.diagonal()).sum()
+
+
 def is_resolved(pairs: Eigenpairs, system: System) -> jax.Array:
-    """Which eigenvalues stand above the rounding in K."""
-    return pairs.values > 10 * float(jnp.finfo(pairs.values.dtype).eps) * jnp.abs(system.diagonal()).sum()
+    return pairs.values > rounding_level(system)
 
 
 def _conditions(pairs: Eigenpairs, system: System) -> Eigenpairs:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxkern._linalg import implicit
-from jaxkern._linalg.direct import DirectInverse, pivot_rounding
+from jaxkern._linalg.direct import PIVOT_ROUNDING_LIMIT, DirectInverse, pivot_rounding
 from jaxkern._linalg.factor import Factor, cholesky, tile_size
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, scaled_block
 from jaxkern._linalg.tangents import Mask, moving, push_forward, select, substitute, zero_tangents
@@ -30,17 +30,25 @@ class Density(NamedTuple):
     beta: jax.Array
 
     def resolved(self, system: KernelSystem, Y: jax.Array) -> jax.Array:
-        """Whether rounding in A, which moves the value and its derivatives alike, is small beside them."""
+        """Whether rounding, in A and in the solve, moves the value by only about a nat, or little beside it."""
         system, Y, beta = lax.stop_gradient((system, Y, self.beta))
         in_pivots = pivot_rounding(system, self.pivots)
         in_quadratic = float(jnp.finfo(Y.dtype).eps) * jnp.sum(system.diagonal()[:, None] * beta * beta)
-        allowed = 5e-3 * Y.shape[1] * jnp.sum(system.scale != 0, dtype=Y.dtype) + 2e-4 * jnp.sum(Y * beta)
-        return jnp.all(in_pivots <= 1 / 300) & (in_quadratic + Y.shape[1] * in_pivots.sum() <= allowed)
+        in_solve = jnp.abs(jnp.sum(beta * self.residual)) / 3  # what `log_density`'s correction may leave
+        allowed = 4 + 5e-3 * Y.shape[1] * jnp.sum(system.scale != 0, dtype=Y.dtype) + 2e-3 * jnp.sum(Y * beta)
+        bound = (
+            in_quadratic + in_solve + Y.shape[1] * in_pivots.sum()
+        )  # on twice the error, and seldom reached
+        return jnp.all(in_pivots <= PIVOT_ROUNDING_LIMIT) & (bound <= allowed)
 
 
 def log_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
     whole = tile_size(system.size) == system.size
-    return (_whole_density if whole else _tiled_density)(system, Y, trend)
+    density = (_whole_density if whole else _tiled_density)(system, Y, trend)
+    # With this term, the solve's error enters only as its square.
+    return density._replace(
+        value=density.value - lax.stop_gradient(jnp.sum(density.beta * density.residual)) / 2
+    )
 
 
 def _whole_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:

@@ -45,9 +45,9 @@ def inner(U: jax.Array, V: jax.Array, full: bool = False) -> jax.Array:
     return matmul(U.T, V) if full else jnp.sum(U * V, axis=0)
 
 
-def relative_residual(residual: jax.Array, B: jax.Array) -> jax.Array:
-    """‖residual‖ / ‖B‖ in the worst column, and infinity for NaN."""
-    residual, B = lax.stop_gradient((residual, B))
+def relative_residual(residual: jax.Array, B: jax.Array, balance: jax.Array | int = 1) -> jax.Array:
+    """‖residual‖ / ‖B‖ in the worst column, with rows scaled by `balance`, and infinity for NaN."""
+    residual, B = lax.stop_gradient((balance * residual, balance * B))
     largest = jnp.max(jnp.abs(B), axis=0, keepdims=True)
     unit = jnp.where(largest > 0, largest, 1)
     squares = jnp.sum((residual / unit) ** 2, axis=0) / jnp.maximum(jnp.sum((B / unit) ** 2, axis=0), 1)

@@ -1,6 +1,7 @@
 """A⁻¹ by conjugate gradients."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxkern._linalg.low_rank import LowRank
 from jaxkern._linalg.systems import System
 from jaxkern._linalg.trend import remove_trend
 from jaxkern._loops import progress_bar
+from jaxkern._platform import nudged
 from jaxkern._pytree import is_traced, static
 
 
@@ -41,24 +43,31 @@ class IterativeInverse(Inverse):
                     bar.update()
 
             return restarted(
-                system.times, self.preconditioner.solve, start, allowed, self.max_steps, record, report
+                system.times,
+                self.preconditioner.solve,
+                start,
+                allowed,
+                self.max_steps,
+                record,
+                report,
+                system.balance(),
             )
 
-    def allowed(self, B: jax.Array, X: jax.Array) -> jax.Array:
+    def allowed(self, balance: jax.Array, B: jax.Array, X: jax.Array) -> jax.Array:
         """The intercept multiplies the last column's residual, and the sum must stay within the aim."""
-        sizes = self.aim * column_sizes(B)[0]
+        sizes = nudged(self.aim, 0.3) * column_sizes(balance * B)[0]
         if not self.trend:
             return sizes
         offsets = remove_trend(X, B[:, :-1], B[:, -1])[2]
         return sizes.at[-1].min(jnp.min(sizes[:-1] / jnp.abs(offsets))) / 2
 
     def solve(self, system: System, B: jax.Array) -> Solution:
-        return self.run(system, B, lambda X: self.allowed(B, X))[0]
+        return self.run(system, B, partial(self.allowed, system.balance(), B))[0]
 
     def _checked(self, system: System, B: jax.Array) -> Solution:
         """Nothing reports on these solves, so one that fails is NaN."""
         solution = self._replace(start=None, trend=False).solve(system, B)
-        failed = relative_residual(solution.residual, B) > self.limit
+        failed = relative_residual(solution.residual, B, system.balance()) > self.limit
         return solution._replace(X=jnp.where(failed, jnp.nan, solution.X))
 
     def apply(self, system: System, B: jax.Array) -> jax.Array:

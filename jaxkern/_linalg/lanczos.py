@@ -57,11 +57,11 @@ def estimate_log_density(
     probes = inverse.preconditioner.draw(key, count)
     smoothed = inverse.preconditioner.solve(probes)
     B = jnp.column_stack([probes, with_trend(Y, trend)])
-    frozen = lax.stop_gradient(B)
+    frozen, balance = lax.stop_gradient(B), system.balance()
 
     def allowed(X: jax.Array) -> jax.Array:
-        targets = inverse.allowed(frozen[:, count:], X[:, count:])
-        return jnp.concatenate([inverse.aim * column_sizes(probes)[0], targets])
+        targets = inverse.allowed(balance, frozen[:, count:], X[:, count:])
+        return jnp.concatenate([inverse.aim * column_sizes(balance * probes)[0], targets])
 
     solution, coefficients = inverse.run(lax.stop_gradient(system), frozen, allowed, inverse.max_steps + 1)
     X = implicit.attach(system, inverse, B, solution).X
@@ -76,8 +76,8 @@ def estimate_log_density(
         ),
         Y.shape[1] / 2 * samples.std(ddof=1) / count**0.5,
         jnp.maximum(
-            implicit.relative_residual(residual, Y),
-            implicit.relative_residual(solution.residual[:, :count], probes),
+            implicit.relative_residual(residual, Y, balance),
+            implicit.relative_residual(solution.residual[:, :count], probes, balance),
         ),
         solution.steps,
     )

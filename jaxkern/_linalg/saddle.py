@@ -47,19 +47,29 @@ class Attempt(NamedTuple):
 
 
 def solve_block(
-    times: Operator, precondition: Operator, B: jax.Array, tol: jax.Array | float, max_steps: int
+    times: Operator,
+    precondition: Operator,
+    B: jax.Array,
+    tol: jax.Array | float,
+    max_steps: int,
+    balance: jax.Array | int = 1,
 ) -> Pair:
     """Conjugate gradients on all of B as one vector. Returns the solution and its relative residual."""
 
     def flat(operator: Operator) -> Operator:
         return lambda v: operator(v.reshape(B.shape)).reshape(-1, 1)
 
-    column = B.reshape(-1, 1)
+    column, balance = B.reshape(-1, 1), (balance * jnp.ones_like(B)).reshape(-1, 1)
     start = Solution(jnp.zeros_like(column), column, jnp.int32(0))
     found = restarted(
-        flat(times), flat(precondition), start, lambda _: tol * column_sizes(column)[0], max_steps
+        flat(times),
+        flat(precondition),
+        start,
+        lambda _: tol * column_sizes(balance * column)[0],
+        max_steps,
+        balance=balance,
     )[0]
-    return found.X.reshape(B.shape), relative_residual(found.residual, column)
+    return found.X.reshape(B.shape), relative_residual(found.residual, column, balance)
 
 
 def linear_form(times: Callable, solve: Callable) -> Callable:
@@ -81,6 +91,7 @@ class Saddle(NamedTuple):
     shift: jax.Array
     intercept: bool
     attempts: Sequence[Attempt]
+    balance: jax.Array | int = 1
 
     def _matrix(self, V: jax.Array) -> jax.Array:
         return self.curvature.root_transposed(self.kernel_times(self.curvature.root(V))) + self.shift * V
@@ -126,7 +137,12 @@ class Saddle(NamedTuple):
                 precondition = lambda V: off_trend((W := smooth(V)) - image(fit(self._sums(W))))  # noqa: E731
             projected = off_trend(off_trend(B))  # twice, since B may lie almost wholly along T
             return solve_block(
-                lambda V: off_trend(self._matrix(V)), precondition, projected, tol, attempt.max_steps
+                lambda V: off_trend(self._matrix(V)),
+                precondition,
+                projected,
+                tol,
+                attempt.max_steps,
+                self.balance,
             )
 
         found = run(self.attempts[0])

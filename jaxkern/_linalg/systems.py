@@ -11,7 +11,7 @@ from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.tiles import pick, split
-from jaxkern._platform import matmul, plan
+from jaxkern._platform import last_places, matmul, plan
 from jaxkern._pytree import Pytree, Tree
 
 TileAt = Callable[[jax.Array, jax.Array], jax.Array]
@@ -41,6 +41,10 @@ class System(Pytree):
 
     def tiles_in_use(self, size: int) -> int | jax.Array:
         return -(-self.size // size)
+
+    def balance(self) -> jax.Array:
+        """A column of factors for the rows of a residual, under which no row outweighs the rest."""
+        return jnp.ones_like(self.shift)[:, None]
 
     def held_if_small(self) -> "System":
         """Small matrices are cheaper to keep than to compute twice."""
@@ -79,7 +83,7 @@ class KernelSystem(System):
         """A masked row becomes a row of the identity, whatever λ is."""
         active = weights != 0
         scale = jnp.where(active, jnp.sqrt(jnp.where(active, weights, 1)), 0)
-        return cls(jnp.where(active, lam, 1), kernel, kernel._embed(X), scale)
+        return cls(jnp.where(active, lam, 1), kernel, kernel._embed(X), last_places(scale))
 
     def times(self, V: jax.Array) -> jax.Array:
         scale = self.scale[:, None]
@@ -90,6 +94,9 @@ class KernelSystem(System):
 
     def diagonal(self) -> jax.Array:
         return self.scale**2 * self.kernel._diagonal(self.rows) + self.shift
+
+    def balance(self) -> jax.Array:
+        return balance_of(self.scale**2, self.kernel._diagonal(self.rows).mean(), self.shift)
 
     def dense(self) -> MatrixSystem:
         points = self.rows, self.scale
@@ -102,6 +109,13 @@ class KernelSystem(System):
     def tiles(self, size: int) -> TileAt:
         points = self.split_points(size)
         return lambda i, j: scaled_block(self.kernel, pick(points, i), pick(points, j))
+
+
+def balance_of(weights: jax.Array, kernel_size: jax.Array, lam: jax.Array) -> jax.Array:
+    """Undoes the weights, down to where λ outweighs them. Equal weights give ones."""
+    sizes = lax.stop_gradient(weights * jnp.abs(kernel_size) + lam)
+    counted = (weights != 0) & (sizes > 0)
+    return jnp.sqrt(jnp.where(counted, jnp.min(jnp.where(counted, sizes, jnp.inf)) / sizes, 1))[:, None]
 
 
 def scaled_block(kernel: Kernel, first: Tree, second: Tree) -> jax.Array:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxkern._info import FitError, Info
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, cast_floats, is_traced
+from jaxkern._robust import median, winsorised
 from jaxkern._solvers.base import Fitted, Solver
 from jaxkern._solvers.choice import Storage
 
@@ -19,6 +20,7 @@ class Loss(Pytree):
 
     _of_residual: ClassVar[bool] = False  # it depends only on y − f, so y may be centred
     _in_target_units: ClassVar[bool] = False  # f is on y's scale, not a logit's or a logarithm's
+    _robust: ClassVar[bool] = False  # it is linear in a large residual, so an outlier's size has no effect
     _has_evidence: ClassVar[bool] = False
     _least_resolved: ClassVar[float] = 1e-4  # the share of a constant's loss below which gains stop mattering
 
@@ -26,11 +28,19 @@ class Loss(Pytree):
         """L at each row, for `_targets` Y."""
         raise NotImplementedError
 
-    def _fit(self, problem: Problem, solver: Solver) -> Fitted:
+    def _solve(self, problem: Problem, solver: Solver) -> Fitted:
         raise NotImplementedError
 
+    def _fit(self, problem: Problem, solver: Solver) -> Fitted:
+        def attempt(problem: Problem, solver: Solver) -> tuple[Fitted, Info]:
+            fitted = self._solve(problem, solver)
+            return fitted, fitted.info
+
+        fitted, info = solver._with_options(attempt, problem)
+        return fitted._replace(info=info)
+
     def _log_evidence(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
-        raise ValueError(f'{self!r} has no marginal likelihood. Tune it with objective="validation".')
+        raise NotImplementedError
 
     def _storage(self, for_likelihood: bool) -> Storage:
         return Storage()
@@ -53,6 +63,7 @@ class Loss(Pytree):
     def _scales(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
         """The variance that f may have, and the loss of a constant. Tuning takes its units from them."""
         Y, share = self._centred_targets(problem)[0], problem.share[:, None]
+        Y = winsorised(Y, problem.weights != 0) if self._robust else Y
         constant = self._constant(Y, problem.share)[None] + jnp.zeros_like(Y)
         mean = jnp.abs(jnp.sum(share * self._pointwise(Y, constant))) / problem.Y.shape[1]
         variance = jnp.sum(share * Y**2) / Y.shape[1] if self._in_target_units else jnp.ones_like(mean)
@@ -74,7 +85,12 @@ class Loss(Pytree):
 
     def _centred_targets(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
         Y = self._targets(problem)
-        return problem.centred() if self._of_residual else (Y, jnp.zeros_like(Y[0]))
+        centre = (
+            median(Y, problem.weights != 0)
+            if self._of_residual and problem.intercept
+            else jnp.zeros_like(Y[0])
+        )
+        return Y - centre[None], centre
 
     def _valid(self, problem: Problem) -> jax.Array:
         return jnp.all(jnp.array([holds.all() for holds, _ in self._rules(problem)], bool))
@@ -90,6 +106,8 @@ class Loss(Pytree):
 def storage_of(loss: Loss, *, for_likelihood: bool = False) -> Storage:
     if not isinstance(loss, Loss):
         raise TypeError(f"loss must be a loss such as jk.Squared(), or jk.loss(fn), not {loss!r}.")
+    if for_likelihood and not loss._has_evidence:
+        raise ValueError(f'{loss!r} has no marginal likelihood. Tune it with objective="validation".')
     return loss._storage(for_likelihood)
 
 
@@ -97,7 +115,7 @@ def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
     if isinstance(loss, Squared):
         return loss
     masked = problem.masked()
-    loss = cast_floats(loss, problem.y.dtype)._adapt(masked, solver)
+    loss = cast_floats(loss, problem.y.dtype)._adapt(problem, solver)
     loss._check(masked)
     return loss
 
@@ -112,6 +130,9 @@ class Squared(Loss):
 
     def _rules(self, problem: Problem) -> list[Rule]:
         return []
+
+    def _centred_targets(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
+        return problem.centred()
 
     def _fit(self, problem: Problem, solver: Solver) -> Fitted:
         return solver._ridge(problem)

@@ -14,6 +14,7 @@ from jaxkern._linalg.iterative import default_aim
 from jaxkern._linalg.saddle import Curvature, Pair, Saddle, linear_form
 from jaxkern._losses import smo
 from jaxkern._losses.smo import Box
+from jaxkern._robust import typical_size
 from jaxkern._solvers.spans import RowSpan
 
 _ROUNDS = 60
@@ -107,12 +108,22 @@ def _polish(
     return jnp.where(keep, new.alpha, alpha), jnp.where(keep, new.gradient, gradient)
 
 
-def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
-    n, aim = len(box.target), default_aim(box.target.dtype) / 10
-    counted = box.lower < box.upper
-    unit = jnp.sqrt(jnp.sum(jnp.where(counted, box.target**2, 0)) / counted.sum(dtype=box.target.dtype))
-    unit = jnp.where(unit > 0, unit, 1)
-    limit = min(RESIDUAL_LIMIT, 1000 * aim)
+def _feasible(span: RowSpan, box: Box, guess: jax.Array) -> Pair:
+    """The guess within its bounds, and its gradient. To make Σα zero, the heavier side shrinks."""
+    alpha = jnp.clip(guess, box.lower, box.upper)
+    if span.intercept:
+        up, down = jax.nn.relu(alpha).sum(), jax.nn.relu(-alpha).sum()
+        alpha = jnp.where(alpha == 0, 0, alpha * jnp.minimum(up, down) / jnp.where(alpha > 0, up, down))
+    return alpha, _gradient(span, box, alpha)
+
+
+def _search(span: RowSpan, box: Box, start: jax.Array | None) -> tuple[jax.Array, Info]:
+    n, dtype = len(box.target), box.target.dtype
+    aim, limit = span.tolerances(default_aim(dtype) / 10, min(RESIDUAL_LIMIT, 100 * default_aim(dtype)))
+    unit = typical_size(box.target[:, None], box.lower < box.upper)[0]
+    # If the targets are nearly all equal, an outlier could be the median of the rest. f cannot exceed this.
+    reach = jnp.sum(box.upper - box.lower) * span.system.kernel._diagonal(span.system.rows).max()
+    unit = jnp.minimum(jnp.where(unit > 0, unit, 1), jnp.where(reach > 0, reach, 1))
     State = tuple[jax.Array, ...]
 
     def violation(alpha: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -141,15 +152,14 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
             going,
         )
 
-    start: tuple = (
-        jnp.zeros_like(box.target),
-        -box.target,
+    first: tuple = (
+        *((jnp.zeros_like(box.target), -box.target) if start is None else _feasible(span, box, start)),
         jnp.full_like(unit, 3e-2),
         jnp.int32(0),
         0,
         jnp.array(True),
     )
-    alpha, gradient, _, steps, _, _ = lax.while_loop(lambda state: state[5], one_round, start)
+    alpha, gradient, _, steps, _, _ = lax.while_loop(lambda state: state[5], one_round, first)
     return alpha, Info.of(violation(alpha, gradient), limit, steps)
 
 
@@ -186,8 +196,8 @@ def _intercept(box: Box, alpha: jax.Array, gradient: jax.Array) -> jax.Array:
     return -jnp.where(free.any(), on_kink, middle)
 
 
-def minimise(span: RowSpan, box: Box) -> tuple[Pair, Info]:
-    found, info = _search(*lax.stop_gradient((span, box)))
+def minimise(span: RowSpan, box: Box, start: jax.Array | None) -> tuple[Pair, Info]:
+    found, info = _search(*lax.stop_gradient((span, box, start)))
     alpha = implicit_root(
         _conditions, _inverse_jacobian, (found, jnp.zeros_like(found[0])), _Optimum(span, box, found)
     )[0]

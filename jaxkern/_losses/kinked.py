@@ -42,18 +42,20 @@ class Kinked(Loss):
             )
         return super()._adapt(problem, solver)
 
-    def _fit(self, problem: Problem, solver: Solver) -> Fitted:
+    def _solve(self, problem: Problem, solver: Solver) -> Fitted:
         Y, means = self._centred_targets(problem)
         span: Any = solver._span(problem, hold=False)
         reach = problem.counted_weights / problem.lam
 
-        def column(Y: jax.Array, _: jax.Array) -> tuple[Pair, Info]:
+        def column(Y: jax.Array, _: jax.Array, start: jax.Array | None) -> tuple[Pair, Info]:
             epsilon, lower, upper = self._shape(Y[:, 0])
             return dual.minimise(
-                span, Box(Y[:, 0], epsilon * jnp.ones_like(reach), lower * reach, upper * reach)
+                span,
+                Box(Y[:, 0], epsilon * jnp.ones_like(reach), lower * reach, upper * reach),
+                None if start is None else start[:, 0],
             )
 
-        (alpha, offsets), info = each_column(column, Y, means)
+        (alpha, offsets), info = each_column(column, Y, means, solver._guess(Y))
         return Fitted(problem.X, alpha, means + offsets, None, info)
 
 
@@ -78,7 +80,7 @@ class EpsilonInsensitive(Kinked):
     """max(0, |y − f| − epsilon): support vector regression, with C = 1/λ."""
 
     epsilon: jax.Array
-    _of_residual = _in_target_units = True
+    _of_residual = _in_target_units = _robust = True
 
     def __init__(self, epsilon: Any = 0.1) -> None:
         self._set(epsilon=_inputs.as_parameter(epsilon, "epsilon"))
@@ -94,7 +96,7 @@ class Quantile(Kinked):
     """q (y − f) above f and (1 − q) (f − y) below it, so that about a share q of the targets lie below f."""
 
     q: jax.Array
-    _of_residual = _in_target_units = True
+    _of_residual = _in_target_units = _robust = True
 
     def __init__(self, q: Any = 0.5) -> None:
         self._set(q=_inputs.as_parameter(q, "q", zero=False))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxkern._inputs import as_count
 from jaxkern._losses.base import Loss, Rule
-from jaxkern._problem import Problem
+from jaxkern._problem import Problem, fill_masked
 from jaxkern._pytree import is_traced, static
 from jaxkern._solvers.base import Solver
 
@@ -28,11 +28,8 @@ class Classifier(Loss):
         return self.classes == 2
 
     def _adapt(self, problem: Problem, solver: Solver) -> Self:
-        y = jax.lax.stop_gradient(problem.y)
-        found = 2 if is_traced(y) else max(2, min(int(y.max()) + 1, problem.size + 1))
-        loss = (
-            super()._adapt(problem, solver)._replace(classes=self.classes or found, _boolean=problem.boolean)
-        )
+        y, found = problem.masked().y, self.classes or _count_classes(problem)
+        loss = super()._adapt(problem, solver)._replace(classes=found, _boolean=problem.boolean)
         if not loss._binary and problem.Y.shape[1] > 1:
             raise ValueError(
                 f"y has shape {y.shape}, but must hold one class label a row, from 0. Use y.argmax(1)."
@@ -74,3 +71,16 @@ class Classifier(Loss):
 
     def _predict(self, values: jax.Array) -> jax.Array:
         return self._label((values > 0).astype(int) if self._binary else jnp.argmax(values, axis=-1))
+
+
+def _count_classes(problem: Problem) -> int:
+    """Two, if the labels are traced. If only the weights are, every label counts."""
+    y, weights = jax.tree.map(
+        lambda part: jax.lax.stop_gradient(part) if is_traced(part) else part,
+        (problem.y, problem.given_weights),
+    )
+    if is_traced(y):
+        return 2
+    with jax.ensure_compile_time_eval():
+        labels = y if weights is None or is_traced(weights) else fill_masked(y, weights)
+        return max(2, min(int(jnp.where(jnp.isfinite(labels), labels, 0).max()) + 1, problem.size + 1))

@@ -12,6 +12,7 @@ from jaxkern._linalg.implicit import implicit_root
 from jaxkern._linalg.iterative import default_aim
 from jaxkern._linalg.saddle import Curvature, Pair
 from jaxkern._pytree import Tree
+from jaxkern._robust import winsorised
 from jaxkern._solvers.spans import Span
 
 MAX_STEPS = 300
@@ -59,10 +60,29 @@ def step_length(slope: Callable[[jax.Array], jax.Array], first: jax.Array) -> ja
     return jnp.where(done, length, low)
 
 
-def _descend(task: Task, offsets: jax.Array) -> tuple[Tree, Info]:
+def _first(task: Task, offsets: jax.Array, guess: jax.Array | None) -> Tree:
+    """A constant, plus the multiple of a guess at α that helps most."""
+    span = task.span
+    constant = span.constant(offsets)
+    if guess is None:
+        return constant
+    counted = (task.weights != 0)[:, None]
+    guess = jnp.where(counted, guess, 0)
+    change = guess, jnp.zeros_like(offsets)
+    F, moves = span.values(constant), span.values(change)
+
+    def slope(length: jax.Array) -> jax.Array:
+        return jnp.sum(task.slopes(F + length * moves) * moves) + length * span.lam * jnp.sum(guess * moves)
+
+    first = slope(jnp.zeros_like(span.lam))
+    return jnp.where(first < 0, step_length(slope, first), 0) * guess, constant[1]
+
+
+def _descend(task: Task, offsets: jax.Array, guess: jax.Array | None) -> tuple[Tree, Info]:
     span, dtype = task.span, task.Y.dtype
-    aim, counted = default_aim(dtype), (task.weights != 0)[:, None]
-    limit = min(RESIDUAL_LIMIT, 100 * aim)
+    aim, limit = span.tolerances(default_aim(dtype), min(RESIDUAL_LIMIT, 100 * default_aim(dtype)))
+    counted = (task.weights != 0)[:, None]
+    target_size = jnp.max(jnp.abs(jnp.where(counted, winsorised(task.Y, counted), 0)))
 
     def largest(F: jax.Array) -> jax.Array:
         return jnp.max(jnp.where(counted, jnp.where(jnp.isnan(F), jnp.inf, jnp.abs(F)), 0))
@@ -71,7 +91,7 @@ def _descend(task: Task, offsets: jax.Array) -> tuple[Tree, Info]:
         F = span.values(old.coefficients)
         slopes = task.slopes(F)
         # The floor gives the intercept a direction when no row has curvature.
-        floor = 1e-9 * jnp.abs(slopes).sum() / task.weights.sum() / jnp.maximum(largest(task.Y), 1e-20)
+        floor = 1e-9 * jnp.abs(slopes).sum() / task.weights.sum() / jnp.maximum(target_size, 1e-20)
         curvature = task.curvature(F, floor)
         rhs = jax.tree.map(jnp.negative, span.conditions(old.coefficients, slopes))
         change, residual = span.solve(curvature, rhs, jnp.clip(old.size, 1e-3, 0.03))
@@ -81,7 +101,7 @@ def _descend(task: Task, offsets: jax.Array) -> tuple[Tree, Info]:
         def slope(length: jax.Array) -> jax.Array:
             return jnp.sum(task.slopes(F + length * moves) * moves) + span.lam * (along + length * squared)
 
-        unit = jnp.fmin(jnp.abs(slopes).sum() / curvature.diagonal().sum(), largest(task.Y))
+        unit = jnp.fmin(jnp.abs(slopes).sum() / curvature.diagonal().sum(), target_size)
         size = jnp.where(largest(moves) == 0, 0, largest(moves) / (largest(F + moves) + unit))
         size = jnp.where(residual < 0.3, size, jnp.maximum(size, residual))
         # So near the optimum the line search would read only rounding.
@@ -92,10 +112,11 @@ def _descend(task: Task, offsets: jax.Array) -> tuple[Tree, Info]:
         )
         return _State(coefficients, size, old.steps + 1, ~finished & (old.steps + 1 < MAX_STEPS))
 
-    start = _State(span.constant(offsets), jnp.asarray(jnp.inf, dtype), jnp.int32(0), jnp.array(True))
+    start = _State(_first(task, offsets, guess), jnp.asarray(jnp.inf, dtype), jnp.int32(0), jnp.array(True))
     end = lax.while_loop(lambda state: state.running, step, start)
-    convex = task.loss._convex_at(task.Y, span.values(end.coefficients))
-    return end.coefficients, Info.of(end.size, limit, end.steps)._requiring(convex)
+    F = span.values(end.coefficients)
+    sound = task.loss._convex_at(task.Y, F) & span.resolves(end.coefficients, task.curvature(F, 0))
+    return end.coefficients, Info.of(end.size, limit, end.steps)._requiring(sound)
 
 
 def _conditions(coefficients: Tree, task: Task) -> Tree:
@@ -108,7 +129,7 @@ def _inverse_jacobian(coefficients: Tree, task: Task) -> Callable[[Tree], Tree]:
     return lambda rhs: task.span.solve(curvature, rhs, default_aim(task.Y.dtype) / 100, linear=True)[0]
 
 
-def minimise(task: Task, offsets: jax.Array) -> tuple[Pair, Info]:
+def minimise(task: Task, offsets: jax.Array, guess: jax.Array | None) -> tuple[Pair, Info]:
     """α and the intercept. Their derivatives come from the optimality conditions."""
-    coefficients, info = _descend(*lax.stop_gradient((task, offsets)))
+    coefficients, info = _descend(*lax.stop_gradient((task, offsets, guess)))
     return task.span.expand(implicit_root(_conditions, _inverse_jacobian, coefficients, task)), info

@@ -1,6 +1,7 @@
 """Losses with a continuous derivative."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -38,14 +39,16 @@ class Smooth(Loss):
     def _convex_at(self, Y: jax.Array, F: jax.Array) -> jax.Array:
         return jnp.array(True)
 
-    def _minimise(self, task: newton.Task, offsets: jax.Array) -> tuple[Pair, Info]:
-        return each_column(lambda Y, offsets: newton.minimise(task._replace(Y=Y), offsets), task.Y, offsets)
+    def _minimise(self, task: newton.Task, offsets: jax.Array, start: jax.Array | None) -> tuple[Pair, Info]:
+        return each_column(
+            lambda Y, *first: newton.minimise(task._replace(Y=Y), *first), task.Y, offsets, start
+        )
 
-    def _fit(self, problem: Problem, solver: Solver) -> Fitted:
+    def _solve(self, problem: Problem, solver: Solver) -> Fitted:
         Y, means = self._centred_targets(problem)
         span = solver._span(problem)
         task = newton.Task(self, span, Y, problem.counted_weights)
-        (alpha, offsets), info = self._minimise(task, self._constant(Y, problem.share))
+        (alpha, offsets), info = self._minimise(task, self._constant(Y, problem.share), solver._guess(Y))
         return Fitted(span.centers, alpha, means + offsets, None, info)
 
     def _log_volume(
@@ -54,9 +57,7 @@ class Smooth(Loss):
         return laplace.diagonal_volume(problem, solver, problem.counted_weights[:, None] * self._second(Y, F))
 
     def _log_evidence(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
-        if not self._has_evidence:
-            return super()._log_evidence(problem, solver)
-        return laplace.log_evidence(self, problem, solver)
+        return solver._with_options(partial(laplace.log_evidence, self), problem)
 
 
 class Logistic(Classifier, Smooth):
@@ -123,8 +124,8 @@ class Softmax(Classifier, Smooth):
         shares = jax.nn.softmax(F)
         return Curvature(jnp.sqrt(weights[:, None] * shares), shares)
 
-    def _minimise(self, task: newton.Task, offsets: jax.Array) -> tuple[Pair, Info]:
-        found, info = newton.minimise(task, offsets)
+    def _minimise(self, task: newton.Task, offsets: jax.Array, start: jax.Array | None) -> tuple[Pair, Info]:
+        found, info = newton.minimise(task, offsets, start)
         return jax.tree.map(lambda part: part - part.mean(axis=-1, keepdims=True), found), info
 
     def _log_volume(
@@ -156,7 +157,7 @@ class Huber(Smooth):
     """r²/2 where |r| = |y − f| is at most delta, and delta (|r| − delta/2) beyond, so outliers count less."""
 
     delta: jax.Array
-    _of_residual = _in_target_units = True
+    _of_residual = _in_target_units = _robust = True
 
     def __init__(self, delta: Any = 1.0) -> None:
         self._set(delta=_inputs.as_parameter(delta, "delta", zero=False))

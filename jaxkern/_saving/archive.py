@@ -2,9 +2,8 @@
 
 import json
 import os
+import shutil
 import uuid
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from jaxkern._saving.encoding import Encoded, decode, encode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _HEADER = "jaxkern"
 
 
@@ -33,6 +32,8 @@ def save(path: str | os.PathLike[str], model: Any) -> None:
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
             np.savez(file, **members)
             file.flush()
             os.fsync(file.fileno())
@@ -71,8 +72,12 @@ def _read(path: Path) -> Encoded:
                 arrays = dict(archive) if _HEADER in archive else None
             header: Any = arrays and json.loads(arrays.pop(_HEADER).tobytes())
             version = header and int(header["version"])
-            encoded = version == FORMAT_VERSION and Encoded(header["root"], arrays, header["functions"])
-        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, ValueError, KeyError, TypeError) as error:
+            encoded = version in range(1, FORMAT_VERSION + 1) and Encoded(
+                header["root"], arrays, header["functions"]
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # damage reaches zipfile, its decompressors and NumPy in many forms
             raise ValueError(f"{path} is truncated or damaged. Copy or save it again.") from error
     if version and version > FORMAT_VERSION:
         raise ValueError(

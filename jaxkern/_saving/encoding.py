@@ -4,6 +4,7 @@ A class is stored by name, with its fields. Renaming either changes the format, 
 """
 
 import dataclasses
+import functools
 import hashlib
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from jaxkern._linalg.devices import Devices
 from jaxkern._losses.base import Loss
 from jaxkern._path import LambdaPath
 from jaxkern._problem import Problem
-from jaxkern._pytree import is_traced
+from jaxkern._pytree import is_float, is_traced
 from jaxkern._saving import rebuilding
 from jaxkern._solvers.base import Solver
 from jaxkern._tuning.tune import Trace
@@ -29,6 +30,8 @@ from jaxkern._tuning.tune import Trace
 _FAMILIES = (Kernel, Loss, Solver, Expansion, Problem, Info, Parzen, Smoother, LambdaPath, Trace, Diagnosis)
 # These belong to one machine or one run. A loaded object gets the values here.
 _NOT_STORED = {"_devices": Devices(), "_start": None, "_posterior": None}
+# Fields that files of earlier versions lack.
+_ADDED = {"Problem": {"target_labels": None}, "Nystrom": {"labels": None}}
 
 
 class Encoded(NamedTuple):
@@ -62,7 +65,8 @@ def encode(value: Any) -> tuple[Encoded, list[Any]]:
 
     def array(value: Any) -> str:
         value = np.asarray(value)
-        value = value.astype(np.float32) if value.dtype == jnp.bfloat16 else value
+        if value.dtype.type.__module__ == "ml_dtypes":  # such as bfloat16, which NumPy's files cannot name
+            value = value.astype(np.float32 if is_float(value) else np.int8)
         # Named by content, so that rows which are also the centres are stored once.
         name = hashlib.sha256(f"{value.dtype}{value.shape}".encode() + value.tobytes()).hexdigest()[:24]
         arrays[name] = value
@@ -78,12 +82,14 @@ def encode(value: Any) -> tuple[Encoded, list[Any]]:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
-        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU" and value.dtype != np.longdouble:
             return value.item()
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
             return {"key": array(jax.random.key_data(value)), "impl": str(jax.random.key_impl(value))}
-        if isinstance(value, jax.Array | np.ndarray) and value.dtype != object:
+        if isinstance(value, jax.Array) or (kind is np.ndarray and _jax_holds(value.dtype)):
             return {"array": array(value)}
+        if isinstance(value, np.ndarray) and not (value.dtype.hasobject or np.ma.isMaskedArray(value)):
+            return {"numpy": array(value)}
         if kind in (tuple, list):
             return {kind.__name__: list(map(node, value))}
         if kind is dict:
@@ -105,7 +111,8 @@ def encode(value: Any) -> tuple[Encoded, list[Any]]:
 
 def decode(encoded: Encoded, own: list[Any], mean_only: bool = False) -> Any:
     classes = _classes()
-    arrays = {name: _on_device(array) for name, array in encoded.arrays.items()}
+    arrays = encoded.arrays
+    on_device = functools.cache(lambda name: _on_device(arrays[name]))
 
     def refilled(template: Any, number: int, leaves: list[Any]) -> Any:
         structure: Any = jax.tree.structure(template)
@@ -116,20 +123,26 @@ def decode(encoded: Encoded, own: list[Any], mean_only: bool = False) -> Any:
             )
         return structure.unflatten(map(node, leaves))
 
-    def node(stored: Any) -> Any:
+    def node(stored: Any, as_given: bool = False) -> Any:
+        """`as_given` is for what was never cast: things beside a model, and an unused solver's points."""
+        inner = functools.partial(node, as_given=as_given)
         match stored:
             case None | bool() | int() | float() | str():
                 return stored
+            case {"array": str(name)} if name in arrays and as_given and not _jax_holds(arrays[name].dtype):
+                return arrays[name].copy()
             case {"array": str(name)} if name in arrays:
-                return arrays[name]
+                return on_device(name)
+            case {"numpy": str(name)} if name in arrays:
+                return arrays[name].copy()
             case {"key": str(name), "impl": str(impl)} if name in arrays:
-                return jax.random.wrap_key_data(arrays[name], impl=impl)
+                return jax.random.wrap_key_data(jnp.asarray(arrays[name]), impl=impl)
             case {"tuple": list(items)}:
-                return tuple(map(node, items))
+                return tuple(map(inner, items))
             case {"list": list(items)}:
-                return list(map(node, items))
+                return list(map(inner, items))
             case {"dict": list(pairs)}:
-                return {node(key): node(item) for key, item in pairs}
+                return {node(key): inner(item) for key, item in pairs}
             case {"function": {"number": int(number), "leaves": list(leaves)}} if number < len(own):
                 code = UserCode.of(own[number])
                 return code._replace(fn_arrays=refilled(code.fn_arrays, number, leaves))
@@ -137,16 +150,24 @@ def decode(encoded: Encoded, own: list[Any], mean_only: bool = False) -> Any:
                 return refilled(own[number], number, leaves)
             case {"class": str(name), "fields": dict(fields)} if name in classes:
                 cls: Any = classes[name]
-                wanted = _stored_fields(cls)
+                wanted, fields = _stored_fields(cls), _ADDED.get(name, {}) | fields
                 if fields.keys() == wanted.keys():
-                    values = _NOT_STORED | {wanted[key]: node(item) for key, item in fields.items()}
+                    values = _NOT_STORED | {
+                        wanted[key]: node(item, as_given and name == "Nystrom")
+                        for key, item in fields.items()
+                    }
                     built = object.__new__(cls)
                     built._set(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
                     notes = node(stored.get("rebuild"))
                     return rebuilding.rebuilt(built, notes, mean_only) if notes else built
         raise ValueError(f"The file is damaged: this jaxkern cannot read its entry {str(stored)[:80]}.")
 
-    return node(encoded.root)
+    return node(encoded.root, as_given=True)
+
+
+def _jax_holds(dtype: np.dtype) -> bool:
+    common = dtype.isnative and dtype.kind in "biufc" and dtype not in (np.longdouble, np.clongdouble)
+    return common and jax.dtypes.canonicalize_dtype(dtype) == dtype
 
 
 def _on_device(array: np.ndarray) -> jax.Array:

@@ -53,8 +53,22 @@ class Solver(Pytree):
         return False
 
     def _explain(self, info: Info) -> FitError | None:
-        """The error for a failure that is the solver's own."""
+        """The error for a failure that is known to be the solver's own."""
         return None
+
+    def _relaxed(self, info: Info) -> list[tuple[Self, str]]:
+        """The solver without an option that may have made it fail, and what to say if that one succeeds."""
+        return []
+
+    def _guess(self, Y: jax.Array) -> jax.Array | None:
+        """The user's guess at α, shaped as Y."""
+        return None
+
+    def _with_options(
+        self, attempt: Callable[[Problem, "Solver"], tuple[Tree, Info]], problem: Problem
+    ) -> tuple[Tree, Info]:
+        """A loss's `attempt`, under the options that change the problem itself."""
+        return attempt(problem, self)
 
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         """Where other losses search. `hold` allows keeping K, for those that multiply by it often."""

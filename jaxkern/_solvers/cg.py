@@ -1,5 +1,6 @@
 """The matrix-free, exact solver."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from jaxkern._linalg.symmetric import MatrixFreeSystem
 from jaxkern._linalg.systems import KernelSystem
 from jaxkern._placement import beside, total_bytes
 from jaxkern._problem import Problem
-from jaxkern._pytree import static
+from jaxkern._pytree import Tree, static
 from jaxkern._solvers.base import Fitted, Solver
 from jaxkern._solvers.exact import ExactPosterior, exact_ridge, likelihood_constant, scaled_equations
 from jaxkern._solvers.spans import RowSpan, Span
@@ -29,15 +30,15 @@ class CG(Solver):
     """Exact, by preconditioned conjugate gradients: n²/2 kernel values a step, and n·rank values of memory.
 
     Args:
-        tol: the relative residual to reach. By default it aims for 1e-4 in float32 and 1e-8 in float64,
+        tol: the `info.residual` to reach, under any loss. By default it aims for 1e-4 in float32 and 1e-8 in float64,
             and accepts 1e-3 and 1e-6 if rounding stops it.
-        max_steps: past this, the fit is not `ok`.
+        max_steps: of one solve. Past this, a squared loss's fit is not `ok`.
         rank: of the preconditioner; by default an eighth of the rows, at most 2,048.
         mesh: devices among which to share the rows.
         start: an earlier model, or its α, to start from. It may have fewer rows.
         probes: random vectors for the likelihood's estimate.
         key: for the preconditioner and the probes.
-        progress: show a bar; by default only on long interactive runs.
+        progress: show a bar, for the squared loss; by default only on long interactive runs.
 
     >>> x = np.linspace(0.0, 6.0, 500)
     >>> model = jk.fit(jk.RBF(), x, np.sin(x), lam=0.01, solver=jk.CG(tol=1e-3))
@@ -84,10 +85,8 @@ class CG(Solver):
         return self._devices.mesh
 
     def _bind(self, problem: Problem) -> Self:
-        if self._start is not None:
-            rows, columns = self._start.shape
-            if rows > problem.size or columns - problem.Y.shape[1] not in (0, 1):
-                raise ValueError(f"start has shape {self._start.shape} but y has shape {problem.y.shape}.")
+        if self._start is not None and len(self._start) > problem.size:
+            raise ValueError(f"start has shape {self._start.shape} but y has shape {problem.y.shape}.")
         return beside(self, problem.X)
 
     def _runs_in_python(self, problem: Problem) -> bool:
@@ -115,14 +114,31 @@ class CG(Solver):
         aim, limit = self._tolerances(system.shift.dtype)
         return IterativeInverse(preconditioner, start, aim, limit, self.max_steps, trend, self._progress)
 
+    def _fitted_start(self, Y: jax.Array, trend: bool) -> jax.Array:
+        assert self._start is not None
+        if self._start.shape[1] - Y.shape[1] not in (0, 1):
+            raise ValueError(f"start has shape {self._start.shape} but α has shape {Y.shape}.")
+        columns = Y.shape[1] + trend
+        guess = jnp.nan_to_num(
+            jax.lax.stop_gradient(self._start[:, :columns]).astype(Y.dtype), posinf=0, neginf=0
+        )
+        return jnp.pad(guess, ((0, len(Y) - len(guess)), (0, columns - guess.shape[1])))
+
+    def _guess(self, Y: jax.Array) -> jax.Array | None:
+        return None if self._start is None else self._fitted_start(Y, False)
+
+    def _with_options(
+        self, attempt: Callable[[Problem, Solver], tuple[Tree, Info]], problem: Problem
+    ) -> tuple[Tree, Info]:
+        if self._progress:
+            warnings.warn("progress=True shows a bar for the squared loss only.", stacklevel=2)
+        return attempt(problem, self)
+
     def _ridge(self, problem: Problem) -> Fitted:
         def invert(system: Any) -> IterativeInverse:
             if self._start is None:
                 return self._invert(system, problem.intercept)
-            columns = problem.Y.shape[1] + problem.intercept
-            guess = jax.lax.stop_gradient(self._start[:, :columns]).astype(system.shift.dtype)
-            guess = jnp.pad(guess, ((0, system.size - len(guess)), (0, columns - guess.shape[1])))
-            guess = guess / system.scale[:, None]
+            guess = self._fitted_start(problem.Y, problem.intercept) / system.scale[:, None]
             return self._invert(system, problem.intercept, jnp.where(jnp.isfinite(guess), guess, 0))
 
         return exact_ridge(problem, invert, self._tolerances(problem.y.dtype)[1], self._system)
@@ -145,7 +161,7 @@ class CG(Solver):
 
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         system = KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)
-        return RowSpan(problem.X, problem.lam, self._system(system), None, self, problem.intercept)
+        return RowSpan.of(problem, self._system(system), None, self)
 
     def _preconditioners(self, rows: int, classes: int) -> list[tuple[Callable[[KernelSystem], Any], int]]:
         def build(system: KernelSystem) -> LowRank:
@@ -153,13 +169,17 @@ class CG(Solver):
 
         return [(build, self.max_steps)]
 
+    def _relaxed(self, info: Info) -> list[tuple[Self, str]]:
+        reached = f"a relative residual of {float(info.residual):.2g}"
+        steps = f"CG stopped after {self.max_steps} steps, and the fit has {reached}. Raise max_steps, rank or lam."
+        tol = f"tol={self.tol or 0:g} is below what {info.residual.dtype} reaches here: {reached}. Raise tol."
+        patient = self._replace(max_steps=max(1000, 2 * self.max_steps), _progress=False)
+        tight = self.tol and self.tol < min(RESIDUAL_LIMIT, 100 * default_aim(info.residual.dtype))
+        return [(patient, steps)] + [(patient._replace(tol=None), tol)] * bool(tight)
+
     def _explain(self, info: Info) -> FitError | None:
-        if info.steps < self.max_steps:
-            return None
-        return FitError(
-            f"CG stopped after {int(info.steps)} steps with a relative residual of {float(info.residual):.2g}, "
-            f"above {self._tolerances(info.residual.dtype)[1]:g}. Raise max_steps, rank or lam."
-        )
+        """For the squared loss, whose steps are CG's own."""
+        return FitError(self._relaxed(info)[0][1]) if info.steps >= self.max_steps else None
 
 
 def _first_guess(start: Any) -> jax.Array:

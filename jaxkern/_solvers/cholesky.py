@@ -17,10 +17,12 @@ from jaxkern._linalg.gaussian import log_density
 from jaxkern._linalg.low_rank import low_rank
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
 from jaxkern._problem import Problem
-from jaxkern._pytree import static
+from jaxkern._pytree import Tree, static
 from jaxkern._solvers.base import Fitted, Solver
 from jaxkern._solvers.exact import ExactPosterior, exact_ridge, likelihood_constant, scaled_equations
 from jaxkern._solvers.spans import RowSpan, Span
+
+_LIKELIHOOD_RESIDUAL = 3e-2  # `Density.resolved` weighs its effect on the value
 
 
 class Cholesky(Solver):
@@ -54,10 +56,18 @@ class Cholesky(Solver):
         def attempt(problem: Problem, jitter: jax.Array) -> tuple[jax.Array, Info]:
             system, Y, trend, _ = scaled_equations(problem._replace(lam=problem.lam + jitter))
             density = log_density(system, Y, trend)
-            info = Info.of(implicit.relative_residual(density.residual, Y), RESIDUAL_LIMIT)
+            info = Info.of(implicit.relative_residual(density.residual, Y), _LIKELIHOOD_RESIDUAL)
             return density.value + likelihood_constant(problem), info._requiring(density.resolved(system, Y))
 
         return self._with_jitter(attempt, problem, problem.kernel_scale())
+
+    def _with_options(
+        self, attempt: Callable[[Problem, Solver], tuple[Tree, Info]], problem: Problem
+    ) -> tuple[Tree, Info]:
+        def shifted(problem: Problem, jitter: jax.Array) -> tuple[Tree, Info]:
+            return attempt(problem._replace(lam=problem.lam + jitter), self._replace(jitter=0.0))
+
+        return self._with_jitter(shifted, problem, problem.kernel_scale())
 
     def _restore(self, essentials: dict[str, jax.Array], problem: Any, model: Any) -> ExactPosterior:
         system = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam + model.info.jitter)
@@ -70,7 +80,7 @@ class Cholesky(Solver):
             if hold or problem.size <= _platform.plan().whole_rows
             else None
         )
-        return RowSpan(problem.X, problem.lam, system, held, self, problem.intercept)
+        return RowSpan.of(problem, system, held, self)
 
     def _preconditioners(self, rows: int, classes: int) -> list[tuple[Callable[[KernelSystem], Any], int]]:
         """A large factor costs a hundred products with K, so a low-rank one gets the first try."""

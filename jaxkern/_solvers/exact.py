@@ -81,7 +81,7 @@ def exact_ridge(
     inverse = invert(jax.lax.stop_gradient(held))
     solution = implicit.solve(held, inverse, with_trend(Y, trend))
     beta, _, offsets = remove_trend(solution.X, Y, trend)
-    residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y)
+    residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
     posterior = ExactPosterior(system, inverse, solution.X, problem.intercept)
     info = Info.of(residual, limit, solution.steps)._requiring(inverse.resolves(system))
     return Fitted(problem.X, system.scale[:, None] * beta, means + offsets, posterior, info)

@@ -18,8 +18,11 @@ from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
 from jaxkern._linalg.tiles import even_size, split
-from jaxkern._platform import matmul, plan
+from jaxkern._platform import matmul, nudged, plan
 from jaxkern._pytree import Pytree, Tree, row_count, static, take
+
+_UNSEEN = 3
+DOUBT_LIMIT = 1e-2
 
 
 class Features(Pytree):
@@ -31,7 +34,7 @@ class Features(Pytree):
     basis: jax.Array  # upper triangular
 
     @classmethod
-    def of(cls, kernel: Kernel, centers: Tree, intercept: bool, least_jitter: jax.Array | float) -> Self:
+    def of(cls, kernel: Kernel, centers: Tree, intercept: bool) -> Self:
         K = kernel_matrix(kernel, centers, centers)
         frozen, m = lax.stop_gradient(K), len(K)
         scale = jnp.where(jnp.diagonal(frozen) > 0, jnp.diagonal(frozen), 1)
@@ -43,7 +46,7 @@ class Features(Pytree):
             lambda state: ~jnp.isfinite(state[1][-1, -1]) & (state[0] < 2e-3),
             attempt,
             (
-                jnp.maximum(jnp.finfo(K.dtype).eps * m**0.5, least_jitter / 10).astype(K.dtype),
+                jnp.asarray(nudged(float(jnp.finfo(K.dtype).eps) * m**0.5, 2), K.dtype),
                 jnp.full_like(K, jnp.nan),
             ),
         )
@@ -92,6 +95,27 @@ class Features(Pytree):
     def penalised(self, U: jax.Array) -> jax.Array:
         """The gradient of ‖f‖²/2."""
         return matmul(self.prior.times(self.expand(U)[0]).T, self.basis[: self.count]).T
+
+    def jitter_pull(self, U: jax.Array) -> jax.Array:
+        """The part of `penalised` that is the jitter's. float64's jitter is part of what `Nystrom` means."""
+        if U.itemsize == 8:
+            return jnp.zeros_like(U)
+        return matmul((self.prior.shift[:, None] * self.expand(U)[0]).T, self.basis[: self.count]).T
+
+    def doubt(self, U: jax.Array, change: jax.Array) -> jax.Array:
+        """How far f may be from the jitter-free answer at most centres, beside its spread there, in the worst column.
+
+        `change` is the first-order move of U to that answer. Directions far below the jitter escape it, hence
+        the factor. Large coefficients that cancel add their rounding.
+        """
+        self, U, change = lax.stop_gradient((self, U, change))
+        (alpha, offsets), (moves, moved) = self.expand(U), self.expand(change)
+        K = self.prior.K
+        f, df = matmul(K, alpha) + offsets[None], matmul(K, moves) + moved[None]
+        rounding = float(jnp.finfo(K.dtype).eps) * jnp.sqrt(matmul(K**2, alpha**2).max(axis=0))
+        spread = jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 10)
+        errors = _UNSEEN * jnp.quantile(jnp.abs(df), 0.9, axis=0) + rounding
+        return jnp.max(jnp.where(errors == 0, 0, jnp.nan_to_num(errors / spread, nan=jnp.inf)))
 
     def penalty(self) -> jax.Array:
         """The matrix of `penalised`, as the basis makes it but for rounding."""

@@ -11,8 +11,10 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxkern import _inputs
+from jaxkern._columns import Labels, column_labels, reordered
 from jaxkern._info import RESIDUAL_LIMIT, Info
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.casting import read_queries
 from jaxkern._linalg import implicit
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.direct import DirectInverse
@@ -27,10 +29,11 @@ from jaxkern._problem import Problem
 from jaxkern._pytree import Tree, static, take
 from jaxkern._solvers.base import Fitted, Posterior, Solver
 from jaxkern._solvers.exact import likelihood_constant
-from jaxkern._solvers.features import Features, FeatureSystem
+from jaxkern._solvers.features import DOUBT_LIMIT, Features, FeatureSystem
 from jaxkern._solvers.spans import CenterSpan, Span
 
-_MARGIN_EFFECT = 3e-3  # how far, relative to f, the factor's margin may move it
+_UNSEEN = 6
+_ROUNDING_LEVEL = 30  # in ε, of the prior variance
 
 
 class Nystrom(Solver):
@@ -53,6 +56,7 @@ class Nystrom(Solver):
     method: str = static()
     _devices: Devices = static()
     _key: jax.Array | None
+    _labels: Labels = static()  # of the points' columns
 
     def __init__(
         self, centers: Any, mesh: Mesh | None = None, *, method: str = "uniform", key: jax.Array | None = None
@@ -66,6 +70,7 @@ class Nystrom(Solver):
             method=method,
             _devices=Devices(mesh),
             _key=key,
+            _labels=None if counted else column_labels(centers),
         )
 
     @property
@@ -83,10 +88,12 @@ class Nystrom(Solver):
         if self._count:
             return self
         _inputs.check_not_empty(self._points, "centers")
-        points = _inputs.read_queries(
-            self._points, problem.X, problem.y.dtype, problem.kernel._lengths(), "X", "centers"
-        )
-        return self._replace(_points=points)
+        points = self._points_for(problem.labels)
+        points = read_queries(problem.kernel, points, problem.X, problem.y.dtype, "X", "centers")
+        return self._replace(_points=points, _labels=problem.labels)
+
+    def _points_for(self, labels: Labels) -> Tree:
+        return reordered(self._points, self._labels, labels, "centers")
 
     def _settled(self, problem: Problem) -> Self:
         return self._replace(_count=None, _points=self._choose(problem)) if self.method == "pivoted" else self
@@ -103,14 +110,9 @@ class Nystrom(Solver):
         )
         return take(problem.X, run(system, key))
 
-    def _equations(self, problem: Problem, for_alpha: bool = True) -> tuple[Tree, FeatureSystem]:
+    def _equations(self, problem: Problem) -> tuple[Tree, FeatureSystem]:
         centers, k = self._choose(problem), problem.kernel
-        # α can grow as 1/√(λ · jitter), and predictions carry its rounding.
-        rounding = 1e4 * float(jnp.finfo(problem.lam.dtype).eps)
-        least = lax.stop_gradient(
-            jnp.minimum(rounding**2 * problem.kernel_scale() / problem.lam, 10 * rounding)
-        )
-        features = Features.of(k, k._embed(centers), problem.intercept, least if for_alpha else 0.0)
+        features = Features.of(k, k._embed(centers), problem.intercept)
         return centers, FeatureSystem.of(
             features, k._embed(problem.X), problem.weights, problem.lam, self._devices
         )
@@ -121,7 +123,9 @@ class Nystrom(Solver):
         frozen, targets = lax.stop_gradient((system, Y))
         moments, B = frozen.moments(targets)
         held = frozen.features.normal_matrix(moments, frozen.lam)
-        inverse, U, info = solve_normal_equations(held, B, lambda U: frozen.residual(U, targets))
+        inverse, U, info = solve_normal_equations(
+            frozen.features, frozen.lam, held, B, lambda U: frozen.residual(U, targets)
+        )
         U = implicit.implicit_root(_conditions, _inverse_jacobian, U, (system, inverse, Y))
         return NystromPosterior(system.features, system, inverse, problem.lam).fitted(centers, U, means, info)
 
@@ -143,7 +147,7 @@ class Nystrom(Solver):
 
     def _log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""
-        system, (Y, _), lam = self._equations(problem, for_alpha=False)[1], problem.centred(), problem.lam
+        system, (Y, _), lam = self._equations(problem)[1], problem.centred(), problem.lam
         features, weights, m = system.features, problem.weights, system.features.count
         moments, B = system.moments(Y)
         penalty = features.penalised(jnp.eye(system.size, dtype=lam.dtype))
@@ -165,7 +169,7 @@ class Nystrom(Solver):
             float(jnp.finfo(lam.dtype).eps) * (total + jnp.sum(weights[:, None] * Y**2) / Y.shape[1]) / lam
         )
         info = Info.of(implicit.relative_residual(solution.residual, B), RESIDUAL_LIMIT, solution.steps)
-        info = info._requiring(rounding <= 5e-3 * counted + 2e-4 * (misfit + missed))
+        info = info._requiring(rounding <= 4 + 5e-3 * counted + 2e-4 * (misfit + missed))
         return value + likelihood_constant(problem), info._replace(jitter=features.prior.shift.mean())
 
 
@@ -182,11 +186,45 @@ class NystromPosterior(Posterior):
         )
 
     def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
-        """What the centres' values explain, less the uncertainty that remains in those."""
+        """What the centres' values explain, less the uncertainty that remains in those.
+
+        The jitter leaves a little of the prior unexplained, which the data would have explained. That is taken
+        back, and where the rest may be most of a variance above rounding level, float32 gives NaN.
+        """
         psi, m = self.features.at(Z), self.features.count
-        prior = _WhitePrior(self.system.shift[:m], self.features)
-        known = implicit.quadratic(prior, _Identity(), psi[:m], full)
-        return known - self.lam * implicit.quadratic(self.system, self.inverse, psi, full)
+        known = implicit.quadratic(
+            _WhitePrior(self.system.shift[:m], self.features), _Identity(), psi[:m], full
+        )
+        remaining = self.lam * implicit.quadratic(self.system, self.inverse, psi, full)
+        sizes, eps = kernel._diagonal(Z), float(jnp.finfo(psi.dtype).eps)
+        outside = (kernel_matrix(kernel, Z, Z) if full else sizes) - known
+        missed, left, sizes = lax.stop_gradient(
+            [*(jnp.diagonal(a) if full else a for a in (outside, remaining)), sizes]
+        )
+        seen, unseen = lax.stop_gradient(self)._jitters_part(lax.stop_gradient(psi))
+        excess = seen + unseen + 3 * eps * sizes
+        kept = jnp.where(missed > excess, 1 - excess / missed, 0)
+        doubtful = jnp.minimum(unseen, missed - seen) > jnp.maximum(
+            kept * missed + left, _ROUNDING_LEVEL * eps * sizes
+        )
+        kept = jnp.where(doubtful & (psi.itemsize < 8), jnp.nan, kept)
+        shares = jnp.sqrt(kept[:, None] * kept[None]) if full else kept
+        return known + (1 - shares) * outside - remaining
+
+    def _jitters_part(self, psi: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Of the variances at these features: its first order, and from the second a guess at all the rest."""
+        features, m = self.features, self.features.count
+        basis, jitter = features.basis[:m], features.prior.shift[:, None]
+        before, after = (
+            matmul(basis[:, :m], psi[:m]),
+            self.lam * matmul(basis, self.inverse.factor.solve(psi)),
+        )
+        first, second = (
+            jnp.sum(jitter * before**2, axis=0),
+            jnp.sum(matmul((jitter * before).T, basis[:, :m]) ** 2, axis=1),
+        )
+        seen = jnp.maximum(first - jnp.sum(jitter * after**2, axis=0), 0)
+        return seen, jnp.where(first > 0, _UNSEEN * seen * second / first, 0)
 
     def leave_one_out(self, problem: Problem, fitted: Fitted) -> tuple[jax.Array, jax.Array]:
         """The centres stay, even the one that came from the row left out."""
@@ -232,22 +270,24 @@ class _Identity(implicit.Inverse):
 
 
 def solve_normal_equations(
-    held: MatrixSystem, B: jax.Array, residual: Callable[[jax.Array], jax.Array]
+    features: Features,
+    lam: jax.Array,
+    held: MatrixSystem,
+    B: jax.Array,
+    residual: Callable[[jax.Array], jax.Array],
 ) -> tuple[DirectInverse, jax.Array, Info]:
-    """Rounding in the moments can outweigh λ. The factor then gets a margin, which must not move the answer."""
+    """Rounding in the moments can outweigh λ, and the factor then gets a margin. It must not move the answer,
+    and nor must the centres' jitter."""
     rounding = 2 * float(jnp.finfo(B.dtype).eps) * held.size**0.5 * held.diagonal()
     safely_definite = jnp.isfinite(cholesky(held._replace(shift=-rounding)).pivots).all()
     margin = jnp.where(safely_definite, 0, rounding)
     inverse = DirectInverse(cholesky(held._replace(shift=margin)))
     solution = inverse.refined(B, residual)
-    info = Info.of(implicit.relative_residual(solution.residual, B), RESIDUAL_LIMIT, solution.steps)
-    # Squared sizes over the rows: of the first-order change in f without the margin, and of f itself.
-    change, size = inverse.quadratic(held, margin[:, None] * solution.X, False), implicit.inner(B, solution.X)
-    return (
-        inverse,
-        solution.X,
-        info._requiring(inverse.resolves(held) & jnp.all(change <= _MARGIN_EFFECT**2 * size)),
-    )
+    info = Info.of(implicit.relative_residual(solution.residual, B), DOUBT_LIMIT, solution.steps)
+    U = solution.X
+    change = inverse.apply(held, lam * features.jitter_pull(U) + margin[:, None] * U + solution.residual)
+    doubt = features.doubt(U, change)
+    return inverse, U, info._requiring(inverse.resolves(held) & (doubt <= DOUBT_LIMIT))
 
 
 def _conditions(U: jax.Array, inputs: tuple[FeatureSystem, DirectInverse, jax.Array]) -> jax.Array:

@@ -10,10 +10,12 @@ from jax import lax
 from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.leading import LeadingSystem
 from jaxkern._linalg.saddle import Attempt, Curvature, Pair, Saddle, linear_form, solve_block
-from jaxkern._linalg.systems import KernelSystem
+from jaxkern._linalg.systems import KernelSystem, balance_of
 from jaxkern._platform import matmul
+from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree, Tree, static, take
-from jaxkern._solvers.features import FeatureSystem
+from jaxkern._robust import median
+from jaxkern._solvers.features import DOUBT_LIMIT, FeatureSystem
 
 
 class Span(Pytree):
@@ -47,6 +49,14 @@ class Span(Pytree):
     def differentiable(self) -> Self:
         return self
 
+    def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
+        """What to work towards and what to accept, given the loss's own choices."""
+        return aim, limit
+
+    def resolves(self, coefficients: Tree, curvature: Curvature) -> jax.Array:
+        """False if the optimum in this span may be far from the one that exact arithmetic would give."""
+        return jnp.array(True)
+
 
 def _solved(times: Callable, solve: Callable, rhs: Tree, linear: bool) -> tuple[Tree, Any]:
     return (linear_form(times, solve)(rhs), None) if linear else solve(rhs)
@@ -67,12 +77,22 @@ class RowSpan(Span):
     held: jax.Array | None  # K, if there is room for it. It carries no derivative
     solver: Any
     intercept: bool = static()
+    balance: jax.Array  # for the rows of a residual
+
+    @classmethod
+    def of(cls, problem: Problem, system: KernelSystem, held: jax.Array | None, solver: Any) -> Self:
+        balance = balance_of(problem.weights, system.kernel._diagonal(system.rows).mean(), problem.lam)
+        return cls(problem.X, problem.lam, system, held, solver, problem.intercept, balance)
 
     def kernel_times(self, V: jax.Array) -> jax.Array:
         return self.system.kernel_times(V) if self.held is None else matmul(self.held, V)
 
     def differentiable(self) -> Self:
         return self._replace(held=None)
+
+    def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
+        tol = getattr(self.solver, "tol", None)
+        return (tol, tol) if tol else (aim, limit)
 
     def among(self, chosen: jax.Array) -> tuple[jax.Array, Self]:
         """An order of the rows, and the span in that order, which may skip the work for rows not chosen."""
@@ -97,7 +117,9 @@ class RowSpan(Span):
         alpha, offsets = coefficients
         return self.lam * alpha + slopes, alpha.sum(axis=0) if self.intercept else offsets
 
-    def saddle(self, curvature: Curvature, shift: jax.Array, rough_shift: jax.Array) -> Saddle:
+    def saddle(
+        self, curvature: Curvature, shift: jax.Array, rough_shift: jax.Array, balance: jax.Array | int = 1
+    ) -> Saddle:
         def attempt(invert: Callable[[KernelSystem], Any], max_steps: int) -> Attempt:
             def for_weights(weights: jax.Array) -> Any:
                 shifts = jnp.full_like(weights, rough_shift)
@@ -106,7 +128,7 @@ class RowSpan(Span):
             return Attempt(lambda: by_class(for_weights, curvature.diagonal()), max_steps)
 
         attempts = [attempt(*way) for way in self.solver._preconditioners(*curvature.scale.shape)]
-        return Saddle(self.kernel_times, curvature, shift, self.intercept, attempts)
+        return Saddle(self.kernel_times, curvature, shift, self.intercept, attempts, balance)
 
     def solve(self, curvature: Curvature, rhs: Pair, tol: Any, linear: bool = False) -> tuple[Pair, Any]:
         """Solves λ δα + S Sᵀ δf = q. For any split q = S η + rest, δα = S β + rest/λ with β from the saddle.
@@ -122,7 +144,7 @@ class RowSpan(Span):
             eta - curvature.root_transposed(self.kernel_times(rest)),
             total - rest.sum(axis=0) * int(self.intercept),
         )
-        saddle = self.saddle(curvature, self.lam, self.lam)
+        saddle = self.saddle(curvature, self.lam, self.lam, self.balance)
         (beta, offsets), residual = _solved(saddle.times, lambda rhs: saddle.solve(rhs, tol), rhs, linear)
         return (curvature.root(beta) + rest, offsets), residual
 
@@ -177,6 +199,21 @@ class CenterSpan(Span):
             )
 
         return _solved(times, solve, rhs, linear)
+
+    def resolves(self, coefficients: jax.Array, curvature: Curvature) -> jax.Array:
+        features, weights = self.system.features, self.system.weights
+        change = self.solve(curvature, self.lam * features.jitter_pull(coefficients), 1e-2)[0]
+        # The sums over rows lose the ordinary ones beside one that is far heavier.
+        ordinary = (
+            median(weights[:, None], weights != 0)[0]
+            * jnp.sum(weights != 0, dtype=weights.dtype)
+            / features.count
+        )
+        felt = (
+            100 * float(jnp.finfo(weights.dtype).eps) * weights.max()
+            <= ordinary + self.lam / features.prior.diagonal().max()
+        )
+        return felt & (features.doubt(coefficients, change) <= DOUBT_LIMIT)
 
     def expand(self, coefficients: jax.Array) -> Pair:
         return self.system.features.expand(coefficients)

@@ -10,6 +10,7 @@ from jaxkern._linalg.products import kernel_product
 from jaxkern._losses.base import Loss
 from jaxkern._problem import Problem
 from jaxkern._pytree import Pytree
+from jaxkern._robust import median, winsorised
 from jaxkern._solvers.base import Solver
 from jaxkern._tuning.space import Space
 
@@ -65,8 +66,26 @@ class Validation(Criterion):
     def total(self, problem: Problem) -> jax.Array:
         fitted, k, rows = self.loss._fit(problem, self.solver), problem.kernel, self.held_out
         F = kernel_product(k, k._embed(rows.X), k._embed(fitted.centers), fitted.alpha) + fitted.offsets[None]
-        mean = jnp.sum(rows.share[:, None] * self.loss._pointwise(self.loss._targets(rows), F))
+        mean = jnp.sum(rows.share[:, None] * self._losses(self.loss._targets(rows), F))
         return jnp.where(fitted.info.ok, mean, jnp.nan)
+
+    def _losses(self, Y: jax.Array, F: jax.Array) -> jax.Array:
+        """An outlier's loss counts less a constant, which would drown the changes in the others'."""
+        loss, start = self.loss._pointwise, self.space.start
+        if not self.loss._robust:
+            return loss(Y, F)
+        targets, counted = (
+            jnp.concatenate([Y, start.Y]),
+            jnp.concatenate([self.held_out.weights, start.weights]) != 0,
+        )
+        near, middle = (
+            winsorised(targets, counted)[: len(Y)],
+            median(targets, counted)[None] + jnp.zeros_like(Y),
+        )
+        # So far past both F and the middle, the loss is linear, and moving the target cancels in the difference.
+        reach = lax.stop_gradient(10 * (jnp.abs(near - middle) + jnp.abs(F - middle)))
+        moved = jnp.clip(Y, middle - reach, middle + reach)
+        return jnp.where(near == Y, loss(Y, F), loss(moved, F) - loss(moved, middle) + loss(near, middle))
 
     def reported(self, values: jax.Array) -> jax.Array:
         return jnp.sinh(values) * self._unit()

@@ -23,6 +23,11 @@ LBFGS = optax.lbfgs(
     linesearch=optax.scale_by_zoom_linesearch(max_linesearch_steps=12, initial_guess_strategy="one"),
 )
 
+# After a stalled step, a gradient within this many tolerances has converged. A larger one clears the optimiser's
+# memory. If a step down the gradient itself stalls too, only a slope that rounding can explain has converged.
+_FLAT = 100
+_NOISY_SLOPE = 0.03
+
 
 class Search(NamedTuple):
     position: jax.Array
@@ -35,6 +40,7 @@ class Search(NamedTuple):
     steps: jax.Array
     converged: jax.Array
     running: jax.Array
+    restarted: jax.Array  # whether the optimiser's memory was cleared after the last step
 
 
 @compiled
@@ -69,7 +75,17 @@ def _begin(
     state = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), optimizer.init(position))  # no weak types
     history, running = jnp.full(max_steps + 1, value), jnp.isfinite(value) & ~converged & (max_steps > 0)
     return Search(
-        position, value, gradient, state, position, value, history, jnp.int32(0), converged, running
+        position,
+        value,
+        gradient,
+        state,
+        position,
+        value,
+        history,
+        jnp.int32(0),
+        converged,
+        running,
+        jnp.array(True),
     )
 
 
@@ -92,9 +108,27 @@ def _advance(
     searches_a_line = value is not None and gradient is not None
     if not searches_a_line:
         value, gradient = evaluate(objective, position)
-    # A line search that gains next to nothing has reached a flat, or the objective's own rounding.
-    stalled = searches_a_line & (old.value - value <= tol / 100)
-    converged = jnp.isfinite(value) & (stalled | jnp.all(jnp.abs(gradient) <= tol))
+    # A line search that gains next to nothing has reached a flat or the objective's own rounding, or has failed.
+    stalled = searches_a_line & ~(old.value - value > tol / 100)
+    # Its last trial may be worse than where it began.
+    position, value, gradient = jax.tree.map(
+        partial(jnp.where, stalled & ~(value <= old.value)),
+        (old.position, old.value, old.gradient),
+        (position, value, gradient),
+    )
+    slope = jnp.abs(gradient).max(initial=0)
+    converged = jnp.isfinite(value) & (
+        (slope <= tol) | (stalled & (slope <= jnp.where(old.restarted, _NOISY_SLOPE, _FLAT * tol)))
+    )
+    state = (
+        jax.tree.map(
+            lambda fresh, kept: jnp.where(stalled, jnp.asarray(fresh, kept.dtype), kept),
+            optimizer.init(position),
+            state,
+        )
+        if searches_a_line
+        else state
+    )
     better = value < old.best_value
     return Search(
         position,
@@ -106,7 +140,8 @@ def _advance(
         jnp.where(jnp.arange(len(old.history), dtype=steps.dtype) >= steps, value, old.history),
         steps,
         converged,
-        jnp.isfinite(value) & ~converged & (steps < len(old.history) - 1),
+        jnp.isfinite(value) & ~converged & ~(stalled & old.restarted) & (steps < len(old.history) - 1),
+        stalled,
     )
 
 

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxkern import _inputs
 from jaxkern._failures import has_failed
+from jaxkern._kernels.base import as_given
 from jaxkern._kernels.user_code import compiled
 from jaxkern._loops import progress_bar, repeat
 from jaxkern._losses.base import SQUARED, Loss, Squared, bind_loss, storage_of
@@ -71,7 +72,8 @@ def tune(
         start: "data" starts from the scales of X and y, "given" from `k` and `lam`.
         freeze: parameters that keep their given values, as "lam", "variance" or "left.gamma".
         optimizer: any optax optimiser, in place of L-BFGS.
-        tol: stop when the gradient of the loss a row is this small, or a step gains a hundredth of it.
+        tol: stop when the gradient of the loss a row is this small, or is nearly so and a step gains a hundredth
+            of it. A line search that fails elsewhere restarts, and if it fails again the run ends unconverged.
         restarts: further runs, from random starts.
         subset: tune on this many random rows, or on these row numbers, and then fit all.
         key: for `restarts`, `subset` and `validation`.
@@ -119,6 +121,8 @@ def tune(
     position = at_minimum(criterion, search.best_position, search.converged)
     tuned, on_floor = _tuned(problem, criterion.space, position)
     model = (_fit_raising_lam if free[-1] else solve_model)(tuned, loss, final_solver)
+    if start == "data" and not is_traced(tuned):  # only now are the lengthscales known
+        Problem.read(as_given(tuned.kernel), X, y, 1.0, weights, intercept)
     if has_failed(model.info):
         lax.stop_gradient(model).check()
     history = frozen.reported(search.history.astype(problem.lam.dtype))

@@ -1,0 +1,136 @@
+"""Whether float32 ruins a kernel's input, judged by the kernel's own values.
+
+A user's function states no lengthscale, and may cast integers itself. So where rounding is large beside the
+data's detail, a few pairs are computed in both float types.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern import _inputs
+from jaxkern._kernels.user_code import compiled
+from jaxkern._placement import on_device, uncommitted
+from jaxkern._pytree import Tree, cast_floats, is_float, is_traced, row_count, take
+
+if TYPE_CHECKING:
+    from jaxkern._kernels.base import Kernel
+
+_PAIRS, _COLUMNS, _SCREENED_ROWS = 128, 8, 512
+_DOUBTFUL_MOVE = 1e-3  # in the data's units, or as a share of their small gaps
+_ALLOWED_ERROR = 2e-3
+
+
+def read_queries(
+    k: Kernel,
+    Z: Tree,
+    X: Tree,
+    dtype: np.dtype,
+    X_name: str = "the training data",
+    name: str = "Z",
+    weights: Tree = None,
+) -> Tree:
+    """Checked points, in the form of the points X with which the bound kernel k will compare them."""
+
+    def check(rows: Tree) -> None:
+        check_cast(k, rows, name, dtype, weights, among=X)
+
+    return _inputs.read_queries(Z, X, dtype, k._lengths(), X_name, name, weights, check)
+
+
+def check_cast(
+    k: Kernel, rows: Tree, name: str, dtype: np.dtype, weights: Tree = None, among: Tree = None
+) -> None:
+    """For a bound kernel and rows as they were given. `among` holds points with which they will be compared."""
+    if dtype != np.float32 or is_traced(rows) or not row_count(rows):
+        return
+    doubtful = [
+        (index, column) for index, leaf in enumerate(jax.tree.leaves(rows)) for column in _doubtful(leaf)
+    ]
+    if not doubtful:
+        return
+    with jax.ensure_compile_time_eval():
+        k = uncommitted(
+            jax.tree.map(lambda leaf: leaf if not is_traced(leaf) else lax.stop_gradient(leaf), k)
+        )
+    if is_traced(k):
+        return
+    rows = jax.device_get(rows)
+    if weights is not None and not is_traced(weights):
+        rows = take(rows, np.asarray(weights) != 0)
+    if among is not None and not is_traced(among):
+        rows = jax.tree.map(_joined, rows, jax.device_get(among))
+    for index, column in doubtful[:: -(-len(doubtful) // _COLUMNS)]:
+        path, leaf = jax.tree.leaves_with_path(rows)[index]
+        values = leaf.reshape(len(leaf), -1)[:, column] if len(leaf) else leaf
+        if len(values) > 1 and _error(k, *_pairs(rows, index, column), name) > _ALLOWED_ERROR:
+            raise ValueError(
+                f"float32 cannot tell nearby values of {name}{jax.tree_util.keystr(path)} apart, and the kernel "
+                f"depends on them: column {column} runs from {np.nanmin(values):.12g} to {np.nanmax(values):.12g}. "
+                f"Subtract an offset before passing it, number ids from 0, or {_inputs.USE_FLOAT64}."
+            )
+
+
+def _joined(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    return np.concatenate([new, old], dtype=float if is_float(old) else None)
+
+
+def _doubtful(leaf: jax.Array | np.ndarray) -> list[int]:
+    if leaf.dtype.itemsize < (8 if is_float(leaf) else 4):
+        return []
+    if on_device(leaf) or not is_float(leaf):
+        return np.flatnonzero(
+            _inputs.extent(leaf).largest > (2**14 if is_float(leaf) else 2**24 - 1)
+        ).tolist()
+    values = leaf.reshape(len(leaf), -1)
+    with np.errstate(invalid="ignore", over="ignore"):  # masked rows may hold anything
+        moves = np.fmax.reduce(np.abs(values.astype(np.float32) - values), axis=0)
+        gaps = np.diff(np.sort(values[:_SCREENED_ROWS], axis=0), axis=0, append=np.inf)
+    small = np.sort(np.where(gaps > 0, gaps, np.inf), axis=0)[len(gaps) // 20]
+    return np.flatnonzero(moves > _DOUBTFUL_MOVE * np.minimum(small, 1)).tolist()
+
+
+def _pairs(rows: Tree, index: int, column: int) -> tuple[Tree, Tree]:
+    """Rows, and copies with another row's value in one column: the gaps most distorted, and gaps of every size."""
+    leaves, structure = jax.tree.flatten(rows)
+    values, order = np.unique(leaves[index].reshape(len(leaves[index]), -1)[:, column], return_index=True)
+    values, order = values[np.isfinite(values)].astype(float), order[np.isfinite(values)]
+    half, last = _PAIRS // 2, len(values) - 1
+    moves = values.astype(np.float32) - values
+    distortion = np.append(np.abs(np.diff(moves)) / np.maximum(np.diff(values), 1e-300), -1)
+    worst = np.resize(np.argsort(-distortion), half)
+    apart = np.geomspace(1, max(last, 1), half).astype(int)
+    anywhere = np.random.default_rng(0).integers(0, np.maximum(last - apart, 0) + 1)
+    first = order[np.concatenate([worst, anywhere])]
+    second = order[np.minimum(np.concatenate([worst + 1, anywhere + apart]), last)]
+    changed = [leaf[first] for leaf in leaves]
+    flat = changed[index].reshape(_PAIRS, -1).copy()
+    flat[:, column] = leaves[index][second].reshape(_PAIRS, -1)[:, column]
+    changed[index] = flat.reshape(changed[index].shape)
+    return take(rows, first), jax.tree.unflatten(structure, changed)
+
+
+def _error(k: Kernel, A: Tree, B: Tree, name: str) -> float:
+    """The greatest difference between the float types, as a share of the kernel's size."""
+    with jax.core.eval_context():
+        narrow = np.asarray(_values(k, *(_inputs.to_device(rows, np.float32, name) for rows in (A, B))))
+        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+            A, B = (_inputs.to_device(rows, np.float64, name) for rows in (A, B))
+            try:
+                wide = np.asarray(_values(cast_floats(k, np.float64)._bind(A, np.dtype(float)), A, B))
+            except TypeError:  # the user's code runs in float32 only
+                return 0.0
+    known = np.isfinite(wide).all(axis=0)
+    errors = np.nan_to_num(np.abs(narrow - wide), nan=np.inf) / np.maximum(np.abs(wide).max(axis=0), 1e-30)
+    return errors[:, known].max(initial=0)
+
+
+@compiled
+def _values(k: Kernel, A: Tree, B: Tree) -> jax.Array:
+    A, B = k._embed(A), k._embed(B)
+    return jnp.stack([jax.vmap(k._pair)(A, B), k._diagonal(A), k._diagonal(B)])

@@ -1,0 +1,114 @@
+"""Outliers, heavy weights and small λ: the right answer, or a flag with the true cause."""
+
+import jax
+import numpy as np
+import pytest
+from reference import assert_close, gaussian_process, rbf
+from sklearn.decomposition import KernelPCA
+
+import jaxkern as jk
+from bench import sweep
+
+rng = np.random.default_rng(0)
+X, Z = rng.uniform(0, 6, (200, 2)), rng.uniform(0, 6, (30, 2))
+y = np.sin(X[:, 0]) + 0.1 * rng.normal(size=200)
+
+
+def first_is(value, rest=y):
+    return np.append(value, rest[1:])
+
+
+@pytest.mark.parametrize("loss", [jk.Huber(0.2), jk.Quantile(0.33), jk.EpsilonInsensitive()], ids=repr)
+def test_an_outliers_size_does_not_matter(loss, float32):
+    expected, *found = (
+        jk.fit(jk.RBF(0.5), X, first_is(value), 0.1, intercept=True, loss=loss)(Z)
+        for value in (100, 999_999, 1e8)
+    )
+    assert_close(found, [expected] * 2, 1e-3)
+    assert_close(expected, np.sin(Z[:, 0]), 0.35)
+
+
+def test_nor_does_it_in_tuning(float32):
+    def tuned(value):
+        rows, held_out = (X[:60], first_is(value)[:60]), (X[60:], first_is(value, y[60:]))
+        return jk.tune(jk.RBF(), *rows, loss=jk.Huber(0.2), validation=held_out)[0](Z)
+
+    assert_close(tuned(1e8), tuned(100), 2e-2)
+    assert_close(tuned(1e8), np.sin(Z[:, 0]), 0.3)
+
+
+@pytest.mark.parametrize("weight", [1e9, 1e12])
+def test_one_heavy_weight_under_cg(weight, dtype):
+    weights = first_is(weight, np.ones(200))
+    model = jk.fit(jk.RBF(0.3), X, y, 0.1, weights, True, solver=jk.CG())
+    mean, covariance, _ = gaussian_process(X, y, Z, 0.1, weights, True)
+    assert_close(model(Z), mean, 2e-3)
+    assert_close(model.variance(Z), np.diag(covariance), 1e-2)
+
+
+def test_weights_that_a_solver_cannot_resolve_are_named(float32):
+    with pytest.raises(jk.FitError, match="weights are too uneven.*Row 0"):
+        jk.fit(jk.RBF(0.3), X, y, 0.1, first_is(1e12, np.ones(200)), solver=jk.Nystrom(30))
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.1])
+def test_nystrom_at_a_small_lam(noise, float32):
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(0, 6, (2000, 1)), np.linspace(1.0, 5.0, 30)[:, None]
+    y = np.sin(x[:, 0]) + noise * rng.normal(size=2000)
+    model = jk.fit(jk.RBF(0.3), x, y, 1e-4, solver=jk.Nystrom(50))
+    A, cross = rbf(x, x) + 1e-4 * np.eye(2000), rbf(x, z)  # so many centres span all that matters
+    assert_close(model(z), cross.T @ np.linalg.solve(A, y), 1e-2)
+    variance = 1 - np.sum(cross * np.linalg.solve(A, cross), axis=0)
+    for found in (model.variance(z), np.diag(model.covariance(z))):
+        np.testing.assert_allclose(found, variance, atol=0.5 * variance.max())
+    with pytest.raises(jk.FitError, match="could not resolve the variances"):
+        model.variance([-0.2])  # past the centres, where the jitter decides it
+
+
+def test_components_far_from_the_origin(float32):
+    rows = 1000 + np.random.default_rng(0).normal(size=(200, 3)) * [3, 2, 1]
+    pca, peer = jk.kernel_pca(jk.Linear(), rows, 2), KernelPCA(2).fit(rows)
+    assert_close(pca.eigenvalues, peer.eigenvalues_, 1e-3)
+    assert_close(np.abs(pca(rows)), np.abs(peer.transform(rows)), 1e-2)
+    for k in (lambda x, z: x @ z, jk.RBF(1e-9)):
+        with pytest.raises(jk.FitError, match="lost in the rounding"):
+            jk.kernel_pca(k, rows, 2)
+
+
+def test_a_sampler_sees_the_whole_posterior(float32):
+    x = np.linspace(0, 6, 100)[:, None]
+    y = np.sin(x[:, 0]) + 0.01 * np.random.default_rng(0).normal(size=100)
+    likelihood = jax.jit(
+        lambda gamma, variance, lam: jk.log_marginal_likelihood(jk.RBF(gamma, variance), x, y, lam)
+    )
+    for gamma, variance, lam in [(0.125, 3.0, 1e-4), (0.08, 6.0, 1e-4), (0.2, 1.0, 6e-5), (0.125, 3.0, 2e-4)]:
+        expected = gaussian_process(x, y, x, lam, k=lambda A, B, g=gamma, v=variance: v * rbf(A, B, g))[2]
+        assert abs(likelihood(gamma, variance, lam) - expected) < 1
+
+
+def test_rounding_error_tells_good_gradients_from_bad():
+    def gradient(y, lam):
+        return jax.grad(lambda y: jk.fit(jk.RBF(0.3), X.astype(y.dtype), y, lam)(Z).sum())(y)
+
+    smooth = np.sin(X[:, 0]).astype("float32")
+    for lam, least, most in [(1.0, 0, 1e-3), (3e-5, 3e-3, np.inf)]:
+        found, estimate = jax.jit(lambda y, lam: jk.rounding_error(gradient, y, lam))(smooth, lam)
+        expected = np.linalg.solve(rbf(X, X) + lam * np.eye(200), rbf(X, Z).sum(axis=1))
+        error = np.linalg.norm(np.asarray(found) - expected) / np.linalg.norm(expected)
+        assert least <= estimate <= most
+        assert error < 10 * estimate
+
+
+@pytest.mark.parametrize(
+    ("loss", "solver"),
+    [("squared", "Cholesky"), ("squared", "CG"), ("squared", "Nystrom"), ("huber", "Nystrom")],
+)
+def test_part_of_the_sweep(loss, solver):
+    found = list(sweep.outcomes(loss, solver, sweep.problems(sweep.HAZARDS, (1.0, 1e-3), (1, 2))))
+    assert [one for one in found if one.wrong] == []
+    assert all(
+        one.ok
+        for one in found
+        if one.case.endswith("λ = 1") and "heavy" not in one.case and "weight" not in one.case
+    )
