@@ -40,11 +40,11 @@ def run(data, platforms):
             tuning, model = seconds(lambda: tuned(X, y))
             error, parameters = rmse(model(Z), truth), (model.kernel, model.lam)
             del model  # frees its factor
-            # At the first route's parameters, so that the gradients can be compared.
-            at = first[0] if first else parameters
-            differentiating, gradient = seconds(lambda at=at: jax.tree.leaves(error_gradient(*at, *data)))
-        first = first or (parameters, gradient)
-        gaps = [disagreement([gradient[i]], [first[1][i]]) for i in (0, -1)]
+            differentiating, gradient = seconds(
+                lambda at=parameters: jax.tree.leaves(error_gradient(*at, *data))
+            )
+        first = first or gradient
+        gaps = [disagreement([gradient[i]], [first[i]]) for i in (0, -1)]
         ratio = float(parameters[1] / parameters[0].variance)
         cells = X.dtype, platform, f"{error:.4f}", f"{ratio:.1e}", f"{tuning:.1f}", f"{differentiating:.1f}"
         print("|", " | ".join(map(str, cells)), f"| {gaps[0]:.0e}, {gaps[1]:.0e} |", flush=True)

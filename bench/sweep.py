@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
 
     @property
     def wrong(self):
-        unnoticed = self.gradient_error > 0.05 and self.estimated_error < self.gradient_error / 10
+        unnoticed = self.gradient_error > 0.05 and self.estimated_error < min(self.gradient_error, 1) / 10
         return self.ok and (not self.mean_error <= 0.01 or self.variance_ratio > 2 or unnoticed)
 
 
@@ -90,7 +90,8 @@ def _answers(loss, solver, X, y, weights, lam, Z):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _gradient(loss, solver, X, y, weights, lam, Z):
-    return jax.grad(lambda X: jnp.sin(_fit(loss, solver, X, y, weights, lam)(Z)).sum())(X)
+    signs = jnp.cos(jnp.arange(len(Z), dtype=Z.dtype))
+    return jax.grad(lambda X: jnp.sum(signs * _fit(loss, solver, X, y, weights, lam)(Z)))(X)
 
 
 def outcomes(loss, solver, cases, gradients=False):

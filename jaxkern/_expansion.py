@@ -45,7 +45,7 @@ class Expansion(Pytree):
             raise ValueError(f"intercept has shape {intercept.shape} but alpha has shape {alpha.shape}.")
         for name, value in {"centers": centers, "alpha": alpha, "intercept": intercept.reshape(-1)}.items():
             _inputs.check_finite(value, name)
-        rows = _inputs.to_device(centers, dtype, "centers")
+        rows = _inputs.points_to_device(centers, dtype, "centers")
         self._set(
             _kernel=prepare(k, rows, dtype),
             centers=rows,

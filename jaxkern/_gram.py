@@ -41,7 +41,7 @@ def _read(k: Any, X: Any, Z: Any, dtype: Any) -> tuple[Kernel, Tree, Tree]:
     k, X = as_kernel(k), _inputs.as_rows(X, "X")
     _inputs.check_not_empty(X, "X")
     _inputs.check_finite(X, "X")
-    rows = _inputs.to_device(X, dtype, "X")
+    rows = _inputs.points_to_device(X, dtype, "X")
     prepared = prepare(k, rows, dtype)
     _inputs.check_rounding(X, "X", dtype, lengths=k._lengths())
     check_cast(prepared, X, "X", dtype)

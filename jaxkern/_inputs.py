@@ -18,6 +18,7 @@ from jaxkern._pytree import Tree, is_float, is_traced, row_count
 
 # A cast may move a value by this fraction of the scale at which it matters.
 _ROUNDING_LIMIT = 1e-3
+ONE_MERGE_IN = 100  # where the kernel is unknown, rarer merges count as rounding like any other
 USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
 
 
@@ -330,8 +331,6 @@ def to_device(rows: Tree, dtype: Any, name: str) -> Tree:
 
     def cast(path: Any, leaf: Any) -> jax.Array:
         wanted = np.dtype(dtype if is_float(leaf) or not path else jax.dtypes.canonicalize_dtype(leaf.dtype))
-        if is_traced(leaf) and not path:
-            return as_floats(leaf, wanted)
         if (
             not is_traced(leaf)
             and leaf.dtype != wanted
@@ -350,15 +349,18 @@ def to_device(rows: Tree, dtype: Any, name: str) -> Tree:
     return jax.tree_util.tree_map_with_path(cast, rows)
 
 
-def as_floats(rows: jax.Array, dtype: Any) -> jax.Array:
-    """Cast under a trace, where nothing can be refused. Distinct integers of a column that would merge become NaN."""
-    floats = rows.astype(dtype)
-    if is_float(rows) or 8 * rows.dtype.itemsize <= jnp.finfo(dtype).nmant or rows.ndim == 0 or len(rows) < 2:
+def points_to_device(rows: Tree, dtype: Any, name: str) -> Tree:
+    """`to_device`. Traced integers cannot be refused, so a column of them that the cast would merge becomes NaN."""
+    floats = to_device(rows, dtype, name)
+    if (
+        not isinstance(rows, jax.core.Tracer)
+        or is_float(rows)
+        or 8 * rows.dtype.itemsize <= jnp.finfo(dtype).nmant
+    ):
         return floats
     ordered = jnp.sort(rows, axis=0)
     merged = (ordered[1:] != ordered[:-1]) & (jnp.diff(ordered.astype(dtype), axis=0) == 0)
-    # A rare merge among many times, say, is rounding like any other.
-    common = merged.sum(axis=0) * 100 > (ordered[1:] != ordered[:-1]).sum(axis=0)
+    common = ONE_MERGE_IN * merged.sum(axis=0) > (ordered[1:] != ordered[:-1]).sum(axis=0)
     return jnp.where(common[None], jnp.nan, floats)
 
 
@@ -387,13 +389,12 @@ def read_queries(
                 f"{name}{jax.tree_util.keystr(path)} holds floats where {X_name} holds integers. Use one type."
             )
     check(Z)
-    return jax.tree.map(
-        lambda new, old: (
-            to_device(new, dtype, name) if is_float(old) or old is X else to_device([new], dtype, name)[0]
-        ),
-        Z,
-        X,
-    )
+
+    def cast(new: Any, old: Any) -> jax.Array:
+        stays_integer = old is not X and not is_float(old)
+        return to_device([new], dtype, name)[0] if stays_integer else points_to_device(new, dtype, name)
+
+    return jax.tree.map(cast, Z, X)
 
 
 def as_row_numbers(value: Any, name: str, n: int) -> jax.Array:

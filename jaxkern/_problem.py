@@ -12,6 +12,7 @@ from jaxkern._kernels.base import Kernel, as_kernel, check_parameters, prepare
 from jaxkern._kernels.casting import check_cast, read_queries
 from jaxkern._placement import beside
 from jaxkern._pytree import Pytree, Tree, row_count, static, take
+from jaxkern._robust import median
 
 
 class Problem(Pytree):
@@ -39,7 +40,7 @@ class Problem(Pytree):
         weights = None if weights is None else _inputs.as_weights(weights, X)
         _inputs.check_finite(X, "X", weights)
         _inputs.check_finite(y, "y", weights)
-        rows = _inputs.to_device(X, dtype, "X")
+        rows = _inputs.points_to_device(X, dtype, "X")
         kernel = prepare(as_kernel(k), rows, dtype)
         lengths = as_kernel(k)._lengths() if trust_lengths else None
         _inputs.check_rounding(X, "X", dtype, lengths=lengths, weights=weights)
@@ -127,10 +128,17 @@ class Problem(Pytree):
             jnp.where(self.weights != 0, jax.random.uniform(key, (self.size,), jnp.float32), 2)
         )
 
+    def evened(self) -> Self:
+        """With the few weights that are far above the rest lowered, for choosing scales."""
+        if self.given_weights is None:
+            return self
+        usual = median(self.weights[:, None], self.weights != 0)[0]
+        return self._replace(given_weights=jnp.minimum(self.weights, 100 * usual))
+
     def kernel_scale(self) -> jax.Array:
         """The mean of wᵢ k(xᵢ, xᵢ), against which λ is large or small."""
         counted = jnp.maximum(jnp.sum(self.weights != 0), 1).astype(self.y.dtype)
-        return self.kernel._mean_diagonal(self.kernel._embed(self.X), self.weights / counted)
+        return self.kernel._mean_diagonal(self.kernel._embed(self.X), self.evened().weights / counted)
 
     def valid(self) -> jax.Array:
         """For a masked problem, whether `check` would pass."""

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from reference import assert_close, gaussian_process, rbf
+from scipy.special import softmax
 from sklearn.decomposition import KernelPCA
 
 import jaxkern as jk
@@ -44,6 +45,24 @@ def test_one_heavy_weight_under_cg(weight, dtype):
     mean, covariance, _ = gaussian_process(X, y, Z, 0.1, weights, True)
     assert_close(model(Z), mean, 2e-3)
     assert_close(model.variance(Z), np.diag(covariance), 1e-2)
+
+
+def test_one_heavy_weight_in_tuning(float32):
+    model, trace = jk.tune(jk.RBF(), X, first_is(np.sin(X[0, 0])), weights=first_is(1e9, np.ones(200)))
+    assert_close(model(Z), np.sin(Z[:, 0]), 0.2)
+    assert not trace.lam_at_bound
+
+
+@pytest.mark.parametrize("weight", [1.0, 1e9])
+def test_a_nearly_separable_softmax_reaches_its_optimum(weight):
+    labels, weights = np.searchsorted([-0.5, 0.5], y), first_is(weight, np.ones(200))
+    model = jk.fit(jk.RBF(0.3), X, labels, 1e-4, weights, True, jk.Softmax(3))
+    alpha = np.asarray(model.alpha)
+    slopes = weights[:, None] * (
+        softmax(rbf(X, X) @ alpha + np.asarray(model.intercept), axis=1) - np.eye(3)[labels]
+    )
+    assert_close(1e-4 * alpha, -slopes, 1e-3)
+    assert np.abs(alpha.sum(axis=0)).max() < 1e-6 * np.abs(alpha).max()
 
 
 def test_weights_that_a_solver_cannot_resolve_are_named(float32):

@@ -80,3 +80,8 @@ def test_traced_integers_that_merge_are_flagged(X):
 def test_ids_that_float64_merges(form):
     with jax.enable_x64(True), pytest.raises(ValueError, match="no float type can tell apart"):
         jk.gram(jk.RBF(), form(np.array([2**60, 2**60 + 1])))
+
+
+def test_concrete_times_under_a_traced_kernel():
+    with pytest.raises(ValueError, match="cannot tell nearby values"):
+        jax.jit(lambda gamma: jk.gram(jk.RBF(gamma), TIMES.astype(float)))(0.01)

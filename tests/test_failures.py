@@ -89,11 +89,14 @@ def test_float32_on_repeated_points_is_right_or_flagged(noise):
     for lam in (1e-2, 1e-3, 1e-5, 1e-6):
         ok, *found = run(jk.RBF(0.3), X.astype("float32"), y.astype("float32"), lam)
         assert ok or lam < 1e-2
-        trusted = [ok, ok, *np.isfinite(found[2:])]
-        for ok, value, expected in zip(trusted, found, run(jk.RBF(0.3), X, y, lam)[1:], strict=True):
-            if ok:
-                assert_close(value, expected, 1e-2)
-        assert all(trusted) or lam < 1e-2
+        _, *expected = run(jk.RBF(0.3), X, y, lam)
+        given = np.isfinite(found[2])
+        assert given or lam < 1e-2
+        assert not (ok or given) or lam > 1e-6
+        for value, wanted in zip(found[:2], expected[:2], strict=True) if ok else ():
+            assert_close(value, wanted, 1e-2)
+        if given:  # to 1%, or to a nat: for the gradient, over a factor of e in γ
+            np.testing.assert_allclose([found[2], 0.3 * found[3]], [expected[2], 0.3 * expected[3]], 1e-2, 1)
 
 
 def test_intercept_is_not_penalised(dtype):

@@ -67,7 +67,7 @@ def _estimate(X: Any, bandwidth: Any, weights: Any, window: str, dtype: np.dtype
     if rule is not None and rule not in _RULES:
         raise ValueError(f"bandwidth must be numbers or one of {_RULES}, not {rule!r}.")
     given = None if rule else _read_bandwidth(by_feature_name(bandwidth, labels, "bandwidth"), X.shape, dtype)
-    rows, shares = _inputs.to_device(X, dtype, "X"), _inputs.to_device(weights, dtype, "weights")
+    rows, shares = _inputs.points_to_device(X, dtype, "X"), _inputs.to_device(weights, dtype, "weights")
     rows, shares, root = _prepare(rows, shares, given, rule)
     density = Parzen(rows, shares, root, window, labels)
     singular = not is_traced(density._root) and not jnp.isfinite(density._root).all()

@@ -54,12 +54,7 @@ def check_cast(
     ]
     if not doubtful:
         return
-    with jax.ensure_compile_time_eval():
-        k = uncommitted(
-            jax.tree.map(lambda leaf: leaf if not is_traced(leaf) else lax.stop_gradient(leaf), k)
-        )
-    if is_traced(k):
-        return
+    k = uncommitted(jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, k))
     rows = jax.device_get(rows)
     if weights is not None and not is_traced(weights):
         rows = take(rows, np.asarray(weights) != 0)
@@ -68,16 +63,29 @@ def check_cast(
     for index, column in doubtful[:: -(-len(doubtful) // _COLUMNS)]:
         path, leaf = jax.tree.leaves_with_path(rows)[index]
         values = leaf.reshape(len(leaf), -1)[:, column] if len(leaf) else leaf
-        if len(values) > 1 and _error(k, *_pairs(rows, index, column), name) > _ALLOWED_ERROR:
+        if len(values) < 2:
+            continue
+        if is_traced(k):  # its values are unknown. Integers in a pytree are not cast here
+            ruined = (is_float(leaf) or not path) and _merges(values)
+        else:
+            ruined = _error(k, *_pairs(rows, index, column), name) > _ALLOWED_ERROR
+        if ruined:
             raise ValueError(
                 f"float32 cannot tell nearby values of {name}{jax.tree_util.keystr(path)} apart, and the kernel "
-                f"depends on them: column {column} runs from {np.nanmin(values):.12g} to {np.nanmax(values):.12g}. "
+                f"may depend on them: column {column} runs from {np.nanmin(values):.12g} to {np.nanmax(values):.12g}. "
                 f"Subtract an offset before passing it, number ids from 0, or {_inputs.USE_FLOAT64}."
             )
 
 
 def _joined(new: np.ndarray, old: np.ndarray) -> np.ndarray:
     return np.concatenate([new, old], dtype=float if is_float(old) else None)
+
+
+def _merges(values: np.ndarray) -> bool:
+    """Whether many values that differ by a whole unit or more, as ids and times do, become one."""
+    distinct = np.unique(values[np.isfinite(values)])
+    merged = (np.diff(distinct) >= 1) & (np.diff(distinct.astype(np.float32)) == 0)
+    return bool(_inputs.ONE_MERGE_IN * merged.sum() > len(distinct))
 
 
 def _doubtful(leaf: jax.Array | np.ndarray) -> list[int]:

@@ -22,7 +22,7 @@ class VectorKernel(Kernel):
         dtype, X = _inputs.float_type(X), _inputs.as_rows(X, "X")
         _inputs.check_finite(X, "X")
         _inputs.check_rounding(X, "X", dtype, lengths=self._lengths())
-        rows = _inputs.to_device(X, dtype, "X")
+        rows = _inputs.points_to_device(X, dtype, "X")
         k: Any = prepare(self, rows, dtype)
         check_cast(k, X, "X", dtype)
         return k, k._embed(rows)

@@ -112,10 +112,13 @@ class Saddle(NamedTuple):
         classes = self.curvature.scale.shape[1]
         images = jax.vmap(lambda unit: metric(self._trend(unit)))(jnp.eye(classes, dtype=self.shift.dtype))
         normal = jax.vmap(self._sums)(images)
+        # Scaled to a unit diagonal, so that a class with little curvature is not lost beside the others.
+        sizes = jnp.sqrt(jnp.where(jnp.diagonal(normal) > 0, jnp.diagonal(normal), 1))
+        outer = sizes[:, None] * sizes[None]
         # Adding one number to all classes changes no softmax, so that direction is filled in and then unused.
-        normal += 0 if self.curvature.shares is None else jnp.trace(normal) / classes**2
+        filler = 0 if self.curvature.shares is None else outer / jnp.trace(outer)
         with jax.default_matmul_precision(precision()):
-            inverse = jnp.linalg.pinv(normal, hermitian=True)
+            inverse = jnp.linalg.pinv(normal / outer + filler, hermitian=True) / outer
         return lambda b: jnp.sum(b[:, None, None] * images, axis=0), partial(matmul, inverse)
 
     def solve(self, rhs: Pair, tol: jax.Array | float) -> tuple[Pair, jax.Array]:

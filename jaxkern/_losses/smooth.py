@@ -121,7 +121,7 @@ class Softmax(Classifier, Smooth):
         return jnp.where(Y > 0, -others.sum(axis=1, keepdims=True), others)
 
     def _curvature(self, Y: jax.Array, F: jax.Array, weights: jax.Array, floor: Any) -> Curvature:
-        shares = jax.nn.softmax(F)
+        shares = (jax.nn.softmax(F) + floor) / (1 + floor * F.shape[1])
         return Curvature(jnp.sqrt(weights[:, None] * shares), shares)
 
     def _minimise(self, task: newton.Task, offsets: jax.Array, start: jax.Array | None) -> tuple[Pair, Info]:

@@ -113,7 +113,7 @@ class Features(Pytree):
         K = self.prior.K
         f, df = matmul(K, alpha) + offsets[None], matmul(K, moves) + moved[None]
         rounding = float(jnp.finfo(K.dtype).eps) * jnp.sqrt(matmul(K**2, alpha**2).max(axis=0))
-        spread = jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 10)
+        spread = jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 30)
         errors = _UNSEEN * jnp.quantile(jnp.abs(df), 0.9, axis=0) + rounding
         return jnp.max(jnp.where(errors == 0, 0, jnp.nan_to_num(errors / spread, nan=jnp.inf)))
 

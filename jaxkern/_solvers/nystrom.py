@@ -143,7 +143,7 @@ class Nystrom(Solver):
 
     def _span(self, problem: Problem, hold: bool = True) -> Span:
         centers, system = self._equations(problem)
-        return CenterSpan(centers, problem.lam, system)
+        return CenterSpan(centers, problem.lam, problem.intercept, system)
 
     def _log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""

@@ -23,6 +23,7 @@ class Span(Pytree):
 
     centers: Tree
     lam: jax.Array
+    intercept: bool = static()
 
     def constant(self, offsets: jax.Array) -> Tree:
         """Coefficients of the function that is `offsets` if there is an intercept, and else zero."""
@@ -76,13 +77,12 @@ class RowSpan(Span):
     system: KernelSystem  # unweighted
     held: jax.Array | None  # K, if there is room for it. It carries no derivative
     solver: Any
-    intercept: bool = static()
     balance: jax.Array  # for the rows of a residual
 
     @classmethod
     def of(cls, problem: Problem, system: KernelSystem, held: jax.Array | None, solver: Any) -> Self:
         balance = balance_of(problem.weights, system.kernel._diagonal(system.rows).mean(), problem.lam)
-        return cls(problem.X, problem.lam, system, held, solver, problem.intercept, balance)
+        return cls(problem.X, problem.lam, problem.intercept, system, held, solver, balance)
 
     def kernel_times(self, V: jax.Array) -> jax.Array:
         return self.system.kernel_times(V) if self.held is None else matmul(self.held, V)
@@ -159,7 +159,7 @@ class CenterSpan(Span):
 
     def constant(self, offsets: jax.Array) -> jax.Array:
         features = self.system.features
-        if self.system.size == features.count:
+        if not self.intercept:
             return jnp.zeros((features.count, len(offsets)), offsets.dtype)
         return jnp.append(-features.penalty()[:-1, -1], 1)[:, None] * offsets[None]
 
@@ -213,7 +213,7 @@ class CenterSpan(Span):
             100 * float(jnp.finfo(weights.dtype).eps) * weights.max()
             <= ordinary + self.lam / features.prior.diagonal().max()
         )
-        return felt & (features.doubt(coefficients, change) <= DOUBT_LIMIT)
+        return felt & (features.doubt(coefficients, change) <= DOUBT_LIMIT / 3)
 
     def expand(self, coefficients: jax.Array) -> Pair:
         return self.system.features.expand(coefficients)

@@ -91,4 +91,4 @@ class Validation(Criterion):
         return jnp.sinh(values) * self._unit()
 
     def _unit(self) -> jax.Array:
-        return lax.stop_gradient(self.loss._scales(self.space.start)[1]) * self.loss._least_resolved
+        return lax.stop_gradient(self.loss._scales(self.space.start.evened())[1]) * self.loss._least_resolved

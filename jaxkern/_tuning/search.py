@@ -14,7 +14,7 @@ from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.implicit import implicit_root
 from jaxkern._loops import repeat
 from jaxkern._platform import matmul
-from jaxkern._pytree import is_traced
+from jaxkern._pytree import Tree, is_traced
 
 Objective = Callable[[jax.Array], jax.Array]  # and a pytree
 
@@ -105,30 +105,17 @@ def _advance(
     state = jax.tree.map(lambda new, was: jnp.asarray(new, was.dtype), state, old.optimizer_state)
     position, steps = old.position + updates, old.steps + 1
     value, gradient = optax.tree.get(state, "value"), optax.tree.get(state, "grad")
-    searches_a_line = value is not None and gradient is not None
-    if not searches_a_line:
-        value, gradient = evaluate(objective, position)
-    # A line search that gains next to nothing has reached a flat or the objective's own rounding, or has failed.
-    stalled = searches_a_line & ~(old.value - value > tol / 100)
-    # Its last trial may be worse than where it began.
-    position, value, gradient = jax.tree.map(
-        partial(jnp.where, stalled & ~(value <= old.value)),
-        (old.position, old.value, old.gradient),
-        (position, value, gradient),
-    )
-    slope = jnp.abs(gradient).max(initial=0)
-    converged = jnp.isfinite(value) & (
-        (slope <= tol) | (stalled & (slope <= jnp.where(old.restarted, _NOISY_SLOPE, _FLAT * tol)))
-    )
-    state = (
-        jax.tree.map(
-            lambda fresh, kept: jnp.where(stalled, jnp.asarray(fresh, kept.dtype), kept),
-            optimizer.init(position),
-            state,
+    if value is None or gradient is None:  # the optimiser has no line search
+        (value, gradient), stalled = evaluate(objective, position), jnp.array(False)
+    else:
+        # A search that gains next to nothing has reached a flat or the objective's own rounding, or has failed.
+        stalled = ~(old.value - value > tol / 100)
+        position, value, gradient = _choose(
+            value <= old.value, (position, value, gradient), (old.position, old.value, old.gradient)
         )
-        if searches_a_line
-        else state
-    )
+        state = _choose(stalled, optimizer.init(position), state)
+    slope, flat = jnp.abs(gradient).max(initial=0), jnp.where(old.restarted, _NOISY_SLOPE, _FLAT * tol)
+    converged = jnp.isfinite(value) & ((slope <= tol) | (stalled & (slope <= flat)))
     better = value < old.best_value
     return Search(
         position,
@@ -143,6 +130,10 @@ def _advance(
         jnp.isfinite(value) & ~converged & ~(stalled & old.restarted) & (steps < len(old.history) - 1),
         stalled,
     )
+
+
+def _choose(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, jnp.asarray(a, b.dtype), b), chosen, otherwise)
 
 
 def minimise(

@@ -100,13 +100,14 @@ def space_for(problem: Problem, loss: Loss, free: Mask, rows: int, sharpness: fl
 @partial(compiled, static_argnums=2)
 def _space(problem: Problem, loss: Loss, free: Mask, floor: float, sharpness: float | None) -> Space:
     problem = problem.masked()
-    variance, typical_loss = loss._scales(problem)
+    even = problem.evened()
+    variance, typical_loss = loss._scales(even)
     floors = floor * 2 * typical_loss / variance  # the quotient is the loss's curvature
     start = problem
     if sharpness is not None:
         k = problem.kernel
-        k = k._scaled_to(k._embed(problem.X), problem.share, variance, jnp.asarray(sharpness, variance.dtype))
-        start = _with_free(problem, free, (k, typical_loss * jnp.sum(problem.share * problem.weights) / 5))
+        k = k._scaled_to(k._embed(problem.X), even.share, variance, jnp.asarray(sharpness, variance.dtype))
+        start = _with_free(problem, free, (k, typical_loss * jnp.sum(even.share * even.weights) / 5))
     if free[-1]:
         least = floors * start.kernel_scale()
         start = start._replace(lam=jnp.maximum(start.lam - least, least))
