@@ -107,7 +107,8 @@ def product_tiles(sizes):
 def mosaic(sizes):
     candidates = {"XLA": contextlib.nullcontext, "Mosaic": jk.fused_products}
     winners = [fastest_product("product", sizes["product"] // 2 + 3, t, candidates) for t in (1, 16, 65)]
-    print(f"best: mosaic={set(winners) == {'Mosaic'}}")
+    ran = jax.default_backend() == "gpu"  # elsewhere both candidates are XLA's
+    print(f"best: mosaic={ran and set(winners) == {'Mosaic'}}")
 
 
 def algorithms(sizes):

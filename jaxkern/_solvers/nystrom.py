@@ -209,20 +209,16 @@ class NystromPosterior(Posterior):
         )
         kept = jnp.where(doubtful & (psi.itemsize < 8), jnp.nan, kept)
         shares = jnp.sqrt(kept[:, None] * kept[None]) if full else kept
-        return known + (1 - shares) * outside - remaining
+        return known + lax.stop_gradient((1 - shares) * outside) - remaining
 
     def _jitters_part(self, psi: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Of the variances at these features: its first order, and from the second a guess at all the rest."""
         features, m = self.features, self.features.count
         basis, jitter = features.basis[:m], features.prior.shift[:, None]
-        before, after = (
-            matmul(basis[:, :m], psi[:m]),
-            self.lam * matmul(basis, self.inverse.factor.solve(psi)),
-        )
-        first, second = (
-            jnp.sum(jitter * before**2, axis=0),
-            jnp.sum(matmul((jitter * before).T, basis[:, :m]) ** 2, axis=1),
-        )
+        before = matmul(basis[:, :m], psi[:m])  # the centres' weights in each point's value, without the data
+        after = self.lam * matmul(basis, self.inverse.factor.solve(psi))
+        first = jnp.sum(jitter * before**2, axis=0)
+        second = jnp.sum(matmul((jitter * before).T, basis[:, :m]) ** 2, axis=1)
         seen = jnp.maximum(first - jnp.sum(jitter * after**2, axis=0), 0)
         return seen, jnp.where(first > 0, _UNSEEN * seen * second / first, 0)
 
