@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._placement import total_bytes
+from jaxkern._base.placement import total_bytes
 
 
 def seconds(run):

@@ -1,4 +1,4 @@
-"""Trials of the settings in `jaxkern._platform`, for `bench.gpu`. Each prints its winner after "best: "."""
+"""Trials of the settings in `jaxkern._base.platform`, for `bench.gpu`. Each prints its winner after "best: "."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import numpy as np
 import jaxkern as jk
 from bench.data import generated
 from bench.measure import disagreement, seconds
-from jaxkern._platform import ALGORITHMS, chosen_plan, plan
+from jaxkern._base.platform import ALGORITHMS, chosen_plan, plan
 
 GAMMA = np.linspace(0.06, 0.18, 8, dtype=np.float32)
 _MARGIN = 1.03  # a challenger must beat the first candidate by more than the noise

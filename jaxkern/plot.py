@@ -1,28 +1,38 @@
 """Pictures of fitted objects. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-from typing import Any
-
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.ticker import MaxNLocator
 
-from jaxkern import LambdaPath, Model, Parzen, Squared, Trace
+from jaxkern import LambdaPath, Model, Parzen, Trace
+from jaxkern._base.columns import Labels
+from jaxkern._base.pytree import Tree
+from jaxkern._base.types import ArrayLike
 from jaxkern._losses.labels import Classifier
 
 __all__ = ["boundary", "density", "fit", "path", "trace"]
 
 
-def fit(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axes:
+def fit(model: Model, ax: Axes | None = None, *, limits: ArrayLike | None = None) -> Axes:
     """A model of one feature over its data, with 95% bands for f and for new targets if it has variances.
 
-    `limits` is (lowest, highest), and a little more than the data's range by default.
+    Args:
+        model: fitted on X of shape (n,) or (n, 1).
+        ax: the axes to draw on; a new figure's by default.
+        limits: (lowest, highest); a little more than the data's range by default.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: for a model of more features.
     """
     X, y = _training_rows(model, 1)
     (x,), ax = _grid(X, limits, 1000), _axes(ax)
     mean = np.asarray(model.predict(x.astype(X.dtype))).reshape(len(x), -1)
-    has_bands = isinstance(model.loss, Squared) and model._posterior is not None
+    has_bands = model._posterior is not None
     variance = np.asarray(model.variance(x.astype(X.dtype))) if has_bands else None
     for target, values in enumerate(mean.T):
         colour, hide = f"C{target}", "_" * (target > 0)  # a legend skips labels with an underscore
@@ -48,14 +58,26 @@ def fit(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axes:
     return ax
 
 
-def boundary(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axes:
-    """A classifier's regions on two features, under its data. `limits` has a (lowest, highest) for each."""
+def boundary(model: Model, ax: Axes | None = None, *, limits: ArrayLike | None = None) -> Axes:
+    """A classifier's regions on two features, under its data.
+
+    Args:
+        model: a classifier, fitted on X of shape (n, 2).
+        ax: the axes to draw on; a new figure's by default.
+        limits: a (lowest, highest) for each feature; a little more than the data's range by default.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: for any other model.
+    """
     if not isinstance(model.loss, Classifier):
         raise ValueError(f"A decision boundary needs a classifier, not a fit under {model.loss!r}.")
     X, y = _training_rows(model, 2)
     axes, ax, classes = _grid(X, limits, 300), _axes(ax), model.loss.classes or 2
     labels = np.asarray(model.predict(_points(axes, X.dtype)), int).reshape(300, 300)
-    colours: dict[str, Any] = {
+    colours: dict[str, Tree] = {
         "cmap": ListedColormap([f"C{index}" for index in range(classes)]),
         "norm": BoundaryNorm(np.arange(classes + 1) - 0.5, classes),
     }
@@ -73,8 +95,20 @@ def boundary(model: Model, ax: Axes | None = None, *, limits: Any = None) -> Axe
     return _label_features(ax, model._labels)
 
 
-def density(estimate: Parzen, ax: Axes | None = None, *, limits: Any = None) -> Axes:
-    """A density of one feature as a curve, or of two as contours, with its points."""
+def density(estimate: Parzen, ax: Axes | None = None, *, limits: ArrayLike | None = None) -> Axes:
+    """A density of one feature as a curve, or of two as contours, with its points.
+
+    Args:
+        estimate: from `jk.parzen`.
+        ax: the axes to draw on; a new figure's by default.
+        limits: a (lowest, highest) for each feature; a little more than the data's range by default.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: for a density of more features.
+    """
     X = np.asarray(estimate.centers)[np.asarray(estimate.weights) > 0]
     if X.shape[1] > 2:
         raise ValueError(f"A picture needs a density of 1 or 2 features, but this one has {X.shape[1]}.")
@@ -95,7 +129,15 @@ def density(estimate: Parzen, ax: Axes | None = None, *, limits: Any = None) -> 
 
 
 def trace(history: Trace, ax: Axes | None = None) -> Axes:
-    """The objective at each step of tuning."""
+    """The objective at each step of tuning.
+
+    Args:
+        history: from `jk.tune`.
+        ax: the axes to draw on; a new figure's by default.
+
+    Returns:
+        The axes.
+    """
     ax = _axes(ax)
     ax.plot(np.asarray(history.loss)[: int(history.steps) + 1], ".-")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -104,7 +146,15 @@ def trace(history: Trace, ax: Axes | None = None) -> Axes:
 
 
 def path(fits: LambdaPath, ax: Axes | None = None) -> Axes:
-    """Each target's leave-one-out error against λ, with the best marked."""
+    """Each target's leave-one-out error against λ, with the best marked.
+
+    Args:
+        fits: from `jk.lambda_path`.
+        ax: the axes to draw on; a new figure's by default.
+
+    Returns:
+        The axes.
+    """
     ax, order = _axes(ax), np.argsort(fits.lams)
     errors = np.asarray(fits.errors).reshape(len(order), -1)
     ax.loglog(np.asarray(fits.lams)[order], errors[order], ".-")
@@ -137,18 +187,21 @@ def _training_rows(model: Model, features: int) -> tuple[np.ndarray, np.ndarray 
     return np.asarray(problem.X)[counted], np.asarray(problem.Y)[counted]
 
 
-def _grid(X: np.ndarray, limits: Any, count: int) -> list[np.ndarray]:
+def _grid(X: np.ndarray, limits: ArrayLike | None, count: int) -> list[np.ndarray]:
     if limits is None:
         margin = np.where(np.ptp(X, axis=0) > 0, np.ptp(X, axis=0) / 12, 1)
         limits = np.column_stack([X.min(axis=0) - margin, X.max(axis=0) + margin])
-    return [np.linspace(lowest, highest, count) for lowest, highest in np.reshape(limits, (X.shape[1], 2))]
+    return [
+        np.linspace(lowest, highest, count)
+        for lowest, highest in np.reshape(np.asarray(limits), (X.shape[1], 2))
+    ]
 
 
 def _points(axes: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
     return np.column_stack([values.ravel() for values in np.meshgrid(*axes)]).astype(dtype)
 
 
-def _label_features(ax: Axes, labels: Any) -> Axes:
+def _label_features(ax: Axes, labels: Labels) -> Axes:
     first, second = labels or ("x₀", "x₁")
     ax.set(xlabel=first, ylabel=second)
     return ax

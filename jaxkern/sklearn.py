@@ -1,7 +1,7 @@
 """scikit-learn estimators. They take NumPy arrays and DataFrames, and need none of JAX's settings changed."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping
+from typing import Self
 
 import jax
 import numpy as np
@@ -12,27 +12,32 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 import jaxkern as jk
-from jaxkern import _inputs
-from jaxkern._columns import Labels, column_labels, in_order
+from jaxkern._base import reading
+from jaxkern._base.columns import Labels, column_labels, in_order
+from jaxkern._base.pytree import Tree
+from jaxkern._base.robust import winsorised
+from jaxkern._base.types import ArrayLike
+from jaxkern._kernels.base import KernelLike
 from jaxkern._losses.base import Loss
 from jaxkern._losses.labels import Classifier
-from jaxkern._nested import nested_parameters, with_parameter
-from jaxkern._robust import winsorised
 from jaxkern._saving.encoding import decode, encode
+from jaxkern._solvers.base import Solver
+from jaxkern._tuning.nested import nested_parameters, with_parameter
 
 __all__ = ["KernelClassifier", "KernelRegressor"]
 
-_KERNELS: dict[str, Any] = {
+_KERNELS: dict[str, Callable[..., jk.Kernel]] = {
     "rbf": jk.RBF,
     "matern": jk.Matern,
     "laplacian": jk.Laplacian,
     "polynomial": jk.Polynomial,
     "linear": jk.Linear,
 }
+_Rows = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # X, y and the weights
 
 
-def _times_as_seconds(X: Any) -> Any:
-    def seconds(times: Any) -> np.ndarray:
+def _times_as_seconds(X: Tree) -> Tree:
+    def seconds(times: Tree) -> np.ndarray:
         origin = np.zeros((), f"{times.dtype.kind}8[us]")
         return (np.asarray(times, origin.dtype) - origin) / np.timedelta64(1, "s")
 
@@ -50,14 +55,14 @@ class _Estimator(BaseEstimator):
 
     def __init__(
         self,
-        kernel: Any = "rbf",
+        kernel: KernelLike | str = "rbf",
         *,
-        gamma: Any = None,
+        gamma: ArrayLike | None = None,
         lam: float = 1.0,
-        loss: Any = None,
-        solver: Any = None,
+        loss: Loss | None = None,
+        solver: Solver | None = None,
         intercept: bool = True,
-        tune: bool | dict[str, Any] | None = False,
+        tune: bool | Mapping[str, object] | None = False,
         standardize: bool = True,
         dtype: str = "float64",
     ) -> None:
@@ -71,33 +76,33 @@ class _Estimator(BaseEstimator):
         self.standardize = standardize
         self.dtype = dtype
 
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
+    def get_params(self, deep: bool = True) -> dict[str, Tree]:
         """With `deep`, also the numbers in a kernel or loss object, as `kernel__gamma` or `loss__delta`."""
         params = super().get_params(deep)
         for name in ("kernel", "loss") if deep else ():
             params |= {f"{name}__{path}": value for path, value in nested_parameters(params[name]).items()}
         return params
 
-    def set_params(self, **params: Any) -> Self:
+    def set_params(self, **params: object) -> Self:
         nested = {name: params.pop(name) for name in list(params) if name.startswith(("kernel__", "loss__"))}
         super().set_params(**params)
         for name, value in nested.items():
             owner, path = name.split("__", 1)
             if name == "kernel__gamma" and isinstance(self.kernel, str):
-                self.gamma = value
+                super().set_params(gamma=value)
             else:
                 setattr(self, owner, with_parameter(getattr(self, owner), path, value))
         return self
 
-    def _counted_rows(self, X: Any, y: Any, weights: Any = None, **options: Any) -> tuple[Any, Any, Any]:
+    def _counted_rows(self, X: Tree, y: Tree, weights: Tree = None, **options: bool) -> _Rows:
         X, y = validate_data(self, _times_as_seconds(X), y, dtype=np.float64, **options)
         if weights is None:
             return X, y, None
         weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-        weights = _inputs.as_weights(weights, X)
+        weights = reading.as_weights(weights, X)
         return X[weights > 0], y[weights > 0], weights[weights > 0]
 
-    def _tune_options(self) -> dict[str, Any] | None:
+    def _tune_options(self) -> dict[str, Tree] | None:
         """The keywords for `jk.tune`, with validation data prepared as the training data were."""
         if not isinstance(self.tune, Mapping):
             if not isinstance(self.tune, bool | np.bool_ | int | None):
@@ -115,7 +120,7 @@ class _Estimator(BaseEstimator):
             options["validation"] = self.scaler_.transform(X), self._encoded(y), weights
         return options
 
-    def _in_order(self, X: Any) -> Any:
+    def _in_order(self, X: Tree) -> Tree:
         """scikit-learn words the error for a table with other columns."""
         same = set(column_labels(X) or ()) == set(self._labels or ())
         return in_order(X, self._labels, "X") if same else X
@@ -124,7 +129,7 @@ class _Estimator(BaseEstimator):
         """Targets as the model takes them."""
         raise NotImplementedError
 
-    def _kernel(self, features: int) -> Any:
+    def _kernel(self, features: int) -> KernelLike:
         if not isinstance(self.kernel, str):
             if self.gamma is not None:
                 raise ValueError("gamma is for a kernel given by name. Set it in the kernel object instead.")
@@ -134,13 +139,13 @@ class _Estimator(BaseEstimator):
         gamma = 1 / features if self.gamma is None else self.gamma
         return jk.Linear() if self.kernel == "linear" else _KERNELS[self.kernel](gamma=gamma)
 
-    def _training_rows(self, X: Any, y: Any, weights: Any, **options: Any) -> tuple[Any, Any, Any]:
+    def _training_rows(self, X: Tree, y: Tree, weights: Tree, **options: bool) -> _Rows:
         for stale in ("model_", "trace_"):
             self.__dict__.pop(stale, None)
         self._labels, self._target_labels = column_labels(X), column_labels(y)
         return self._counted_rows(X, y, weights, **options)
 
-    def _fit(self, X: np.ndarray, y: np.ndarray, weights: Any, loss: Any) -> Self:
+    def _fit(self, X: np.ndarray, y: np.ndarray, weights: Tree, loss: Loss) -> Self:
         if self.dtype not in ("float32", "float64"):
             raise ValueError(f'dtype must be "float32" or "float64", not {self.dtype!r}.')
         self.scaler_ = StandardScaler(with_mean=self.standardize, with_std=self.standardize)
@@ -165,7 +170,7 @@ class _Estimator(BaseEstimator):
                 self.model_, self.trace_ = jk.tune(*arguments, **options)
         return self
 
-    def _ask(self, method: str, X: Any) -> np.ndarray:
+    def _ask(self, method: str, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
         X = self.scaler_.transform(
             validate_data(self, _times_as_seconds(self._in_order(X)), dtype=np.float64, reset=False)
@@ -174,14 +179,14 @@ class _Estimator(BaseEstimator):
             return np.array(getattr(self.model_, method)(X))
 
     # JAX would unpickle float64 as float32, and cannot pickle traced code, so the model goes in saved form.
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Tree]:
         state = dict(super().__getstate__())
         if "model_" in state:
             with jax.enable_x64(wide := self.model_.alpha.itemsize == 8):
                 state["model_"] = wide, *encode(self.model_)
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Tree]) -> None:
         if "model_" in state:
             wide, *encoded = state["model_"]
             with jax.enable_x64(wide):
@@ -212,7 +217,20 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     20.5
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the model.
+
+        Args:
+            X: (n, d), as an array or a DataFrame. Dates and durations count as seconds.
+            y: (n,) or (n, t).
+            sample_weight: (n,), not negative.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: for bad input, and as `jk.FitError` if the fit cannot be trusted.
+        """
         X, y, weights = self._training_rows(X, y, sample_weight, multi_output=True, y_numeric=True)
         loss = jk.Squared() if self.loss is None else self.loss
         if not isinstance(loss, Loss) or isinstance(loss, Classifier):
@@ -236,8 +254,16 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             )
         return (np.asarray(y, float).reshape(len(y), *self._unit.shape) - self._offset) / self._unit
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
-        """The predictions, and with `return_std` their standard deviations, without the noise."""
+    def predict(self, X: ArrayLike, return_std: bool = False) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """The predictions.
+
+        Args:
+            X: (m, d).
+            return_std: give their standard deviations too, without the noise. For the squared loss only.
+
+        Returns:
+            (m,) or (m, t), or with `return_std` a pair of those.
+        """
         mean = self._ask("predict", X) * self._unit + self._offset
         return (
             (mean, np.multiply.outer(np.sqrt(self._ask("variance", X)), self._unit)) if return_std else mean
@@ -247,14 +273,34 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 class KernelClassifier(ClassifierMixin, _Estimator):
     """Kernel logistic regression, or with `loss=jk.Hinge()` a support vector machine.
 
-    The arguments are those of `KernelRegressor`. Labels may be of any type.
+    Args:
+        kernel, gamma, lam, solver, intercept, tune, dtype: as for `KernelRegressor`.
+        loss: a classification loss. By default `jk.Logistic()`, or `jk.Softmax` for more classes.
+        standardize: scale X in float64 first.
+
+    Attributes:
+        classes_: the labels, in order.
+        model_, scaler_: as for `KernelRegressor`.
 
     >>> from jaxkern.sklearn import KernelClassifier
     >>> KernelClassifier().fit([[0.0], [1.0]], ["no", "yes"]).predict([[0.9]]).tolist()
     ['yes']
     """
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit the model.
+
+        Args:
+            X: (n, d), as an array or a DataFrame. Dates and durations count as seconds.
+            y: (n,) labels of any type.
+            sample_weight: (n,), not negative.
+
+        Returns:
+            The estimator itself.
+
+        Raises:
+            ValueError: for bad input, and as `jk.FitError` if the fit cannot be trusted.
+        """
         X, y, weights = self._training_rows(X, y, sample_weight)
         check_classification_targets(y)
         self.classes_ = np.unique(y)
@@ -278,13 +324,37 @@ class KernelClassifier(ClassifierMixin, _Estimator):
     def _has_probabilities(self) -> bool:
         return self.loss is None or isinstance(self.loss, jk.Logistic | jk.Softmax)
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: ArrayLike) -> np.ndarray:
+        """The values of f.
+
+        Args:
+            X: (m, d).
+
+        Returns:
+            (m,), positive for the second of two classes, or (m, classes).
+        """
         return self._ask("__call__", X)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """The labels.
+
+        Args:
+            X: (m, d).
+
+        Returns:
+            (m,), from `classes_`.
+        """
         numbers = self._ask("predict", X)
         return self.classes_[numbers]
 
     @available_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
+        """The probabilities at the fitted f, under the default loss.
+
+        Args:
+            X: (m, d).
+
+        Returns:
+            (m, classes), in the order of `classes_`.
+        """
         return self._ask("predict_proba", X)

@@ -4,7 +4,7 @@ import jax
 import pytest
 from hypothesis import settings
 
-from jaxkern._platform import PLANS, chosen_plan
+from jaxkern._base.platform import PLANS, chosen_plan
 
 # These tests spend their time compiling, which this halves. Later versions have only the default back end.
 if jax.__version_info__ < (0, 11):

@@ -8,8 +8,8 @@ from conftest import ROUTES
 from reference import STATIONARY, TOLERANCE, assert_close, check_derivatives, data, gaussian_process, rbf
 
 import jaxkern as jk
+from jaxkern._base.platform import ALGORITHMS, PLANS, chosen_plan
 from jaxkern._kernels.elementwise import elementwise
-from jaxkern._platform import ALGORITHMS, PLANS, chosen_plan
 
 GAMMA = np.array([0.1, 0.2, 0.3, 0.4])
 matern, periodic = STATIONARY["matern32"], STATIONARY["periodic"]

@@ -199,7 +199,6 @@ def test_one_class():
         (dict(y=np.eye(3)[CLASSES], loss=jk.Softmax(3)), "one class label a row"),
         (dict(y=SIGNS, loss=jk.Poisson()), "negative"),
         (dict(y=y, loss=jk.Huber(), lam=0), "above zero"),
-        (dict(y=SIGNS, loss=jk.Hinge(), solver=jk.Nystrom(5)), "Hinge.*Nystrom"),
         (dict(y=y, loss=jk.loss(lambda y, f: jnp.abs(y - f)), lam=0.01), "continuous derivative"),
         (dict(y=30 * y, loss=jk.loss(lambda y, f: jnp.log1p((y - f) ** 2))), "convex"),
     ],

@@ -10,8 +10,8 @@ from reference import assert_close, data
 from saved_objects import FOLDER, FUNCTIONS, MAKERS, X, Z, answers, embed, y
 
 import jaxkern as jk
-from jaxkern._platform import chosen_plan
-from jaxkern._saving.archive import FORMAT_VERSION
+from jaxkern._base.platform import chosen_plan
+from jaxkern._saving.encoding import FORMAT_VERSION
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Functions of two points, with faster forms for a tile."""

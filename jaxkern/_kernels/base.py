@@ -2,52 +2,88 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _inputs
-from jaxkern._columns import by_feature_name, point_labels
+from jaxkern._base import casts, reading
+from jaxkern._base.columns import by_feature_name, point_labels
+from jaxkern._base.parameters import Parametrised, is_users, map_parts, positive
+from jaxkern._base.placement import beside
+from jaxkern._base.platform import last_places, rounding_differently
+from jaxkern._base.pytree import Tree, cast_floats, is_traced, take
+from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.user_code import TracedMethod, UserCode, compiled, map_code, one_number
 from jaxkern._kernels.casting import check_cast
-from jaxkern._kernels.user_code import UserCode, compiled, map_code
-from jaxkern._placement import beside
-from jaxkern._platform import last_places, rounding_differently
-from jaxkern._pytree import Pytree, Tree, cast_floats, is_traced, show, static, take
+
+Point: TypeAlias = Tree  # one row of X, as JAX arrays: a vector, or a dict or tuple like X
+_ONE_NUMBER = "A kernel must give one number for two points"
+# These are faster forms of one class's `evaluate`, so a subclass with another `evaluate` must not inherit them.
+_FAST_FORMS = ("_pair", "_block", "_diagonal", "_values_per_pair", "_by_products")
 
 
-class Kernel(Pytree):
-    """A pure function of two points, and a pytree of its parameters.
+class Kernel(Parametrised):
+    """A symmetric, positive semi-definite function of two points, and a pytree of its parameters.
 
-    >>> k = 2.0 * jk.RBF(gamma=0.5) + jk.Linear()
-    >>> print(f"{k([1.0, 0.0], [1.0, 1.0]):.4f}")
-    2.2131
+    To write one, subclass this, declare the parameters as fields, and define `evaluate`. The fields are the
+    constructor's arguments: see `positive` and `static`. Sums and products of kernels and numbers are kernels.
+
+    >>> class Wiener(jk.Kernel):
+    ...     variance: jax.Array = jk.positive(1.0)
+    ...     def evaluate(self, x, z): return self.variance * jnp.minimum(x, z).prod()
+    >>> k = 2.0 * Wiener(variance=3.0) + jk.Linear()
+    >>> float(k(1.0, 2.0))
+    8.0
     """
 
-    _positive: ClassVar[tuple[str, ...]] = ()  # fields that are tuned in log space
-    _never_zero: ClassVar[tuple[str, ...]] = ()
     __array_ufunc__: ClassVar[None] = None  # so that a NumPy number times a kernel is a kernel
 
-    def __call__(self, x: Any, z: Any) -> jax.Array:
-        dtype = _inputs.float_type(x, z)
-        a, b = _inputs.as_point(x, "x"), _inputs.as_point(by_feature_name(z, point_labels(x), "z"), "z")
-        _inputs.check_alike(a, "x", b, "z")
-        if getattr(a, "ndim", 0) > 2 and not any(isinstance(part, On | Plain) for part in self._walk()):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for name in _FAST_FORMS if is_users(cls.evaluate) else ():
+            setattr(cls, name, getattr(Kernel, name))
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        """The formula, in JAX operations. It checks nothing: to use a kernel, call it.
+
+        Args:
+            x, z: one row each. For X of shape (n, d) they are (d,), and for (n,) they are (1,). For a dict or
+                tuple of arrays they are dicts or tuples.
+
+        Returns:
+            k(x, z), one number.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define evaluate(self, x, z), giving one number."
+        )
+
+    def __call__(self, x: Points, z: Points) -> jax.Array:
+        """k(x, z), a scalar, for two points of the same shape. Raises `ValueError` for shapes that differ."""
+        dtype = reading.float_type(x, z)
+        a, b = reading.as_point(x, "x"), reading.as_point(by_feature_name(z, point_labels(x), "z"), "z")
+        reading.check_alike(a, "x", b, "z")
+        if getattr(a, "ndim", 0) > 2 and self._takes_vectors():
             raise ValueError(
                 f"k(x, z) takes two points, but x has shape {a.shape[1:]}. Use jk.gram(k, X, Z)."
             )
-        _inputs.check_rounding(a, "x", dtype, lengths=self._lengths(), among=b)
-        points = _inputs.to_device(a, dtype, "x"), _inputs.to_device(b, dtype, "z")
+        casts.check_rounding(a, "x", dtype, lengths=self._lengths(), among=b)
+        points = reading.to_device(a, dtype, "x"), reading.to_device(b, dtype, "z")
         k = prepare(self, points[0], dtype)
         check_cast(k, a, "x", dtype, among=b)
         check_cast(k, b, "z", dtype, among=a)
         return _evaluate(k, *points)
 
-    def on(self, fn: Callable[[Any], Any]) -> "Kernel":
-        """The kernel k(fn(x), fn(z)). `fn` takes one point and runs once a row.
+    def on(self, fn: Callable[[Point], Points]) -> "Kernel":
+        """Apply the kernel to a function of the points.
 
-        If `fn` is a pytree, such as an Equinox module, its arrays are parameters of the kernel.
+        Args:
+            fn: takes one point and gives another. It runs once a row. If it is a pytree, such as an Equinox
+                module, its arrays are parameters of the kernel.
+
+        Returns:
+            The kernel k(fn(x), fn(z)).
 
         >>> first_column = jk.RBF().on(lambda x: x[0])
         >>> float(first_column([1.0, 2.0], [1.0, 9.0]))
@@ -55,23 +91,23 @@ class Kernel(Pytree):
         """
         return On(self, UserCode.of(fn))
 
-    def __add__(self, other: Any) -> "Kernel":
+    def __add__(self, other: "KernelLike | ArrayLike") -> "Kernel":
         return Sum(self, _as_term(other))
 
-    def __radd__(self, other: Any) -> "Kernel":
+    def __radd__(self, other: "KernelLike | ArrayLike") -> "Kernel":
         return self if isinstance(other, int) and other == 0 else Sum(_as_term(other), self)
 
-    def __mul__(self, other: Any) -> "Kernel":
+    def __mul__(self, other: "KernelLike | ArrayLike") -> "Kernel":
         return Product(self, _as_term(other))
 
-    def __rmul__(self, other: Any) -> "Kernel":
+    def __rmul__(self, other: "KernelLike | ArrayLike") -> "Kernel":
         return Product(_as_term(other), self)
 
-    # A new kernel defines `_pair`. The rest is optional.
+    # The library's side. A built-in kernel overrides these for speed, or for a better start in tuning.
 
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
         """The value at two embedded rows."""
-        raise NotImplementedError
+        return self._traced(self, a, b) if self._traced else self.evaluate(a, b)
 
     def _embed(self, X: Tree) -> Tree:
         """The work that is done once a row."""
@@ -94,7 +130,24 @@ class Kernel(Pytree):
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
         """Check the kernel against the shapes of X, and trace any user code in it."""
-        return self
+        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
+        for name, rule in self._positive.items():
+            shape = getattr(self, name).shape
+            if rule.shape != "any" and shape not in ((), (features,)):
+                raise ValueError(
+                    f"{type(self).__name__}.{name} has shape {shape} but the points have shape "
+                    f"{reading.shapes(X)}. It must be one number or ({features},)."
+                )
+        if not is_users(type(self).evaluate):
+            return self
+        point = _one_row(jax.eval_shape(self._embed, X))
+        return self._replace(
+            _traced=TracedMethod.trace(self, "evaluate", one_number(dtype, _ONE_NUMBER), point, point)
+        )
+
+    def _takes_vectors(self) -> bool:
+        """Whether only built-in kernels see the points. They flatten a point, and cast its integers themselves."""
+        return not any(isinstance(part, On | Plain) or is_users(part.evaluate) for part in self._walk())
 
     def _lengths(self) -> np.ndarray | None:
         """The distance over which the kernel changes, by feature, if that is known."""
@@ -105,44 +158,39 @@ class Kernel(Pytree):
 
         `share` weighs the rows and sums to 1. `sharpness` multiplies the γ that the data suggest.
         """
-        return self
+        if "variance" not in self._positive:
+            return self
+        return self._replace(variance=vars(self)["variance"] * variance / self._mean_diagonal(A, share))
 
     def _mean_diagonal(self, A: Tree, share: jax.Array) -> jax.Array:
         mean = jnp.sum(share * self._diagonal(A))
         return jnp.where(mean > 0, mean, 1)
 
-    def _walk(self) -> list["Kernel"]:
-        inner = [part for child in vars(self).values() if isinstance(child, Kernel) for part in child._walk()]
-        return [self, *inner]
 
-    def _in_range(self) -> jax.Array:
-        """Whether every parameter is allowed, for values that were traced and so escaped `prepare`."""
-        tests = [
-            jnp.all(getattr(part, name) > 0 if name in part._never_zero else getattr(part, name) >= 0)
-            for part in self._walk()
-            for name in part._positive
-        ]
-        return jnp.all(jnp.array(tests, bool))
+SomeKernel = TypeVar("SomeKernel", bound=Kernel)
+KernelLike: TypeAlias = Kernel | Callable[[Point, Point], ArrayLike]
 
 
 class Constant(Kernel):
     """k(x, z) = variance. A number in a sum or product of kernels becomes one.
 
+    Args:
+        variance: one number, not negative.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
+
     >>> 2.0 * jk.Linear()
     (Constant(variance=2) * Linear(variance=1))
     """
 
-    variance: jax.Array
-    _positive = ("variance",)
+    variance: jax.Array = positive(1.0, allow_zero=True, shape="scalar")
 
-    def __init__(self, variance: Any = 1.0) -> None:
-        self._set(variance=_inputs.as_parameter(variance, "variance"))
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return self.variance
 
     def _embed(self, X: Tree) -> jax.Array:
         return jnp.zeros(jax.tree.leaves(X)[0].shape[:1], self.variance.dtype)
-
-    def _pair(self, a: Tree, b: Tree) -> jax.Array:
-        return self.variance
 
     def _scaled_to(self, A: Tree, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
         return self._replace(variance=variance)
@@ -155,6 +203,9 @@ class _Binary(Kernel):
 
     def _join(self, left: jax.Array, right: jax.Array) -> jax.Array:
         raise NotImplementedError
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return self._join(self.left.evaluate(x, z), self.right.evaluate(x, z))
 
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
         return self._join(self.left._pair(a[0], b[0]), self.right._pair(a[1], b[1]))
@@ -214,8 +265,11 @@ class On(Kernel):
     _code: UserCode
 
     @property
-    def fn(self) -> Any:
+    def fn(self) -> Callable[..., Tree]:
         return self._code.fn
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return self.kernel.evaluate(self.fn(x), self.fn(z))
 
     def _embed(self, X: Tree) -> Tree:
         return self.kernel._embed(jax.vmap(self._code)(X))
@@ -234,15 +288,15 @@ class On(Kernel):
         return self._replace(kernel=kernel), conditions
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        built_in = not any(isinstance(part, On | Plain) for part in self.kernel._walk())
+        built_in = self.kernel._takes_vectors()
 
         def finish(point: Tree) -> Tree:
-            row = _inputs.as_point(point, "fn(x)")
-            # A built-in kernel casts integers itself, and knows whether that is safe.
+            row = reading.as_point(point, "fn(x)")
+            # Inside a list, integers stay integers, for a built-in kernel to cast if that is safe.
             return take(
-                _inputs.to_device([row], dtype, "fn(x)")[0]
+                reading.to_device([row], dtype, "fn(x)")[0]
                 if built_in
-                else _inputs.to_device(row, dtype, "fn(x)"),
+                else reading.to_device(row, dtype, "fn(x)"),
                 0,
             )
 
@@ -263,93 +317,48 @@ class Plain(Kernel):
     _code: UserCode
 
     @property
-    def fn(self) -> Any:
+    def fn(self) -> Callable[..., Tree]:
         return self._code.fn
 
-    def _arguments(self) -> tuple[Tree, ...]:
+    def _parameters(self) -> tuple[Tree, ...]:
+        """What `fn` takes before the two points."""
         return ()
 
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return self.fn(*self._parameters(), x, z)
+
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
-        return self._code(*self._arguments(), a, b)
+        return self._code(*self._parameters(), a, b)
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        def finish(value: Any) -> jax.Array:
-            value = _inputs.as_array(value, "The kernel's value")
-            if value.size != 1:
-                raise ValueError(
-                    f"A kernel must give one number for two points, but gave shape {value.shape}."
-                )
-            return jnp.asarray(value, dtype).reshape(())
-
-        return self._replace(_code=self._code.bind(finish, *self._arguments(), _one_row(X), _one_row(X))[0])
+        finish, point = one_number(dtype, _ONE_NUMBER), _one_row(X)
+        return self._replace(_code=self._code.bind(finish, *self._parameters(), point, point)[0])
 
     def __repr__(self) -> str:
         return repr(self._code)
 
 
-class Function(Plain):
-    """A user's function of (params, x, z)."""
-
-    params: Tree
-    positive: bool = static()
-
-    def _arguments(self) -> tuple[Tree, ...]:
-        return (self.params,)
-
-    def __repr__(self) -> str:
-        return f"kernel({self._code!r}, {jax.tree.map(show, self.params)})".replace("'", "")
-
-
-def kernel(fn: Callable[[Any, Any, Any], Any], params: Tree, *, positive: bool = False) -> Kernel:
-    """The kernel `fn(params, x, z)`, with `params` as its leaves.
-
-    With `positive`, `tune` and `unconstrain` work on the logarithms of the parameters.
-
-    >>> k = jk.kernel(lambda p, x, z: p["scale"] * jnp.minimum(x, z), {"scale": 2.0}, positive=True)
-    >>> float(k(3.0, 4.0))
-    6.0
-    """
-
-    def as_leaf(value: Any) -> jax.Array:
-        array = _inputs.as_array(value, "params")
-        if positive:
-            _inputs.check_range(array, "params")
-        return jnp.asarray(array, None if hasattr(value, "dtype") and not positive else float)
-
-    return Function(UserCode.of(fn), jax.tree.map(as_leaf, params), positive)
-
-
-def as_kernel(k: Any) -> Kernel:
+def as_kernel(k: KernelLike) -> Kernel:
     if isinstance(k, type):
         raise TypeError(f"The kernel is the class {k.__name__}. Call it first: {k.__name__}().")
     return k if isinstance(k, Kernel) else Plain(UserCode.of(k))
 
 
-def check_parameters(k: Kernel) -> None:
-    for part in k._walk():
-        for name in part._positive:
-            label = f"{type(part).__name__}.{name}"
-            _inputs.check_range(getattr(part, name), label, zero=name not in part._never_zero)
-
-
-def prepare(k: Kernel, X: Tree, dtype: np.dtype) -> Kernel:
+def prepare(k: SomeKernel, X: Tree, dtype: np.dtype) -> SomeKernel:
     """The kernel checked, in `dtype`, and ready to be an argument of a compiled function."""
-    check_parameters(k)
-    return beside(_nudged(cast_floats(k, dtype))._bind(X, dtype), X)
+    k._check_parameters()
+    k = cast_floats(k, dtype)
+    return beside((map_parts(_nudged, k) if rounding_differently.value else k)._bind(X, dtype), X)
 
 
-def _nudged(k: Kernel) -> Kernel:
+def _nudged(k: Parametrised) -> Parametrised:
     """For `rounding_error`. A few dozen units in the last place change how each of the kernel's values rounds."""
-    if not rounding_differently.value:
-        return k
-    parts = {name: _nudged(part) for name, part in vars(k).items() if isinstance(part, Kernel)}
-    scales = {name: last_places(getattr(k, name)) for name in k._positive if name != "period"}
-    return k._replace(**parts, **scales)
+    return k._replace(**{name: last_places(getattr(k, name)) for name in k._positive if name != "period"})
 
 
-def as_given(k: Kernel) -> Any:
+def as_given(k: Kernel) -> KernelLike:
     """Undo `as_kernel` and `prepare`, for handing a kernel back."""
-    k = map_code(UserCode.unbound, k)
+    k = map_code(lambda code: code.unbound(), k)
     return k.fn if type(k) is Plain else k
 
 
@@ -357,7 +366,7 @@ def known(value: jax.Array) -> np.ndarray | None:
     return None if is_traced(value) else np.asarray(value, float)
 
 
-def _as_term(value: Any) -> Kernel:
+def _as_term(value: KernelLike | ArrayLike) -> Kernel:
     return as_kernel(value) if callable(value) else Constant(value)
 
 

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern import _inputs
-from jaxkern._kernels.user_code import compiled
-from jaxkern._placement import on_device, uncommitted
-from jaxkern._pytree import Tree, cast_floats, is_float, is_traced, row_count, take
+from jaxkern._base import casts, reading
+from jaxkern._base.extents import extent
+from jaxkern._base.placement import on_device, uncommitted
+from jaxkern._base.pytree import Tree, cast_floats, is_float, is_traced, row_count, take
+from jaxkern._base.user_code import compiled
 
 if TYPE_CHECKING:
     from jaxkern._kernels.base import Kernel
@@ -40,7 +41,7 @@ def read_queries(
     def check(rows: Tree) -> None:
         check_cast(k, rows, name, dtype, weights, among=X)
 
-    return _inputs.read_queries(Z, X, dtype, k._lengths(), X_name, name, weights, check)
+    return casts.read_queries(Z, X, dtype, k._lengths(), X_name, name, weights, check)
 
 
 def check_cast(
@@ -73,7 +74,7 @@ def check_cast(
             raise ValueError(
                 f"float32 cannot tell nearby values of {name}{jax.tree_util.keystr(path)} apart, and the kernel "
                 f"may depend on them: column {column} runs from {np.nanmin(values):.12g} to {np.nanmax(values):.12g}. "
-                f"Subtract an offset before passing it, number ids from 0, or {_inputs.USE_FLOAT64}."
+                f"Subtract an offset before passing it, number ids from 0, or {reading.USE_FLOAT64}."
             )
 
 
@@ -85,16 +86,14 @@ def _merges(values: np.ndarray) -> bool:
     """Whether many values that differ by a whole unit or more, as ids and times do, become one."""
     distinct = np.unique(values[np.isfinite(values)])
     merged = (np.diff(distinct) >= 1) & (np.diff(distinct.astype(np.float32)) == 0)
-    return bool(_inputs.ONE_MERGE_IN * merged.sum() > len(distinct))
+    return bool(casts.ONE_MERGE_IN * merged.sum() > len(distinct))
 
 
 def _doubtful(leaf: jax.Array | np.ndarray) -> list[int]:
     if leaf.dtype.itemsize < (8 if is_float(leaf) else 4):
         return []
     if on_device(leaf) or not is_float(leaf):
-        return np.flatnonzero(
-            _inputs.extent(leaf).largest > (2**14 if is_float(leaf) else 2**24 - 1)
-        ).tolist()
+        return np.flatnonzero(extent(leaf).largest > (2**14 if is_float(leaf) else 2**24 - 1)).tolist()
     values = leaf.reshape(len(leaf), -1)
     with np.errstate(invalid="ignore", over="ignore"):  # masked rows may hold anything
         moves = np.fmax.reduce(np.abs(values.astype(np.float32) - values), axis=0)
@@ -126,9 +125,9 @@ def _pairs(rows: Tree, index: int, column: int) -> tuple[Tree, Tree]:
 def _error(k: Kernel, A: Tree, B: Tree, name: str) -> float:
     """The greatest difference between the float types, as a share of the kernel's size."""
     with jax.core.eval_context():
-        narrow = np.asarray(_values(k, *(_inputs.to_device(rows, np.float32, name) for rows in (A, B))))
+        narrow = np.asarray(_values(k, *(reading.to_device(rows, np.float32, name) for rows in (A, B))))
         with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
-            A, B = (_inputs.to_device(rows, np.float64, name) for rows in (A, B))
+            A, B = (reading.to_device(rows, np.float64, name) for rows in (A, B))
             try:
                 wide = np.asarray(_values(cast_floats(k, np.float64)._bind(A, np.dtype(float)), A, B))
             except TypeError:  # the user's code runs in float32 only

@@ -1,32 +1,27 @@
-"""Moves the positive parameters of kernels to log space and back."""
+"""Moves positive parameters to log space and back."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._kernels.base import Function, Kernel
-from jaxkern._pytree import Tree
+from jaxkern._base.parameters import map_parts
+from jaxkern._base.pytree import Tree, Value
 
 
-def map_positive(fn: Callable[[Any], Any], tree: Tree) -> Tree:
-    """Apply `fn` to the positive fields of every kernel in a pytree."""
-
-    def visit(node: Any) -> Any:
-        if not isinstance(node, Kernel):
-            return node
-        positive = ("params",) if isinstance(node, Function) and node.positive else node._positive
-        changed = {name: visit(child) for name, child in vars(node).items()}
-        return node._replace(**changed | {name: jax.tree.map(fn, getattr(node, name)) for name in positive})
-
-    return jax.tree.map(visit, tree, is_leaf=lambda node: isinstance(node, Kernel))
+def map_positive(fn: Callable[[jax.Array], Tree], tree: Tree) -> Tree:
+    """Apply `fn` to the positive parameters of every kernel and loss in a pytree."""
+    return map_parts(lambda part: part._map_positive(fn), tree)
 
 
-def unconstrain(k: Tree) -> Tree:
-    """A kernel, or a pytree holding kernels, with positive fields replaced by their logarithms.
+def unconstrain(k: Value) -> Value:
+    """Replace positive parameters by their logarithms, for an optimiser to update freely.
 
-    The result is for an optimiser to update. Pass it through `constrain` before using it as a kernel.
+    Args:
+        k: a kernel, a loss of your own, or any pytree that holds some. Other leaves stay as they are.
+
+    Returns:
+        A pytree of the same structure. Pass it through `constrain` before using it.
 
     >>> jk.unconstrain(jk.RBF(gamma=1.0))
     RBF(gamma=0, variance=0)
@@ -34,8 +29,14 @@ def unconstrain(k: Tree) -> Tree:
     return map_positive(jnp.log, k)
 
 
-def constrain(raw: Tree) -> Tree:
+def constrain(raw: Value) -> Value:
     """The inverse of `unconstrain`.
+
+    Args:
+        raw: what `unconstrain` gave, after any updates.
+
+    Returns:
+        A pytree of the same structure, whose kernels are ready for use.
 
     >>> jk.constrain(jk.unconstrain(jk.RBF(gamma=2.0)))
     RBF(gamma=2, variance=1)

@@ -1,16 +1,13 @@
 """Weighted distances between all rows of two tiles, accurate wherever the rows lie."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import matmul, plan
 from jaxkern._kernels import unrolled
+from jaxkern._kernels.profiles import Profile
 from jaxkern._kernels.unrolled import Term
-from jaxkern._platform import matmul, plan
-
-Profile = Callable[[jax.Array], jax.Array]
 
 # With this few features, or pairs, differences cost no more than a matrix product.
 _FEW_FEATURES = 3
@@ -46,7 +43,9 @@ def by_product(gamma: jax.Array, A: jax.Array, B: jax.Array, centre: jax.Array) 
     return _norms(gamma, A, centre)[:, None] + _norms(gamma, B, centre)[None, :] + cross
 
 
-def centre_for_product(gamma: jax.Array, B: jax.Array, slack: int = 1) -> tuple[jax.Array, jax.Array]:
+def centre_for_product(
+    gamma: jax.Array, B: jax.Array, slack: int = 1, allowed: jax.Array | bool = True
+) -> tuple[jax.Array, jax.Array]:
     """B's centre, and whether `by_product` is accurate between B's rows and any others.
 
     The product's error is about ε (‖a‖² + ‖b‖²) ≤ ε (3‖b‖² + 2‖a − b‖²), measured from B's centre. So the
@@ -54,8 +53,9 @@ def centre_for_product(gamma: jax.Array, B: jax.Array, slack: int = 1) -> tuple[
     multiplies the error allowed, for results that will not be factorised.
     """
     centre = lax.stop_gradient(B.mean(axis=0, keepdims=True))
+    # So s is off by at most about 50 ε in float32, and 800 ε in float64.
     limit = slack * (16 if B.dtype == jnp.float32 else 256)
-    return centre, _for_whole_batch(jnp.all(_norms(gamma, B, centre) <= limit))
+    return centre, _for_whole_batch(allowed & jnp.all(_norms(gamma, B, centre) <= limit))
 
 
 def _norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
@@ -63,7 +63,12 @@ def _norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
 
 
 def squared_distances(
-    gamma: jax.Array, A: jax.Array, B: jax.Array, then: Profile = lambda distances: distances, slack: int = 1
+    gamma: jax.Array,
+    A: jax.Array,
+    B: jax.Array,
+    then: Profile = lambda distances: distances,
+    slack: int = 1,
+    allowed: jax.Array | bool = True,
 ) -> jax.Array:
     """then(Σⱼ γⱼ (aⱼ − bⱼ)²), by a matrix product where that is safe and a branch costs nothing.
 
@@ -72,7 +77,7 @@ def squared_distances(
     """
     if plan().avoid_waits or A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS:
         return then(by_differences(square, gamma, A, B))
-    centre, safe = centre_for_product(gamma, B, slack)
+    centre, safe = centre_for_product(gamma, B, slack, allowed)
     return lax.cond(
         safe, lambda: then(by_product(gamma, A, B, centre)), lambda: then(by_differences(square, gamma, A, B))
     )

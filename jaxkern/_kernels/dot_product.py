@@ -1,40 +1,54 @@
 """Kernels that depend only on x·z."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._inputs import as_count, as_parameter
+from jaxkern._base.parameters import positive
+from jaxkern._base.platform import matmul
+from jaxkern._base.reading import as_count
+from jaxkern._base.types import Points
 from jaxkern._kernels import monomials
-from jaxkern._kernels.vector import VectorKernel, by_feature, inverse_size
-from jaxkern._platform import matmul
-from jaxkern._pytree import static
+from jaxkern._kernels.base import Point
+from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, inverse_size
 
 
 class Polynomial(VectorKernel):
     """(Σⱼ γⱼ xⱼ zⱼ + c)^degree.
 
+    Args:
+        degree: a fixed whole number, at least 1.
+        c: one number, not negative.
+        gamma: one number, or (d,) with one for each feature.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
+
     >>> float(jk.Polynomial(degree=2, c=1.0)([1.0, 2.0], [3.0, 4.0]))
     144.0
     """
 
-    degree: int = static()
-    c: jax.Array
-    gamma: jax.Array
-    _positive = ("c", "gamma")
+    degree: int = 3
+    c: jax.Array = positive(1.0, allow_zero=True, shape="scalar")
+    gamma: jax.Array = positive(1.0, allow_zero=True, shape="features")
 
-    def __init__(self, degree: int = 3, c: Any = 1.0, gamma: Any = 1.0) -> None:
-        self._set(
-            degree=as_count(degree, "degree"),
-            c=as_parameter(c, "c"),
-            gamma=as_parameter(gamma, "gamma", per_feature=True),
-        )
+    def __post_init__(self) -> None:
+        self._set(degree=as_count(self.degree, "degree"))
 
-    def features(self, X: Any) -> jax.Array:
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return (jnp.sum(self.gamma * as_vector(x, self.c) * as_vector(z, self.c)) + self.c) ** self.degree
+
+    def features(self, X: Points) -> jax.Array:
         """The weighted monomials of up to `degree`, whose inner product is the kernel.
+
+        Args:
+            X: (n, d) or (n,).
+
+        Returns:
+            (n, p), where p is the binomial coefficient of d + degree and d.
 
         >>> [f"{value:.3f}" for value in jk.Polynomial(degree=2, c=1.0, gamma=2.0).features([3.0])[0]]
         ['1.000', '6.000', '18.000']
@@ -49,16 +63,19 @@ class Polynomial(VectorKernel):
         )
 
     def feature_names(self, columns: int | Sequence[str]) -> list[str]:
-        """The names of `features`, given the number of X's columns or their names.
+        """The names of `features`, in their order.
+
+        Args:
+            columns: the number of X's columns, or their names.
+
+        Returns:
+            A name for each monomial.
 
         >>> jk.Polynomial(degree=2).feature_names(["a", "b"])
         ['1', 'a', 'b', 'a^2', 'a b', 'b^2']
         """
         labels = [f"x{j}" for j in range(columns)] if isinstance(columns, int) else list(map(str, columns))
         return monomials.names(monomials.factors(len(labels) + 1, self.degree), labels)
-
-    def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return (jnp.sum(self.gamma * a * b) + self.c) ** self.degree
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         return (matmul(A, (by_feature(self.gamma, B)[None] * B).T) + self.c) ** self.degree
@@ -72,23 +89,32 @@ class Polynomial(VectorKernel):
 class Linear(VectorKernel):
     """variance · x·z.
 
+    Args:
+        variance: one number, not negative.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
+
     >>> float(jk.Linear()([1.0, 2.0], [3.0, 4.0]))
     11.0
     """
 
-    variance: jax.Array
-    _positive = ("variance",)
+    variance: jax.Array = positive(1.0, allow_zero=True, shape="scalar")
 
-    def __init__(self, variance: Any = 1.0) -> None:
-        self._set(variance=as_parameter(variance, "variance"))
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return self.variance * jnp.sum(as_vector(x, self.variance) * as_vector(z, self.variance))
 
-    def features(self, X: Any) -> jax.Array:
-        """√variance · X."""
+    def features(self, X: Points) -> jax.Array:
+        """The features whose inner product is the kernel.
+
+        Args:
+            X: (n, d) or (n,).
+
+        Returns:
+            √variance · X, of shape (n, d).
+        """
         k, A = self._read(X)
         return jnp.sqrt(k.variance) * A
-
-    def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return self.variance * jnp.sum(a * b)
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         return self.variance * matmul(A, B.T)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkern._base.pytree import Tree
 from jaxkern._kernels import matern
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic, Stationary
 from jaxkern._kernels.unrolled import total
-from jaxkern._pytree import Tree
 
 Arrays = Sequence[jax.Array]
 Formula = Callable[[Arrays, Arrays], jax.Array]  # of the parameters and the differences
@@ -37,7 +37,7 @@ def elementwise(k: Kernel, A: Tree, B: Tree) -> Elementwise | None:
     if isinstance(k, Sum | Product):
         left, right = elementwise(k.left, A[0], B[0]), elementwise(k.right, A[1], B[1])
         return left and right and _joined(left, right, isinstance(k, Sum))
-    if isinstance(k, Constant):
+    if type(k) is Constant:
         nothing = jnp.zeros(0, A.dtype)
         return Elementwise(
             lambda *_: jnp.ones((), A.dtype), nothing, k.variance, A[:, None][:, :0], B[:, None][:, :0]

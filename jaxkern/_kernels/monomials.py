@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._placement import free_bytes
+from jaxkern._base.placement import free_bytes
 
 _MOST_FEATURES = 2_000_000
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import plan
+from jaxkern._base.pytree import Tree, row_count
 from jaxkern._kernels.base import Kernel
-from jaxkern._platform import plan
-from jaxkern._pytree import Tree, row_count
 
 _FEW_ROWS = 256  # up to here, differences take less time than the wait for a choice
 

@@ -1,44 +1,95 @@
 """Kernels that depend only on x − z."""
 
-from typing import Any, ClassVar, Self
+import inspect
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._inputs import as_parameter
-from jaxkern._kernels import distances, matern
-from jaxkern._kernels.base import Kernel, known
+from jaxkern._base.parameters import default_of, is_users, positive
+from jaxkern._base.pytree import Tree, is_float, static
+from jaxkern._base.reading import as_parameter
+from jaxkern._base.types import ArrayLike
+from jaxkern._base.user_code import TracedMethod, one_number
+from jaxkern._kernels import distances, matern, profiles
+from jaxkern._kernels.base import Kernel, Point, known
 from jaxkern._kernels.unrolled import FUSED_FEATURES
-from jaxkern._kernels.vector import VectorKernel, by_feature, flatten_rows, inverse_size
-from jaxkern._pytree import Tree, is_float, static
+from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, flatten_rows, inverse_size
+
+_CAST_LIMIT = 3e-3  # in lengthscales. A cast that moves points this far changes a fit by about 1%
 
 
 class Stationary(VectorKernel):
-    """variance · profile(Σⱼ γⱼ (xⱼ − zⱼ)²), unless a subclass measures distance otherwise."""
+    """variance · profile(s), with s = Σⱼ γⱼ (xⱼ − zⱼ)² and lengthscale = (2γ)^−½.
 
-    gamma: jax.Array
-    variance: jax.Array
-    _positive: ClassVar[tuple[str, ...]] = ("gamma", "variance")
+    To write one, subclass this and define `profile`. It gets the fast tiles of the built-in kernels, and a start
+    for tuning from the data's scales. In the constructor, fields of your own come between `gamma` and `variance`.
+
+    Args:
+        gamma: one number, or (d,) with one for each feature; 1 by default.
+        variance: one number, not negative.
+        lengthscale: in place of `gamma`, and shaped as it.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
+
+    >>> class Cauchy(jk.Stationary):
+    ...     def profile(self, s): return 1 / (1 + s)
+    >>> float(Cauchy(gamma=0.25)(0.0, 2.0))
+    0.5
+    """
+
+    gamma: jax.Array = positive(1.0, allow_zero=True, shape="features")
+    variance: jax.Array = positive(1.0, allow_zero=True, shape="scalar")
     _gamma_at_unit_length: ClassVar[float] = 0.5
     _power: ClassVar[int] = 2
     _term = staticmethod(distances.square)
 
-    def _set_scales(self, gamma: Any, variance: Any, lengthscale: Any) -> None:
-        if lengthscale is not None:
-            if gamma is not None:
-                raise ValueError("Give gamma or lengthscale, not both: each determines the other.")
-            length = as_parameter(lengthscale, "lengthscale", per_feature=True, zero=False)
-            gamma = self._gamma_at_unit_length / length**self._power
-        self._set(
-            gamma=as_parameter(1.0 if gamma is None else gamma, "gamma", per_feature=True),
-            variance=as_parameter(variance, "variance"),
-        )
+    def profile(self, s: jax.Array) -> jax.Array:
+        """The kernel's shape, in JAX operations. It may take the root of s: derivatives at s = 0 are taken care of.
+
+        Args:
+            s: the scaled squared distance between two points, one number that is not negative.
+
+        Returns:
+            One number, usually 1 at s = 0.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define profile(self, s), giving one number.")
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        gamma, A, B = self._measured(as_vector(x, self.gamma)[None], as_vector(z, self.gamma)[None])
+        return self._at(self._term(gamma, A[0] - B[0]).sum())
 
     @property
     def lengthscale(self) -> jax.Array:
+        """The distance that γ stands for, shaped as γ."""
         return (self._gamma_at_unit_length / self.gamma) ** (1 / self._power)
+
+    @classmethod
+    def _arguments(cls, fields: list[inspect.Parameter]) -> list[inspect.Parameter]:
+        gamma, variance, *own = fields
+        gamma = gamma.replace(default=None, annotation=ArrayLike | None)
+        lengthscale = gamma.replace(name="lengthscale", kind=gamma.KEYWORD_ONLY)
+        return [*super()._arguments([gamma, *own, variance]), lengthscale]
+
+    def _construct(self, values: dict[str, Tree]) -> None:
+        gamma, lengthscale = values["gamma"], values["lengthscale"]
+        if lengthscale is not None:
+            if gamma is not None:
+                raise ValueError("Give gamma or lengthscale, not both: each determines the other.")
+            length = as_parameter(lengthscale, "lengthscale", shape="features", zero=False)
+            gamma = self._gamma_at_unit_length / length**self._power
+        default = default_of(self.__dataclass_fields__["gamma"])
+        super()._construct(values | {"gamma": default if gamma is None else gamma})
+
+    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
+        bound = super()._bind(X, dtype)
+        if is_users(self.evaluate) or not is_users(self.profile):
+            return bound
+        finish, s = one_number(dtype, "A profile must give one number"), jax.ShapeDtypeStruct((), dtype)
+        return bound._replace(_traced=TracedMethod.trace(bound, "profile", finish, s))
 
     def _embed(self, X: Tree) -> jax.Array:
         """An integer that the cast moves by a telling share of a lengthscale becomes NaN."""
@@ -54,38 +105,48 @@ class Stationary(VectorKernel):
             )
 
         moves = flatten_rows(jax.tree.map(move, X), A.dtype)
-        return jnp.where(by_feature(self.gamma, A)[None] * moves**self._power > 3e-3**self._power, jnp.nan, A)
+        return jnp.where(
+            by_feature(self.gamma, A)[None] * moves**self._power > _CAST_LIMIT**self._power, jnp.nan, A
+        )
 
-    def _profile(self, distance: jax.Array) -> jax.Array:
-        return jnp.exp(-distance)
+    def _pair(self, a: Tree, b: Tree) -> jax.Array:
+        return self.evaluate(a, b)
 
-    def _at(self, distance: jax.Array) -> jax.Array:
-        return self.variance * self._profile(distance)
+    def _own_profile(self, s: jax.Array) -> jax.Array:
+        return self._traced(self, s) if self._traced else jnp.asarray(self.profile(s), s.dtype)
 
-    def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return self._at(self._term(self.gamma, a - b).sum())
+    def _at(self, s: jax.Array) -> jax.Array:
+        """The kernel at an array of scaled squared distances."""
+        shape = profiles.guarded(self._own_profile, s) if is_users(self.profile) else self.profile(s)
+        return self.variance * shape
 
     def _measured(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """γ, and the two sets of points between which `_term` is summed."""
         return by_feature(self.gamma, B), A, B
 
     def _allows_products(self) -> bool:
+        """Whether s may come from a matrix product, where the rows allow it."""
         return self._power == 2
+
+    def _is_gentle(self) -> jax.Array | bool:
+        """Whether the profile leaves such a product's rounding small. A user's is judged by its values."""
+        return profiles.is_gentle(self._own_profile, self.gamma.dtype) if is_users(self.profile) else True
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         if self._allows_products():
-            return distances.squared_distances(*self._measured(A, B), self._at)
+            return distances.squared_distances(*self._measured(A, B), self._at, allowed=self._is_gentle())
         return self._at(distances.by_differences(self._term, *self._measured(A, B)))
 
     def _by_products(self, B: jax.Array) -> tuple[Kernel, list[jax.Array]]:
         gamma, _, points = self._measured(B, B)
         if len(gamma) <= FUSED_FEATURES or not self._allows_products():
             return self, []
-        centre, accurate = distances.centre_for_product(gamma, points)
-        return _ByProduct(self, centre), [accurate]
+        centre, accurate = distances.centre_for_product(gamma, points, allowed=self._is_gentle())
+        return _ByProduct._assembled(kernel=self, centre=centre), [accurate]
 
     def _diagonal(self, A: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(self.variance, len(A))
+        at_zero = self._at(jnp.zeros((), A.dtype)) if is_users(self.profile) else self.variance
+        return jnp.broadcast_to(at_zero, len(A))
 
     def _lengths(self) -> np.ndarray | None:
         gamma = known(self.gamma)
@@ -114,37 +175,51 @@ class _ByProduct(Kernel):
 
 
 class RBF(Stationary):
-    """variance · exp(−Σⱼ γⱼ (xⱼ − zⱼ)²). γ is 1 by default, and lengthscale = (2γ)^−½.
+    """variance · exp(−Σⱼ γⱼ (xⱼ − zⱼ)²), with lengthscale = (2γ)^−½.
+
+    Args:
+        gamma: one number, or (d,) with one for each feature; 1 by default.
+        variance: one number, not negative.
+        lengthscale: in place of `gamma`, and shaped as it.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
 
     >>> jk.RBF(lengthscale=2.0)
     RBF(gamma=0.125, variance=1)
     """
 
-    def __init__(self, gamma: Any = None, variance: Any = 1.0, *, lengthscale: Any = None) -> None:
-        self._set_scales(gamma, variance, lengthscale)
+    def profile(self, s: jax.Array) -> jax.Array:
+        return jnp.exp(-s)
 
 
 class Matern(Stationary):
     """variance · p(r) · exp(−r), with r = √(4ν Σⱼ γⱼ (xⱼ − zⱼ)²) and lengthscale = (2γ)^−½.
 
-    p is 1, 1 + r or 1 + r + r²/3 for ν = 0.5, 1.5 or 2.5.
+    Args:
+        gamma: one number, or (d,) with one for each feature; 1 by default.
+        nu: ν, the fixed number 0.5, 1.5 or 2.5, for which p is 1, 1 + r or 1 + r + r²/3.
+        variance: one number, not negative.
+        lengthscale: in place of `gamma`, and shaped as it.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
 
     >>> print(f"{jk.Matern(lengthscale=1.0, nu=0.5)(0.0, 1.0):.4f}")
     0.3679
     """
 
-    nu: float = static()
+    nu: float = static(1.5)
 
-    def __init__(
-        self, gamma: Any = None, nu: float = 1.5, variance: Any = 1.0, *, lengthscale: Any = None
-    ) -> None:
-        if not isinstance(nu, float | np.floating) or nu not in matern.PROFILES:
-            raise ValueError(f"nu must be the fixed number 0.5, 1.5 or 2.5, not {nu!r}. The limit is jk.RBF.")
-        self._set_scales(gamma, variance, lengthscale)
-        self._set(nu=float(nu))
+    def __post_init__(self) -> None:
+        if not isinstance(self.nu, float | np.floating) or self.nu not in matern.PROFILES:
+            raise ValueError(
+                f"nu must be the fixed number 0.5, 1.5 or 2.5, not {self.nu!r}. The limit is jk.RBF."
+            )
+        self._set(nu=float(self.nu))
 
-    def _profile(self, distance: jax.Array) -> jax.Array:
-        return matern.PROFILES[self.nu](4 * self.nu * distance)
+    def profile(self, s: jax.Array) -> jax.Array:
+        return matern.PROFILES[self.nu](4 * self.nu * s)
 
     def _allows_products(self) -> bool:
         return self.nu != 0.5  # its square root would turn a product's error of ε into √ε
@@ -153,27 +228,36 @@ class Matern(Stationary):
 class RationalQuadratic(Stationary):
     """variance · (1 + Σⱼ γⱼ (xⱼ − zⱼ)² / alpha)^−alpha, with lengthscale = (2γ)^−½.
 
+    Args:
+        gamma: one number, or (d,) with one for each feature; 1 by default.
+        alpha: one positive number. As it grows, the kernel tends to `RBF`.
+        variance: one number, not negative.
+        lengthscale: in place of `gamma`, and shaped as it.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
+
     >>> print(f"{jk.RationalQuadratic(gamma=1.0, alpha=1.0)(0.0, 1.0):.2f}")
     0.50
     """
 
-    alpha: jax.Array
-    _positive = ("gamma", "variance", "alpha")
-    _never_zero = ("alpha",)
+    alpha: jax.Array = positive(1.0, shape="scalar")
 
-    def __init__(
-        self, gamma: Any = None, alpha: Any = 1.0, variance: Any = 1.0, *, lengthscale: Any = None
-    ) -> None:
-        self._set_scales(gamma, variance, lengthscale)
-        self._set(alpha=as_parameter(alpha, "alpha", zero=False))
-
-    def _profile(self, distance: jax.Array) -> jax.Array:
-        capped = jnp.minimum(distance, float(jnp.finfo(distance.dtype).max) ** 0.8)  # keeps gradients finite
+    def profile(self, s: jax.Array) -> jax.Array:
+        capped = jnp.minimum(s, float(jnp.finfo(s.dtype).max) ** 0.8)  # keeps gradients finite
         return jnp.exp(-self.alpha * jnp.log1p(capped / self.alpha))
 
 
 class Laplacian(Stationary):
     """variance · exp(−Σⱼ γⱼ |xⱼ − zⱼ|), with lengthscale = 1/γ.
+
+    Args:
+        gamma: one number, or (d,) with one for each feature; 1 by default.
+        variance: one number, not negative.
+        lengthscale: in place of `gamma`, and shaped as it.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
 
     >>> print(f"{jk.Laplacian(0.5)([0.0, 0.0], [1.0, 1.0]):.4f}")
     0.3679
@@ -183,27 +267,31 @@ class Laplacian(Stationary):
     _power = 1
     _term = staticmethod(distances.absolute)
 
-    def __init__(self, gamma: Any = None, variance: Any = 1.0, *, lengthscale: Any = None) -> None:
-        self._set_scales(gamma, variance, lengthscale)
+    def profile(self, s: jax.Array) -> jax.Array:
+        return jnp.exp(-s)
 
 
 class Periodic(Stationary):
     """variance · exp(−Σⱼ γⱼ sin²(π (xⱼ − zⱼ) / periodⱼ)), with lengthscale = (2/γ)^½.
 
+    Args:
+        gamma: one number, or (d,) with one for each feature; 1 by default.
+        period: one positive number, or (d,) with one for each feature.
+        variance: one number, not negative.
+        lengthscale: in place of `gamma`, and shaped as it.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
+
     >>> print(f"{jk.Periodic(1.0, period=7.0)(1.0, 15.0):.4f}")
     1.0000
     """
 
-    period: jax.Array
-    _positive = ("gamma", "variance", "period")
-    _never_zero = ("period",)
+    period: jax.Array = positive(1.0, shape="features")
     _gamma_at_unit_length = 2.0
 
-    def __init__(
-        self, gamma: Any = None, period: Any = 1.0, variance: Any = 1.0, *, lengthscale: Any = None
-    ) -> None:
-        self._set_scales(gamma, variance, lengthscale)
-        self._set(period=as_parameter(period, "period", per_feature=True, zero=False))
+    def profile(self, s: jax.Array) -> jax.Array:
+        return jnp.exp(-s)
 
     def _on_circle(self, A: jax.Array, origin: jax.Array) -> jax.Array:
         """Points whose squared distances are 4 sin²(π (x − z) / period)."""
@@ -220,9 +308,6 @@ class Periodic(Stationary):
             self._on_circle(A, B[:1]),
             self._on_circle(B, B[:1]),
         )
-
-    def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
-        return self._block(a[None], b[None])[0, 0]
 
     def _lengths(self) -> np.ndarray | None:
         length, period = super()._lengths(), known(self.period)

@@ -1,48 +1,41 @@
 """What the built-in kernels share: a point is a vector of features, and γ may differ by feature."""
 
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import DTypeLike
 
-from jaxkern import _inputs
+from jaxkern._base import casts, reading
+from jaxkern._base.parameters import is_users
+from jaxkern._base.pytree import Tree
+from jaxkern._base.types import Points
 from jaxkern._kernels.base import Kernel, prepare
 from jaxkern._kernels.casting import check_cast
-from jaxkern._pytree import Tree
 
 
 class VectorKernel(Kernel):
     def _embed(self, X: Tree) -> jax.Array:
         return flatten_rows(X, jax.tree.leaves(self)[0].dtype)
 
-    def _read(self, X: Any) -> tuple[Self, jax.Array]:
+    def _read(self, X: Points) -> tuple[Self, jax.Array]:
         """The kernel and a user's points, checked, for a feature map."""
-        dtype, X = _inputs.float_type(X), _inputs.as_rows(X, "X")
-        _inputs.check_finite(X, "X")
-        _inputs.check_rounding(X, "X", dtype, lengths=self._lengths())
-        rows = _inputs.points_to_device(X, dtype, "X")
-        k: Any = prepare(self, rows, dtype)
+        if any(map(is_users, (self.evaluate, getattr(self, "profile", self.evaluate)))):
+            raise TypeError(f"{type(self).__name__} has a formula of its own, so its features are unknown.")
+        dtype, X = reading.float_type(X), reading.as_rows(X, "X")
+        reading.check_finite(X, "X")
+        casts.check_rounding(X, "X", dtype, lengths=self._lengths())
+        rows = casts.points_to_device(X, dtype, "X")
+        k = prepare(self, rows, dtype)
         check_cast(k, X, "X", dtype)
         return k, k._embed(rows)
 
     def _values_per_pair(self, B: Tree) -> int:
         return 2
 
-    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
-        for name in self._positive:
-            shape = getattr(self, name).shape
-            if shape not in ((), (features,)):
-                raise ValueError(
-                    f"{type(self).__name__}.{name} has shape {shape} but the points have shape "
-                    f"{_inputs.shapes(X)}. It must be one number or ({features},)."
-                )
-        return self
 
-
-def flatten_rows(X: Tree, dtype: Any) -> jax.Array:
+def flatten_rows(X: Tree, dtype: DTypeLike) -> jax.Array:
     columns = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])) for leaf in jax.tree.leaves(X)]
     return jnp.concatenate([column.astype(dtype) for column in columns], axis=1)
 
@@ -55,3 +48,8 @@ def inverse_size(like: jax.Array, sizes: jax.Array) -> jax.Array:
     """A γ shaped as `like` for which Σ γⱼ sizesⱼ is 1. Features of size zero count as of size one."""
     sizes = sizes * len(sizes) if like.ndim else sizes.sum()
     return 1 / jnp.where(sizes > 0, sizes, 1)
+
+
+def as_vector(x: Tree, like: jax.Array) -> jax.Array:
+    """One point's features, in the float type of `like`. Embedded rows are such vectors already."""
+    return flatten_rows(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], x), like.dtype)[0]

@@ -1,0 +1,1 @@
+"""Tiled products, factors, conjugate gradients, and their derivative rules."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkern._base.loops import repeat
 from jaxkern._linalg.implicit import Solution, inner
-from jaxkern._loops import repeat
 
 Operator = Callable[[jax.Array], jax.Array]
 

@@ -5,14 +5,13 @@ Each device holds all points and vectors, which take O(n) memory, and works on i
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxkern._pytree import Tree
+from jaxkern._base.pytree import Tree
 
 SHARED = PartitionSpec()
 
@@ -33,7 +32,9 @@ class Devices:
     def by_columns(self) -> PartitionSpec:
         return PartitionSpec(None, self.mesh.axis_names if self.mesh else None)
 
-    def run(self, fn: Callable[..., Any], inputs: Any = SHARED, outputs: Any = SHARED) -> Callable[..., Any]:
+    def run(
+        self, fn: Callable[..., Tree], inputs: Tree = SHARED, outputs: Tree = SHARED
+    ) -> Callable[..., Tree]:
         """`fn` on every device. The methods below are for use inside it."""
         if self.mesh is None:
             return fn

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import plan
 from jaxkern._linalg.factor import Factor
 from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
 from jaxkern._linalg.systems import System
-from jaxkern._platform import plan
 
 _REFINE_ABOVE = 3e-4
 _MOST_REFINEMENTS = 3

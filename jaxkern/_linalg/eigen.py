@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._info import FitError
+from jaxkern._base.info import FitError
+from jaxkern._base.placement import free_bytes
+from jaxkern._base.platform import matmul, plan
 from jaxkern._linalg.cg import conjugate_gradients
 from jaxkern._linalg.implicit import implicit_root, inner, relative_residual
 from jaxkern._linalg.iterative import default_aim
 from jaxkern._linalg.systems import System
-from jaxkern._placement import free_bytes
-from jaxkern._platform import matmul, plan
 
 _DEPTH, _SPARE, _MOST_RESTARTS = 4, 8, 60
 

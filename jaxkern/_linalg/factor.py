@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
+from jaxkern._base.platform import matmul, plan
+from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._linalg.systems import System, add_to_diagonal
 from jaxkern._linalg.tiles import Index, even_size, merge, pick, place, split
-from jaxkern._platform import matmul, plan
-from jaxkern._pytree import Pytree
 
 State = TypeVar("State")
 
@@ -36,7 +36,8 @@ def stored_entries(n: int) -> int:
     return _slot(-(-n // size), 0) * size**2
 
 
-def _slot(i: Any, j: Any) -> Any:
+def _slot(i: Index, j: Index) -> Tree:
+    """Where lower tile (i, j) is stored: an integer for integers, and else an array."""
     return (i * (i + 1) >> 1) + j
 
 

@@ -5,13 +5,15 @@ the density, so their own change adds nothing to it.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Tree
 from jaxkern._linalg import implicit
 from jaxkern._linalg.direct import PIVOT_ROUNDING_LIMIT, DirectInverse, pivot_rounding
 from jaxkern._linalg.factor import Factor, cholesky, tile_size
@@ -19,8 +21,6 @@ from jaxkern._linalg.systems import KernelSystem, MatrixSystem, scaled_block
 from jaxkern._linalg.tangents import Mask, moving, push_forward, select, substitute, zero_tangents
 from jaxkern._linalg.tiles import add_at, merge, pick, split
 from jaxkern._linalg.trend import remove_trend, with_trend
-from jaxkern._platform import matmul
-from jaxkern._pytree import Tree
 
 
 class Density(NamedTuple):
@@ -66,7 +66,7 @@ def log_determinant(system: MatrixSystem, factor: Factor) -> jax.Array:
 
 
 @log_determinant.defjvp
-def _log_determinant_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _log_determinant_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     return log_determinant(*primals), jnp.sum(inverse_matrix(*primals) * tangents[0].matrix())
 
 
@@ -76,7 +76,7 @@ def inverse_matrix(system: MatrixSystem, factor: Factor) -> jax.Array:
 
 
 @inverse_matrix.defjvp
-def _inverse_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     inverse = inverse_matrix(*primals)
     return inverse, -matmul(inverse, tangents[0].times(inverse))
 
@@ -96,7 +96,7 @@ def _tiled_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) 
 
 
 @partial(_tiled_density.defjvp, symbolic_zeros=True)
-def _tiled_density_jvp(primals: Any, tangents: Any) -> tuple[Density, Density]:
+def _tiled_density_jvp(primals: tuple, tangents: tuple) -> tuple[Density, Density]:
     mask = moving(tangents)
     density, gradients = _density_and_gradients(mask, *primals)
     changes = [jnp.sum(g * t) for g, t in zip(gradients, select(tangents, mask), strict=True)]
@@ -157,8 +157,8 @@ def _density_and_gradients(
 
 
 @partial(_density_and_gradients.defjvp, symbolic_zeros=True)
-def _second_order(mask: Mask, primals: Any, tangents: Any) -> Any:
-    def held_in_full(*inputs: Any) -> Any:
+def _second_order(mask: Mask, primals: tuple, tangents: tuple) -> Tree:
+    def held_in_full(*inputs: Tree) -> Tree:
         value = lambda values: _whole_density(*substitute(inputs, mask, values)).value  # noqa: E731
         return jax.value_and_grad(value)(select(inputs, mask))
 

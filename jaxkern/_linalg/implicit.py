@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._linalg.systems import System
 from jaxkern._linalg.tangents import push_forward, zero_tangents
-from jaxkern._platform import matmul
-from jaxkern._pytree import Pytree, Tree
 
 
 class Solution(NamedTuple):
@@ -70,7 +70,7 @@ def attach(system: System, inverse: Inverse, B: jax.Array, solution: Solution) -
 
 
 @partial(attach.defjvp, symbolic_zeros=True)
-def _attach_jvp(primals: Any, tangents: Any) -> tuple[Solution, Solution]:
+def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     system, inverse, B, _ = primals
     solution = attach(*primals)
     change = push_forward(lambda A, _, B: B - A.times(solution.X), primals[:3], tangents[:3])
@@ -83,7 +83,7 @@ def quadratic(system: System, inverse: Inverse, B: jax.Array, full: bool) -> jax
 
 
 @partial(quadratic.defjvp, symbolic_zeros=True)
-def _quadratic_jvp(full: bool, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _quadratic_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     X = apply_inverse(*primals)
 
     def stationary_form(A: System, _: Inverse, B: jax.Array) -> jax.Array:
@@ -102,7 +102,9 @@ def implicit_root(conditions: Callable, inverse_jacobian: Callable, root: Tree, 
 
 
 @partial(implicit_root.defjvp, symbolic_zeros=True)
-def _implicit_root_jvp(conditions: Callable, inverse_jacobian: Callable, primals: Any, tangents: Any) -> Any:
+def _implicit_root_jvp(
+    conditions: Callable, inverse_jacobian: Callable, primals: tuple, tangents: tuple
+) -> Tree:
     root, inputs = implicit_root(conditions, inverse_jacobian, *primals), primals[1]
     change = push_forward(partial(conditions, root), (inputs,), tangents[1:])
     invert = inverse_jacobian(*lax.stop_gradient((root, inputs)))

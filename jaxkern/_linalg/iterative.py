@@ -5,15 +5,17 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jaxkern._base.info import RESIDUAL_LIMIT
+from jaxkern._base.loops import progress_bar
+from jaxkern._base.platform import nudged
+from jaxkern._base.pytree import is_traced, static
 from jaxkern._linalg.cg import Coefficients, column_sizes, restarted
 from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
 from jaxkern._linalg.low_rank import LowRank
 from jaxkern._linalg.systems import System
 from jaxkern._linalg.trend import remove_trend
-from jaxkern._loops import progress_bar
-from jaxkern._platform import nudged
-from jaxkern._pytree import is_traced, static
 
 
 class IterativeInverse(Inverse):
@@ -79,5 +81,11 @@ class IterativeInverse(Inverse):
         return inner(B, X, full) + inner(X, residual, full)
 
 
-def default_aim(dtype: jnp.dtype) -> float:
+def default_aim(dtype: DTypeLike) -> float:
+    """The relative residual that iterations work towards: about the root of the float type's ε."""
     return 1e-4 if dtype == jnp.float32 else 1e-8
+
+
+def default_limit(dtype: DTypeLike) -> float:
+    """And the one that they accept, if rounding stops them."""
+    return RESIDUAL_LIMIT if dtype == jnp.float32 else 1e-6

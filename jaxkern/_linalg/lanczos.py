@@ -5,13 +5,14 @@ gives, and tr(A⁻¹ dA) = E[(A⁻¹z)ᵀ dA P⁻¹z].
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._base.pytree import Tree
 from jaxkern._linalg import implicit
 from jaxkern._linalg.cg import Coefficients, column_sizes
 from jaxkern._linalg.iterative import IterativeInverse
@@ -84,12 +85,12 @@ def estimate_log_density(
 
 
 @jax.custom_jvp
-def _with_trace_rule(value: jax.Array, inputs: Any, solved: Any) -> jax.Array:
+def _with_trace_rule(value: jax.Array, inputs: Tree, solved: Tree) -> jax.Array:
     return value
 
 
 @partial(_with_trace_rule.defjvp, symbolic_zeros=True)
-def _trace_rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _trace_rule(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """The solutions' own changes are not needed here. They enter when this rule is differentiated."""
     beta, offsets, solved_probes, smoothed = primals[2]
     left = jnp.column_stack([beta, -beta.shape[1] / smoothed.shape[1] * solved_probes])

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._kernels.user_code import compiled
+from jaxkern._base.platform import matmul
+from jaxkern._base.user_code import compiled
 from jaxkern._linalg.products import block_entries
 from jaxkern._linalg.systems import KernelSystem
 from jaxkern._linalg.tiles import even_size, merge, pick, place, split
-from jaxkern._platform import matmul
 
 
 class LeadingSystem(KernelSystem):

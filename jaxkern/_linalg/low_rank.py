@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from jaxkern._kernels.user_code import compiled
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Pytree, static, take
+from jaxkern._base.user_code import compiled
 from jaxkern._linalg.devices import SHARED, Devices
 from jaxkern._linalg.systems import KernelSystem, scaled_block
 from jaxkern._linalg.tiles import even_size, pick, place
-from jaxkern._platform import matmul
-from jaxkern._pytree import Pytree, static, take
 
 _BLOCK = 128
 

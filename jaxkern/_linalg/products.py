@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import matmul, plan
+from jaxkern._base.pytree import Tree, row_count
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg import fused
 from jaxkern._linalg.tangents import push_forward
 from jaxkern._linalg.tiles import map_rows, merge, split, tile_shape
-from jaxkern._platform import matmul, plan
-from jaxkern._pytree import Tree, row_count
 
 _FEW_VALUES = 2**19  # a tile that holds no more is not worth cutting
 

@@ -1,12 +1,10 @@
 """The square root of a covariance matrix that may be singular or have repeated eigenvalues."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._platform import matmul
+from jaxkern._base.platform import matmul
 
 
 def _spectrum(C: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -21,7 +19,7 @@ def symmetric_root(C: jax.Array) -> jax.Array:
 
 
 @symmetric_root.defjvp
-def _root_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """Solves S dS + dS S = dC. The derivative of `eigh` itself divides by gaps between eigenvalues."""
     root = symmetric_root(*primals)
     roots, vectors = _spectrum(*primals)
@@ -29,7 +27,7 @@ def _root_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     resolved = sums > jnp.sqrt(jnp.finfo(sums.dtype).eps) * roots[-1]
     gains = jnp.where(resolved, 1 / jnp.where(resolved, sums, 1), 0)
 
-    def solve(_: Any, change: jax.Array) -> jax.Array:
+    def solve(_: object, change: jax.Array) -> jax.Array:
         return matmul(matmul(vectors, gains * matmul(matmul(vectors.T, change), vectors)), vectors.T)
 
     return root, lax.custom_linear_solve(

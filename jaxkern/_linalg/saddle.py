@@ -8,35 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import matmul, precision
 from jaxkern._linalg.cg import Operator, column_sizes, restarted
+from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import Solution, relative_residual
-from jaxkern._platform import matmul, precision
 
 Pair = tuple[jax.Array, jax.Array]  # a value for each row and class, and one for each class
-
-
-class Curvature(NamedTuple):
-    """Each row's Hessian, S Sᵀ, where S = diag(scale) − shares scaleᵀ. Only the softmax has shares."""
-
-    scale: jax.Array
-    shares: jax.Array | None = None
-
-    def root(self, V: jax.Array) -> jax.Array:
-        V = self.scale * V
-        return V if self.shares is None else V - self.shares * V.sum(axis=1, keepdims=True)
-
-    def root_transposed(self, V: jax.Array) -> jax.Array:
-        return self.scale * (V if self.shares is None else V - (self.shares * V).sum(axis=1, keepdims=True))
-
-    def on_range(self, V: jax.Array) -> jax.Array:
-        """V without the direction that S maps to zero."""
-        if self.shares is None:
-            return V
-        unit = jnp.sqrt(self.shares)
-        return V - unit * (unit * V).sum(axis=1, keepdims=True)
-
-    def diagonal(self) -> jax.Array:
-        return self.scale**2 * (1 if self.shares is None else 1 - self.shares)
 
 
 class Attempt(NamedTuple):

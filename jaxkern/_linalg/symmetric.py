@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Tree, static, take
+from jaxkern._base.user_code import compiled
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
-from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg import fused
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import product_entries, product_on_route
 from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._linalg.tiles import even_size, merge, split
-from jaxkern._platform import matmul
-from jaxkern._pytree import Tree, static, take
 
 
 class MatrixFreeSystem(KernelSystem):

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import last_places, matmul, plan
+from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.tiles import pick, split
-from jaxkern._platform import last_places, matmul, plan
-from jaxkern._pytree import Pytree, Tree
 
 TileAt = Callable[[jax.Array, jax.Array], jax.Array]
 

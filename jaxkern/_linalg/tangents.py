@@ -1,14 +1,13 @@
 """Helpers for derivative rules that do no work for inputs which are not being differentiated."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxkern._pytree import Tree, is_float
+from jaxkern._base.pytree import Tree, is_float
 
 Mask = tuple[bool, ...]
 
@@ -31,7 +30,7 @@ def substitute(tree: Tree, mask: Mask, values: list[jax.Array]) -> Tree:
     )
 
 
-def push_forward(fn: Callable[..., Tree], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Tree:
+def push_forward(fn: Callable[..., Tree], primals: tuple[Tree, ...], tangents: tuple[Tree, ...]) -> Tree:
     """The tangent of `fn(*primals)`, for tangents that may hold symbolic zeros."""
     mask = moving(tangents)
     of_moving = lambda values: fn(*substitute(primals, mask, values))  # noqa: E731

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._platform import plan
-from jaxkern._pytree import Tree, row_count
+from jaxkern._base.platform import plan
+from jaxkern._base.pytree import Tree, row_count
 
 Index = int | jax.Array
 

@@ -1,144 +1,183 @@
-"""What a loss provides, and the squared loss."""
+"""What a loss provides. It is minimised through a solver's calls, and knows no solver."""
 
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._info import FitError, Info
-from jaxkern._problem import Problem
-from jaxkern._pytree import Pytree, cast_floats, is_traced
-from jaxkern._robust import median, winsorised
+from jaxkern._base.info import Info
+from jaxkern._base.parameters import Parametrised, is_users
+from jaxkern._base.pytree import cast_floats, is_traced
+from jaxkern._base.user_code import TracedMethod, one_number
+from jaxkern._losses import laplace, newton
+from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Fitted, Solver
-from jaxkern._solvers.choice import Storage
+from jaxkern._solvers.jitter import with_jitter
+from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.storage import Storage
 
 Rule = tuple[jax.Array, str]  # whether it holds, and what to say if not
+ONE_NUMBER = "A loss must give one number for one y and f"
 
 
-class Loss(Pytree):
-    """The L of Σ wᵢ L(yᵢ, f(xᵢ) + b) + (λ/2) ‖f‖². It minimises that sum through a solver."""
+class Loss(Parametrised):
+    """The L of Σ wᵢ L(yᵢ, f(xᵢ) + b) + (λ/2) ‖f‖², and a pytree of its parameters.
 
+    To write one, subclass this, declare any parameters as fields, and define `evaluate`. The fields are the
+    constructor's arguments: see `positive` and `static`. Gradients reach them, and `tune` leaves them as they are.
+
+    Attributes:
+        is_likelihood: set it if L is −log p(y | f). Then `log_marginal_likelihood` and `tune` use Laplace's
+            approximation, under the prior K/λ.
+
+    >>> class Probit(jk.Loss):
+    ...     is_likelihood = True
+    ...     def evaluate(self, y, f): return -jax.scipy.special.log_ndtr(y * f)
+    >>> model = jk.fit(jk.RBF(), [0.0, 3.0], [-1, 1], loss=Probit())
+    >>> bool(model([2.5])[0] > 0)
+    True
+    """
+
+    is_likelihood: ClassVar[bool] = False
     _of_residual: ClassVar[bool] = False  # it depends only on y − f, so y may be centred
-    _in_target_units: ClassVar[bool] = False  # f is on y's scale, not a logit's or a logarithm's
-    _robust: ClassVar[bool] = False  # it is linear in a large residual, so an outlier's size has no effect
-    _has_evidence: ClassVar[bool] = False
-    _least_resolved: ClassVar[float] = 1e-4  # the share of a constant's loss below which gains stop mattering
+    _is_quadratic: ClassVar[bool] = False  # one least-squares solve minimises it, and gives a posterior
+    _matrices: ClassVar[tuple[float, float]] = 1.25, 3  # of n × n that a fit holds, and its likelihood
 
-    def _pointwise(self, Y: jax.Array, F: jax.Array) -> jax.Array:
-        """L at each row, for `_targets` Y."""
-        raise NotImplementedError
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        built_in = next(base for base in cls.__mro__ if issubclass(base, Loss) and not is_users(base))
+        if is_users(cls.evaluate) and built_in is not Loss:
+            raise TypeError(
+                f"{cls.__name__} changes the formula on which {built_in.__name__}'s methods rest. Subclass jk.Loss."
+            )
 
-    def _solve(self, problem: Problem, solver: Solver) -> Fitted:
-        raise NotImplementedError
+    def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
+        """The formula, in JAX operations. It must be convex in f, with a continuous derivative.
 
-    def _fit(self, problem: Problem, solver: Solver) -> Fitted:
-        def attempt(problem: Problem, solver: Solver) -> tuple[Fitted, Info]:
-            fitted = self._solve(problem, solver)
-            return fitted, fitted.info
+        Args:
+            y: one target, as it was given but in floats.
+            f: the model's value there, with the intercept.
 
-        fitted, info = solver._with_options(attempt, problem)
-        return fitted._replace(info=info)
+        Returns:
+            L(y, f), one number.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define evaluate(self, y, f), giving one number."
+        )
 
-    def _log_evidence(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
-        raise NotImplementedError
+    def predict(self, f: jax.Array) -> jax.Array:
+        """What `Model.predict` gives.
 
-    def _storage(self, for_likelihood: bool) -> Storage:
-        return Storage()
+        Args:
+            f: the model's values, (m,) or (m, t).
 
-    def _adapt(self, problem: Problem, solver: Solver) -> Self:
-        """The loss with what it learns from the targets' form. It refuses shapes and solvers."""
-        return self
+        Returns:
+            f itself, unless a subclass makes labels or rates of it.
+        """
+        return f
 
-    def _targets(self, problem: Problem) -> jax.Array:
-        """A column for each of the function's outputs."""
-        return problem.Y
+    # The library's side. As defined here, these serve any smooth loss.
 
-    def _output_shape(self, problem: Problem) -> tuple[int, ...]:
-        return problem.y.shape[1:]
+    def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
+        return newton.fit(Terms.of(self, problem), solver.span(problem))
 
-    def _constant(self, Y: jax.Array, share: jax.Array) -> jax.Array:
-        """A constant prediction to start from, for each column of centred targets."""
-        return jnp.zeros_like(Y[0])
+    def _log_likelihood(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
+        return laplace.log_likelihood(
+            Terms.of(self, problem), self._minimise(problem, solver), problem, solver
+        )
 
-    def _scales(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
-        """The variance that f may have, and the loss of a constant. Tuning takes its units from them."""
-        Y, share = self._centred_targets(problem)[0], problem.share[:, None]
-        Y = winsorised(Y, problem.weights != 0) if self._robust else Y
-        constant = self._constant(Y, problem.share)[None] + jnp.zeros_like(Y)
-        mean = jnp.abs(jnp.sum(share * self._pointwise(Y, constant))) / problem.Y.shape[1]
-        variance = jnp.sum(share * Y**2) / Y.shape[1] if self._in_target_units else jnp.ones_like(mean)
-        return jnp.where(variance > 0, variance, 1), jnp.where(mean > 0, mean, 0.5)
+    def _bind(self, problem: Problem) -> Self:
+        """The loss with what it learns from the targets' form, and with any user code traced."""
+        if not is_users(self.evaluate):
+            return self
+        number = jax.ShapeDtypeStruct((), problem.y.dtype)
+        finish = one_number(number.dtype, ONE_NUMBER)
+        return self._replace(_traced=TracedMethod.trace(self, "evaluate", finish, number, number))
 
     def _rules(self, problem: Problem) -> list[Rule]:
         """What a masked problem must satisfy. A rule with an entry a row names the first row that breaks it."""
         return [(problem.lam > 0, f"{type(self).__name__} needs lam above zero.")]
 
-    def _explain(self, info: Info) -> FitError | None:
-        """The error for a failure that is the loss's own."""
-        return None
+    def _targets(self, problem: Problem) -> jax.Array:
+        """A column for each of the function's outputs."""
+        return problem.Y
 
-    def _predict(self, values: jax.Array) -> jax.Array:
-        return values
+    def _start(self, Y: jax.Array, share: jax.Array) -> jax.Array:
+        """A constant prediction to start from, for each column of centred targets."""
+        return jnp.zeros_like(Y[0])
 
-    def _probabilities(self, values: jax.Array) -> jax.Array:
+    def _probabilities(self, f: jax.Array) -> jax.Array:
         raise TypeError(f"{self!r} gives no probabilities. Fit with jk.Logistic() or jk.Softmax(classes).")
 
-    def _centred_targets(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
-        Y = self._targets(problem)
-        centre = (
-            median(Y, problem.weights != 0)
-            if self._of_residual and problem.intercept
-            else jnp.zeros_like(Y[0])
+    @property
+    def _coupled_classes(self) -> int:
+        return 1
+
+    @property
+    def _is_users(self) -> bool:
+        """Then nothing is known of it: it may be negative, or not convex after all."""
+        return is_users(self.evaluate)
+
+    def _values(self, Y: jax.Array, F: jax.Array) -> jax.Array:
+        """L at each row, for `_targets` Y."""
+        if not self._is_users:
+            return self.evaluate(Y, F)
+        return jnp.vectorize(lambda y, f: self._traced(self, y, f) if self._traced else self.evaluate(y, f))(
+            Y, F
         )
-        return Y - centre[None], centre
 
-    def _valid(self, problem: Problem) -> jax.Array:
-        return jnp.all(jnp.array([holds.all() for holds, _ in self._rules(problem)], bool))
 
-    def _check(self, problem: Problem) -> None:
-        for holds, message in self._rules(problem):
-            if not is_traced(holds) and not holds.all():
-                wrong = jnp.argwhere(~holds & (problem.weights != 0)[:, None])[0] if holds.ndim == 2 else None
-                place = "" if wrong is None else f"y has {problem.Y[tuple(wrong)]:g} in row {wrong[0]}. "
-                raise ValueError(place + message)
+def minimise(problem: Problem, loss: Loss, solver: Solver) -> Fitted:
+    """The one way from a loss to a solver, for a masked problem."""
+
+    def attempt(inputs: tuple[Problem, Loss, Solver], lam: jax.Array) -> tuple[Fitted, Info]:
+        fitted = inputs[1]._minimise(inputs[0]._replace(lam=lam), inputs[2])
+        return fitted, fitted.info
+
+    fitted, info = with_jitter(
+        solver.jitter, attempt, (problem, loss, solver), problem.lam, problem.kernel_scale
+    )
+    return fitted._replace(info=info)
+
+
+def log_likelihood(problem: Problem, loss: Loss, solver: Solver) -> tuple[jax.Array, Info]:
+    def attempt(inputs: tuple[Problem, Loss, Solver], lam: jax.Array) -> tuple[jax.Array, Info]:
+        return inputs[1]._log_likelihood(inputs[0]._replace(lam=lam), inputs[2])
+
+    return with_jitter(solver.jitter, attempt, (problem, loss, solver), problem.lam, problem.kernel_scale)
 
 
 def storage_of(loss: Loss, *, for_likelihood: bool = False) -> Storage:
+    if isinstance(loss, type):
+        raise TypeError(f"The loss is the class {loss.__name__}. Call it first: {loss.__name__}().")
     if not isinstance(loss, Loss):
         raise TypeError(f"loss must be a loss such as jk.Squared(), or jk.loss(fn), not {loss!r}.")
-    if for_likelihood and not loss._has_evidence:
-        raise ValueError(f'{loss!r} has no marginal likelihood. Tune it with objective="validation".')
-    return loss._storage(for_likelihood)
+    if for_likelihood and not loss.is_likelihood:
+        raise ValueError(
+            f'{loss!r} has no marginal likelihood. Tune it with objective="validation".'
+            + " If it is −log p(y | f), write it as a jk.Loss with is_likelihood = True." * loss._is_users
+        )
+    return Storage(loss._matrices[for_likelihood], loss._coupled_classes)
 
 
-def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
-    if isinstance(loss, Squared):
+def bind_loss(loss: Loss, problem: Problem) -> Loss:
+    """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
+    if loss._is_quadratic:  # it has no parameters and no rules
         return loss
-    masked = problem.masked()
-    loss = cast_floats(loss, problem.y.dtype)._adapt(problem, solver)
-    loss._check(masked)
+    loss = cast_floats(loss, problem.y.dtype)._bind(problem)
+    check_rules(loss, problem.masked())
     return loss
 
 
-class Squared(Loss):
-    """½ (y − f)²: kernel ridge regression, and the mean of a Gaussian process with noise variance λ/w."""
-
-    _of_residual = _in_target_units = _has_evidence = True
-
-    def _pointwise(self, Y: jax.Array, F: jax.Array) -> jax.Array:
-        return (Y - F) ** 2 / 2
-
-    def _rules(self, problem: Problem) -> list[Rule]:
-        return []
-
-    def _centred_targets(self, problem: Problem) -> tuple[jax.Array, jax.Array]:
-        return problem.centred()
-
-    def _fit(self, problem: Problem, solver: Solver) -> Fitted:
-        return solver._ridge(problem)
-
-    def _log_evidence(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
-        return solver._log_likelihood(problem)
+def check_rules(loss: Loss, problem: Problem) -> None:
+    loss._check_parameters()
+    for holds, message in loss._rules(problem):
+        if not is_traced(holds) and not holds.all():
+            wrong = jnp.argwhere(~holds & (problem.weights != 0)[:, None])[0] if holds.ndim == 2 else None
+            place = "" if wrong is None else f"y has {problem.Y[tuple(wrong)]:g} in row {wrong[0]}. "
+            raise ValueError(place + message)
 
 
-SQUARED = Squared()
+def obeys_rules(loss: Loss, problem: Problem) -> jax.Array:
+    """Whether `check_rules` would pass, for traced values."""
+    return jnp.all(jnp.array([loss._in_range(), *(holds.all() for holds, _ in loss._rules(problem))], bool))

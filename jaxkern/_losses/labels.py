@@ -1,35 +1,37 @@
 """What the classifiers share: reading labels, and giving them back in the same form."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._inputs import as_count
+from jaxkern._base.pytree import derived, is_traced, static
+from jaxkern._base.reading import as_count
 from jaxkern._losses.base import Loss, Rule
-from jaxkern._problem import Problem, fill_masked
-from jaxkern._pytree import is_traced, static
-from jaxkern._solvers.base import Solver
+from jaxkern._solvers.problem import Problem, fill_masked
 
 
 class Classifier(Loss):
     """With two classes, f is one column that is positive for the second. With more, a column a class."""
 
-    classes: int | None = static()
-    _boolean: bool = static()
-    _lowest: jax.Array | None  # the first class's label, 0 or −1
+    classes: int | None = static(None)
+    _boolean: bool = derived(False, static=True)  # whether the labels came as booleans
+    _lowest: jax.Array | None = derived(None)  # the first class's label, 0 or −1
 
-    def __init__(self, classes: Any = None) -> None:
-        classes = None if classes is None else as_count(classes, "classes", least=2)
-        self._set(classes=classes, _boolean=False, _lowest=None)
+    def __post_init__(self) -> None:
+        if self.classes is not None:
+            self._set(classes=as_count(self.classes, "classes", least=2))
+
+    def predict(self, f: jax.Array) -> jax.Array:
+        return self._label((f > 0).astype(int) if self._binary else jnp.argmax(f, axis=-1))
 
     @property
     def _binary(self) -> bool:
         return self.classes == 2
 
-    def _adapt(self, problem: Problem, solver: Solver) -> Self:
+    def _bind(self, problem: Problem) -> Self:
         y, found = problem.masked().y, self.classes or _count_classes(problem)
-        loss = super()._adapt(problem, solver)._replace(classes=found, _boolean=problem.boolean)
+        loss = self._replace(classes=found, _boolean=problem.boolean)
         if not loss._binary and problem.Y.shape[1] > 1:
             raise ValueError(
                 f"y has shape {y.shape}, but must hold one class label a row, from 0. Use y.argmax(1)."
@@ -41,9 +43,6 @@ class Classifier(Loss):
         Y = problem.Y
         chosen = jnp.equal(Y, 1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None])
         return 2 * chosen.astype(Y.dtype) - 1
-
-    def _output_shape(self, problem: Problem) -> tuple[int, ...]:
-        return problem.y.shape[1:] if self._binary else (self.classes or 0,)
 
     def _rules(self, problem: Problem) -> list[Rule]:
         Y, name, classes = problem.Y, type(self).__name__, self.classes or 2
@@ -68,9 +67,6 @@ class Classifier(Loss):
     def _label(self, index: jax.Array) -> jax.Array:
         assert self._lowest is not None
         return index > 0 if self._boolean else jnp.where(index > 0, index, self._lowest.astype(index.dtype))
-
-    def _predict(self, values: jax.Array) -> jax.Array:
-        return self._label((values > 0).astype(int) if self._binary else jnp.argmax(values, axis=-1))
 
 
 def _count_classes(problem: Problem) -> int:

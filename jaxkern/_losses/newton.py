@@ -1,164 +1,148 @@
-"""Newton's method with a line search, for any smooth convex loss and any solver's span."""
+"""Newton's method, for any smooth convex loss. Each step is one weighted least-squares solve in a span."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._info import RESIDUAL_LIMIT, Info
+from jaxkern._base.info import Info
+from jaxkern._base.pytree import Tree
+from jaxkern._base.robust import winsorised
+from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import implicit_root
-from jaxkern._linalg.iterative import default_aim
-from jaxkern._linalg.saddle import Curvature, Pair
-from jaxkern._pytree import Tree
-from jaxkern._robust import winsorised
-from jaxkern._solvers.spans import Span
+from jaxkern._linalg.iterative import default_aim, default_limit
+from jaxkern._linalg.saddle import Pair
+from jaxkern._losses.line_search import step_length
+from jaxkern._losses.terms import Terms, fit_columns
+from jaxkern._solvers.base import Fitted
+from jaxkern._solvers.span import Span
 
-MAX_STEPS = 300
-
-
-class Task(NamedTuple):
-    loss: Any
-    span: Span
-    Y: jax.Array
-    weights: jax.Array
-
-    def slopes(self, F: jax.Array) -> jax.Array:
-        return self.weights[:, None] * self.loss._slopes(self.Y, F)
-
-    def curvature(self, F: jax.Array, floor: Any = 0) -> Curvature:
-        return self.loss._curvature(self.Y, F, self.weights, floor)
-
-    def differentiable(self) -> Self:
-        return self._replace(span=self.span.differentiable())
+_MAX_STEPS = 300  # most fits take about ten. Huber's loss with a narrow quadratic part can take hundreds
+_LOOSEST, _TIGHTEST = 0.03, 1e-3  # a step's solve is as accurate as the last step was short, within these
+_FAILED_SOLVE = 0.3  # a solve with a larger relative residual says nothing about the step's size
 
 
-class _State(NamedTuple):
+class Descent(NamedTuple):
     coefficients: Tree
+    F: jax.Array  # their values
     size: jax.Array  # of the last step in f, relative to f
     steps: jax.Array
     running: jax.Array
-    tightness: jax.Array  # multiplies the tolerance of a step's linear solve
+    tightness: jax.Array  # multiplies the tolerance of a step's solve
 
 
-def step_length(slope: Callable[[jax.Array], jax.Array], first: jax.Array) -> jax.Array:
-    """Where a convex function's slope, `first` at zero, has nearly vanished. It tries 1 first.
-
-    Slopes stay accurate near the optimum, where differences of values are lost to rounding.
-    """
-
-    def narrow(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        length, low, high, _, tries = state
-        found = slope(length)
-        # Past the minimum, a slight slope over a long way can outweigh a steep fall at the start.
-        done = (jnp.abs(found) <= -first / 20) & ((found <= 0) | (slope(length / 2) + found < 0))
-        low, high = jnp.where(found < 0, length, low), jnp.where(found < 0, high, length)  # NaN is too far
-        between = jnp.where(high == jnp.inf, 2 * low, jnp.where(low == 0, high / 4, (low + high) / 2))
-        return jnp.where(done, length, between), low, high, done, tries + 1
-
-    start: tuple = jnp.ones_like(first), jnp.zeros_like(first), jnp.full_like(first, jnp.inf), ~(first < 0), 0
-    length, low, _, done, _ = lax.while_loop(lambda state: ~state[3] & (state[4] < 80), narrow, start)
-    return jnp.where(done, length, low)
+def fit(terms: Terms, span: Span) -> Fitted:
+    return fit_columns(_minimise, terms, span)
 
 
-def _first(task: Task, offsets: jax.Array, guess: jax.Array | None) -> Tree:
+def _minimise(terms: Terms, span: Span) -> tuple[Pair, Info]:
+    """α and the intercept. Their derivatives come from the optimality conditions."""
+    coefficients, info = _search(*lax.stop_gradient((terms, span)))
+    return span.expand(implicit_root(_conditions, _inverse_jacobian, coefficients, (terms, span))), info
+
+
+def _search(terms: Terms, span: Span) -> tuple[Tree, Info]:
+    aim, limit = span.tolerances(default_aim(terms.Y.dtype), default_limit(terms.Y.dtype))
+    target_size = size_of_targets(terms)
+    end = descend(terms, span, _first_point(terms, span), target_size, aim, limit)
+    slopes, curvature = terms.slopes(end.F), terms.curvature(end.F)
+    # An intercept with no curvature takes no step, though it may have far to go. So test its own condition too.
+    allowed_move = limit * _scale_of(terms, end.F, slopes, curvature, target_size)
+    slack = jnp.abs(slopes) / 100 + allowed_move * curvature.diagonal()
+    level = jnp.all(jnp.abs(slopes.sum(axis=0)) <= slack.sum(axis=0)) | (not span.intercept)
+    sound = level & terms.is_convex(end.F) & span.resolves(end.coefficients, curvature)
+    return end.coefficients, Info.of(end.size, limit, end.steps)._requiring(sound)
+
+
+def descend(
+    terms: Terms,
+    span: Span,
+    start: Tree,
+    target_size: jax.Array,
+    aim: jax.Array | float,
+    limit: jax.Array | float,
+    max_steps: int = _MAX_STEPS,
+) -> Descent:
+    """Steps until one is within `aim`, or is within `limit` and no longer halves."""
+    dtype = terms.Y.dtype
+
+    def step(old: Descent) -> Descent:
+        F, slopes = old.F, terms.slopes(old.F)
+        # A floor under the curvature gives the intercept a direction when no row has any.
+        floor = 1e-9 * jnp.abs(slopes).sum() / terms.weights.sum() / jnp.maximum(target_size, 1e-20)
+        curvature = terms.curvature(F, floor)
+        rhs = jax.tree.map(jnp.negative, span.conditions(old.coefficients, slopes))
+        change, residual = span.solve(curvature, rhs, old.tightness * jnp.clip(old.size, _TIGHTEST, _LOOSEST))
+        moves = span.values(change)
+        along, squared = span.inner(old.coefficients, change, moves), span.inner(change, change, moves)
+
+        def slope(length: jax.Array) -> jax.Array:
+            return jnp.sum(terms.slopes(F + length * moves) * moves) + span.lam * (along + length * squared)
+
+        move = _largest(terms, moves)
+        size = jnp.where(move == 0, 0, move / _scale_of(terms, F + moves, slopes, curvature, target_size))
+        size = jnp.where(residual < _FAILED_SOLVE, size, jnp.maximum(size, residual))
+        # Take the full Newton step near the optimum, where rounding swamps the line search's slope.
+        first = slope(jnp.zeros_like(size))
+        searched = jnp.where((first < 0) | (size < _LOOSEST), step_length(slope, first), 0)
+        length = jnp.where(size < aim, 1, searched)
+        coefficients = jax.tree.map(lambda a, b: a + length * b, old.coefficients, change)
+        # A loose solve need not give a direction that descends, so repeat such a step with a tighter one.
+        retry = (length == 0) & (old.tightness > 1e3 * float(jnp.finfo(dtype).eps))
+        tightness = jnp.where(retry, old.tightness / 100, old.tightness)
+        # A short step is not the last if a row loses its curvature in it: that row may have been holding f still.
+        released = jnp.any((terms.curvature(F).scale > 0) & (terms.curvature(F + moves).scale == 0))
+        size = jnp.where(released, jnp.maximum(size, 2 * limit), size)
+        stalled = (size <= limit) & (size > old.size / 2)
+        finished = (size <= aim) | stalled | ~jnp.isfinite(size) | ((length == 0) & ~retry)
+        running = ~finished & (old.steps + 1 < max_steps)
+        return Descent(coefficients, span.values(coefficients), size, old.steps + 1, running, tightness)
+
+    infinite, one = jnp.asarray(jnp.inf, dtype), jnp.ones((), dtype)
+    first = Descent(start, span.values(start), infinite, jnp.int32(0), jnp.array(True), one)
+    return lax.while_loop(lambda state: state.running, step, first)
+
+
+def size_of_targets(terms: Terms) -> jax.Array:
+    """The largest target, with outliers pulled in."""
+    return _largest(terms, winsorised(terms.Y, terms.weights != 0))
+
+
+def _largest(terms: Terms, F: jax.Array) -> jax.Array:
+    return jnp.max(jnp.where((terms.weights != 0)[:, None], jnp.where(jnp.isnan(F), jnp.inf, jnp.abs(F)), 0))
+
+
+def _scale_of(
+    terms: Terms, F: jax.Array, slopes: jax.Array, curvature: Curvature, target_size: jax.Array
+) -> jax.Array:
+    """What a change in f is large or small beside. An offset counts a little, for the rounding that it brings."""
+    unit = jnp.fmin(jnp.abs(slopes).sum() / curvature.diagonal().sum(), target_size)
+    middle = jnp.mean(F, where=jnp.broadcast_to((terms.weights != 0)[:, None], F.shape))
+    return _largest(terms, F - middle) + unit + jnp.abs(middle) / 100
+
+
+def _first_point(terms: Terms, span: Span) -> Tree:
     """A constant, plus the multiple of a guess at α that helps most."""
-    span = task.span
-    constant = span.constant(offsets)
-    if guess is None:
+    constant = span.constant(terms.start)
+    if span.guess is None:
         return constant
-    counted = (task.weights != 0)[:, None]
-    guess = jnp.where(counted, guess, 0)
-    change = guess, jnp.zeros_like(offsets)
-    F, moves = span.values(constant), span.values(change)
+    guess = jnp.where((terms.weights != 0)[:, None], span.guess, 0)
+    F, moves = span.values(constant), span.values((guess, jnp.zeros_like(terms.start)))
 
     def slope(length: jax.Array) -> jax.Array:
-        return jnp.sum(task.slopes(F + length * moves) * moves) + length * span.lam * jnp.sum(guess * moves)
+        return jnp.sum(terms.slopes(F + length * moves) * moves) + length * span.lam * jnp.sum(guess * moves)
 
     first = slope(jnp.zeros_like(span.lam))
     return jnp.where(first < 0, step_length(slope, first), 0) * guess, constant[1]
 
 
-def _descend(task: Task, offsets: jax.Array, guess: jax.Array | None) -> tuple[Tree, Info]:
-    span, dtype = task.span, task.Y.dtype
-    aim, limit = span.tolerances(default_aim(dtype), min(RESIDUAL_LIMIT, 100 * default_aim(dtype)))
-    counted = (task.weights != 0)[:, None]
-    target_size = jnp.max(jnp.abs(jnp.where(counted, winsorised(task.Y, counted), 0)))
-
-    def largest(F: jax.Array) -> jax.Array:
-        return jnp.max(jnp.where(counted, jnp.where(jnp.isnan(F), jnp.inf, jnp.abs(F)), 0))
-
-    def scale_of(F: jax.Array, slopes: jax.Array, curvature: Curvature) -> jax.Array:
-        """What a change in f is large or small beside. An offset counts a little, for the rounding that it brings."""
-        unit = jnp.fmin(jnp.abs(slopes).sum() / curvature.diagonal().sum(), target_size)
-        middle = jnp.mean(F, where=jnp.broadcast_to(counted, F.shape))
-        return largest(F - middle) + unit + jnp.abs(middle) / 100
-
-    def step(old: _State) -> _State:
-        F = span.values(old.coefficients)
-        slopes = task.slopes(F)
-        # The floor gives the intercept a direction when no row has curvature.
-        floor = 1e-9 * jnp.abs(slopes).sum() / task.weights.sum() / jnp.maximum(target_size, 1e-20)
-        curvature = task.curvature(F, floor)
-        rhs = jax.tree.map(jnp.negative, span.conditions(old.coefficients, slopes))
-        change, residual = span.solve(curvature, rhs, old.tightness * jnp.clip(old.size, 1e-3, 0.03))
-        moves = span.values(change)
-        along, squared = span.inner(old.coefficients, change, moves), span.inner(change, change, moves)
-
-        def slope(length: jax.Array) -> jax.Array:
-            return jnp.sum(task.slopes(F + length * moves) * moves) + span.lam * (along + length * squared)
-
-        size = jnp.where(largest(moves) == 0, 0, largest(moves) / scale_of(F + moves, slopes, curvature))
-        size = jnp.where(residual < 0.3, size, jnp.maximum(size, residual))
-        # So near the optimum the line search would read only rounding.
-        first = slope(jnp.zeros_like(size))
-        length = jnp.where(
-            size < aim, 1, jnp.where((first < 0) | (size < 0.03), step_length(slope, first), 0)
-        )
-        coefficients = jax.tree.map(lambda a, b: a + length * b, old.coefficients, change)
-        # A loose solve need not give a direction that descends.
-        retry = (length == 0) & (old.tightness > 1e3 * float(jnp.finfo(dtype).eps))
-        tightness = jnp.where(retry, old.tightness / 100, old.tightness)
-        # A row that is about to lose its curvature can pin f, and the next step is then a long one.
-        pinned = jnp.any((task.curvature(F, 0).scale > 0) & (task.curvature(F + moves, 0).scale == 0))
-        size = jnp.where(pinned, jnp.maximum(size, 2 * limit), size)
-        finished = (
-            (size <= aim)
-            | ((size <= limit) & (size > old.size / 2))
-            | ~jnp.isfinite(size)
-            | ((length == 0) & ~retry)
-        )
-        return _State(coefficients, size, old.steps + 1, ~finished & (old.steps + 1 < MAX_STEPS), tightness)
-
-    start = _State(
-        _first(task, offsets, guess),
-        jnp.asarray(jnp.inf, dtype),
-        jnp.int32(0),
-        jnp.array(True),
-        jnp.ones((), dtype),
-    )
-    end = lax.while_loop(lambda state: state.running, step, start)
-    F = span.values(end.coefficients)
-    slopes, curvature = task.slopes(F), task.curvature(F, 0)
-    # An intercept with no curvature takes no step, though it may have far to go.
-    slack = jnp.abs(slopes) / 100 + limit * scale_of(F, slopes, curvature) * curvature.diagonal()
-    level = jnp.all(jnp.abs(slopes.sum(axis=0)) <= slack.sum(axis=0)) | (not span.intercept)
-    sound = level & task.loss._convex_at(task.Y, F) & span.resolves(end.coefficients, curvature)
-    return end.coefficients, Info.of(end.size, limit, end.steps)._requiring(sound)
+def _conditions(coefficients: Tree, inputs: tuple[Terms, Span]) -> Tree:
+    terms, span = inputs[0], inputs[1].differentiable()
+    return span.conditions(coefficients, terms.slopes(span.values(coefficients)))
 
 
-def _conditions(coefficients: Tree, task: Task) -> Tree:
-    task = task.differentiable()
-    return task.span.conditions(coefficients, task.slopes(task.span.values(coefficients)))
-
-
-def _inverse_jacobian(coefficients: Tree, task: Task) -> Callable[[Tree], Tree]:
-    curvature = task.curvature(task.span.values(coefficients))
-    return lambda rhs: task.span.solve(curvature, rhs, default_aim(task.Y.dtype) / 100, linear=True)[0]
-
-
-def minimise(task: Task, offsets: jax.Array, guess: jax.Array | None) -> tuple[Pair, Info]:
-    """α and the intercept. Their derivatives come from the optimality conditions."""
-    coefficients, info = _descend(*lax.stop_gradient((task, offsets, guess)))
-    return task.span.expand(implicit_root(_conditions, _inverse_jacobian, coefficients, task)), info
+def _inverse_jacobian(coefficients: Tree, inputs: tuple[Terms, Span]) -> Callable[[Tree], Tree]:
+    terms, span = inputs
+    return span.inverse(terms.curvature(span.values(coefficients)), default_aim(terms.Y.dtype) / 100)

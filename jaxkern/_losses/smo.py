@@ -1,46 +1,15 @@
-"""Sequential minimal optimisation of the dual of a loss with kinks, a block of rows at a time.
-
-The dual is to minimise ½ αᵀKα − Σ (targetᵢ αᵢ − ε |αᵢ|) within a box, with Σα = 0 if there is an intercept.
-"""
-
-from typing import NamedTuple
+"""Sequential minimal optimisation (SMO) of the dual of a loss with kinks, a block of rows at a time."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.pytree import take
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.systems import KernelSystem
-from jaxkern._pytree import take
+from jaxkern._losses.dual import Box
 
-_BLOCK = 256
-
-
-class Box(NamedTuple):
-    """Each field has an entry a row."""
-
-    target: jax.Array
-    epsilon: jax.Array
-    lower: jax.Array
-    upper: jax.Array
-
-    def prices(self, alpha: jax.Array, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The cost of raising each α and the gain of lowering it. At the optimum no gain exceeds a cost."""
-        cost = gradient + jnp.where(alpha >= 0, self.epsilon, -self.epsilon)
-        gain = gradient + jnp.where(alpha > 0, self.epsilon, -self.epsilon)
-        return jnp.where(alpha < self.upper, cost, jnp.inf), jnp.where(alpha > self.lower, gain, -jnp.inf)
-
-    def piece(self, alpha: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """How far down and up each α can go before it meets a bound or the kink at zero."""
-        kinked = self.epsilon > 0
-        return jnp.where(kinked & (alpha > 0), 0, self.lower), jnp.where(kinked & (alpha < 0), 0, self.upper)
-
-    def violation(self, alpha: jax.Array, gradient: jax.Array, intercept: bool) -> jax.Array:
-        cost, gain = self.prices(alpha, gradient)
-        gap = (
-            gain.max() - cost.min() if intercept else jnp.maximum(gain.max(), 0) - jnp.minimum(cost.min(), 0)
-        )
-        return jnp.where(jnp.isfinite(gradient).all(), jnp.maximum(gap, 0), jnp.nan)
+_BLOCK = 256  # rows in a working set, whose kernel matrix then fits a CPU's cache
 
 
 def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, tol: jax.Array) -> jax.Array:
@@ -51,20 +20,20 @@ def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, 
 
     def step(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         alpha, gradient, _, steps = state
-        cost, gain = box.prices(alpha, gradient)
-        i = jnp.argmin(cost)
-        profit = jnp.maximum(gain - cost[i], 0)
-        stiffness = jnp.maximum(diagonal[i] + diagonal - 2 * K[i], least)
-        j = jnp.argmax(profit * lax.rsqrt(stiffness))
+        right, left = box.one_sided_derivatives(alpha, gradient)
+        i = jnp.argmin(right)
+        violation = jnp.maximum(left - right[i], 0)
+        curvature = jnp.maximum(diagonal[i] + diagonal - 2 * K[i], least)
+        j = jnp.argmax(violation * lax.rsqrt(curvature))
         floors, ceilings = box.piece(alpha)
         room_up, room_down = ceilings[i] - alpha[i], alpha[j] - floors[j]
-        move = jnp.minimum(profit[j] / stiffness[j], jnp.minimum(room_up, room_down))
+        move = jnp.minimum(violation[j] / curvature[j], jnp.minimum(room_up, room_down))
         raised, lowered = (
             jnp.where(move == room_up, ceilings, alpha + move),
             jnp.where(move == room_down, floors, alpha - move),
         )
         alpha = jnp.where(index == i, raised, jnp.where(index == j, lowered, alpha))
-        return alpha, gradient + move * (K[i] - K[j]), profit.max(), steps + 1
+        return alpha, gradient + move * (K[i] - K[j]), violation.max(), steps + 1
 
     start: tuple = alpha, gradient, jnp.full_like(enough, jnp.inf), 0
     return lax.while_loop(lambda state: (state[2] > enough) & (state[3] < 8 * _BLOCK), step, start)[0]
@@ -90,9 +59,9 @@ def descend(
         """The worst rows on each side, and the newer half of the last block, which stops zigzags."""
         if size == n:
             return last
-        cost, gain = box.prices(alpha, gradient)
+        right, left = box.one_sided_derivatives(alpha, gradient)
         chosen = last[size // 2 :]
-        for score in (gain.max() - cost, gain - cost.min()):
+        for score in (left.max() - right, left - right.min()):
             score = (
                 jnp.clip(jnp.nan_to_num(score / tol), -1e30, 1e30)
                 .astype(jnp.float32)

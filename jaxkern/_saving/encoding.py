@@ -1,69 +1,45 @@
-"""Turns objects into JSON and arrays, and back. docs/saving.md describes the format.
-
-A class is stored by name, with its fields. Renaming either changes the format, and needs a migration.
-"""
+"""Turns objects into JSON and arrays, and back. docs/saving.md describes the format."""
 
 import dataclasses
 import functools
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._density.parzen import Parzen, Smoother
-from jaxkern._diagnosis import Diagnosis
-from jaxkern._expansion import Expansion
-from jaxkern._info import Info
-from jaxkern._kernels.base import Kernel
-from jaxkern._kernels.user_code import UserCode
-from jaxkern._linalg.devices import Devices
-from jaxkern._losses.base import Loss
-from jaxkern._path import LambdaPath
-from jaxkern._problem import Problem
-from jaxkern._pytree import is_float, is_traced
+from jaxkern._base.parameters import Parametrised
+from jaxkern._base.pytree import Node, Tree, is_float, is_traced
+from jaxkern._base.user_code import UserCode
+from jaxkern._fitting.expansion import Expansion
 from jaxkern._saving import rebuilding
-from jaxkern._solvers.base import Solver
-from jaxkern._tuning.tune import Trace
+from jaxkern._saving.names import CLASSES, NAMES, NOT_STORED, migrated
 
-_FAMILIES = (Kernel, Loss, Solver, Expansion, Problem, Info, Parzen, Smoother, LambdaPath, Trace, Diagnosis)
-# These belong to one machine or one run. A loaded object gets the values here.
-_NOT_STORED = {"_devices": Devices(), "_start": None, "_posterior": None}
-# Fields that files of earlier versions lack.
-_ADDED = {"Problem": {"target_labels": None}, "Nystrom": {"labels": None}}
+FORMAT_VERSION = 2
 
 
 class Encoded(NamedTuple):
-    root: Any  # JSON
-    arrays: Any  # NumPy's, by name
-    names: list[str]  # of the user's functions and containers, which are left out
+    root: Tree  # JSON
+    arrays: dict[str, np.ndarray]
+    names: list[str]  # of the user's functions, classes and containers, which are left out
+    version: int = FORMAT_VERSION
 
 
-def _classes(families: Any = _FAMILIES) -> dict[str, type]:
-    ours = [cls for cls in families if cls.__module__.startswith("jaxkern.")]
-    return {cls.__name__: cls for cls in ours} | {
-        name: child for cls in ours for name, child in _classes(cls.__subclasses__()).items()
-    }
+def _own_fields(cls: type[Node]) -> dict[str, str]:
+    """A user's class is stored under its own names for its fields."""
+    return {field.name: field.name for field in dataclasses.fields(cls) if field.name not in NOT_STORED}
 
 
-def _stored_fields(cls: Any) -> dict[str, str]:
-    return {
-        field.name.lstrip("_"): field.name
-        for field in dataclasses.fields(cls)
-        if field.name not in _NOT_STORED
-    }
-
-
-def encode(value: Any) -> tuple[Encoded, list[Any]]:
+def encode(value: object) -> tuple[Encoded, list[Tree]]:
     """Also returns the user's own things, which `decode` will need."""
     if is_traced(value):
         raise TypeError("Only concrete values can be saved. Return the model from the traced function first.")
     arrays: dict[str, np.ndarray] = {}
-    classes, own = _classes(), []
-    identities: list[Any] = []
+    own: list[Tree] = []
+    identities: list[Tree] = []
 
-    def array(value: Any) -> str:
+    def array(value: Tree) -> str:
         value = np.asarray(value)
         if value.dtype.type.__module__ == "ml_dtypes":  # such as bfloat16, which NumPy's files cannot name
             value = value.astype(np.float32 if is_float(value) else np.int8)
@@ -72,13 +48,18 @@ def encode(value: Any) -> tuple[Encoded, list[Any]]:
         arrays[name] = value
         return name
 
-    def users(thing: Any, identity: Any, leaves: Any) -> dict[str, Any]:
+    def users(thing: Tree, identity: Tree, leaves: Tree) -> dict[str, Tree]:
         if identity not in identities:
             identities.append(identity)
             own.append(thing)
         return {"number": identities.index(identity), "leaves": list(map(node, jax.tree.leaves(leaves)))}
 
-    def node(value: Any) -> Any:
+    def field(owner: Node, name: str) -> Tree:
+        value = getattr(owner, name)
+        is_function = owner.__dataclass_fields__[name].metadata.get("static") and callable(value)
+        return {"callable": users(value, value, None)["number"]} if is_function else node(value)
+
+    def node(value: Tree) -> Tree:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value
@@ -96,10 +77,13 @@ def encode(value: Any) -> tuple[Encoded, list[Any]]:
             return {"dict": [[node(key), node(item)] for key, item in value.items()]}
         if kind is UserCode:
             return {"function": users(value.fn, value.skeleton, value.fn_arrays)}
-        if classes.get(kind.__name__) is kind:
-            fields = {name: node(getattr(value, field)) for name, field in _stored_fields(kind).items()}
+        if kind in NAMES:
+            fields = {stored: field(value, name) for stored, name in CLASSES[NAMES[kind]].fields.items()}
             extra = {"rebuild": node(rebuilding.notes(value))} if isinstance(value, Expansion) else {}
-            return {"class": kind.__name__, "fields": fields, **extra}
+            return {"class": NAMES[kind], "fields": fields, **extra}
+        if isinstance(value, Parametrised):
+            number = users(kind, kind, None)["number"]
+            return {"subclass": number, "fields": {name: field(value, name) for name in _own_fields(kind)}}
         if not jax.tree_util.all_leaves([value]):
             return {"container": users(value, jax.tree.structure(value), value)}
         raise TypeError(f"jk.save stores jaxkern's objects, arrays, numbers and text, not {kind.__name__}.")
@@ -109,13 +93,12 @@ def encode(value: Any) -> tuple[Encoded, list[Any]]:
     return Encoded(root, arrays, names), own
 
 
-def decode(encoded: Encoded, own: list[Any], mean_only: bool = False) -> Any:
-    classes = _classes()
+def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
     arrays = encoded.arrays
     on_device = functools.cache(lambda name: _on_device(arrays[name]))
 
-    def refilled(template: Any, number: int, leaves: list[Any]) -> Any:
-        structure: Any = jax.tree.structure(template)
+    def refilled(template: Tree, number: int, leaves: list[Tree]) -> Tree:
+        structure: Tree = jax.tree.structure(template)
         if structure.num_leaves != len(leaves):
             raise ValueError(
                 f"functions[{number}] holds {structure.num_leaves} arrays, but the one saved held {len(leaves)}. "
@@ -123,7 +106,21 @@ def decode(encoded: Encoded, own: list[Any], mean_only: bool = False) -> Any:
             )
         return structure.unflatten(map(node, leaves))
 
-    def node(stored: Any, as_given: bool = False) -> Any:
+    def assembled(cls: type[Node], values: dict[str, Tree]) -> Tree:
+        return cls._assembled(
+            **{field.name: (NOT_STORED | values)[field.name] for field in dataclasses.fields(cls)}
+        )
+
+    def subclass(number: int, fields: dict[str, Tree]) -> Tree:
+        cls = own[number] if isinstance(own[number], type) else type(own[number])
+        if not issubclass(cls, Parametrised) or _own_fields(cls).keys() != fields.keys():
+            raise ValueError(
+                f"functions[{number}] must be the class {encoded.names[number]}, with the fields {list(fields)}, "
+                f"but is {own[number]!r}."
+            )
+        return assembled(cls, {name: node(item) for name, item in fields.items()})
+
+    def node(stored: Tree, as_given: bool = False) -> Tree:
         """`as_given` is for what was never cast: things beside a model, and an unused solver's points."""
         inner = functools.partial(node, as_given=as_given)
         match stored:
@@ -148,16 +145,17 @@ def decode(encoded: Encoded, own: list[Any], mean_only: bool = False) -> Any:
                 return code._replace(fn_arrays=refilled(code.fn_arrays, number, leaves))
             case {"container": {"number": int(number), "leaves": list(leaves)}} if number < len(own):
                 return refilled(own[number], number, leaves)
-            case {"class": str(name), "fields": dict(fields)} if name in classes:
-                cls: Any = classes[name]
-                wanted, fields = _stored_fields(cls), _ADDED.get(name, {}) | fields
-                if fields.keys() == wanted.keys():
-                    values = _NOT_STORED | {
-                        wanted[key]: node(item, as_given and name == "Nystrom")
-                        for key, item in fields.items()
-                    }
-                    built = object.__new__(cls)
-                    built._set(**{field.name: values[field.name] for field in dataclasses.fields(cls)})
+            case {"callable": int(number)} if number < len(own):
+                return own[number]
+            case {"subclass": int(number), "fields": dict(fields)} if number < len(own):
+                return subclass(number, fields)
+            case {"class": str(name), "fields": dict(fields)} if name in CLASSES:
+                (cls, attributes), fields = CLASSES[name], migrated(encoded.version, name, fields)
+                if fields.keys() == attributes.keys():
+                    uncast = as_given and name == "Nystrom"
+                    built = assembled(
+                        cls, {attributes[key]: node(item, uncast) for key, item in fields.items()}
+                    )
                     notes = node(stored.get("rebuild"))
                     return rebuilding.rebuilt(built, notes, mean_only) if notes else built
         raise ValueError(f"The file is damaged: this jaxkern cannot read its entry {str(stored)[:80]}.")

@@ -4,29 +4,30 @@ Traced user code is never stored. Nor is an exact solver's factor, which is larg
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._expansion import Expansion
-from jaxkern._kernels.user_code import compiled
-from jaxkern._losses.smooth import UserLoss
-from jaxkern._model import Model
-from jaxkern._pytree import row_count, take
-from jaxkern._solvers.choice import Storage, choose_solver
+from jaxkern._base.pytree import Tree, row_count, take
+from jaxkern._base.user_code import compiled
+from jaxkern._fitting.expansion import Expansion
+from jaxkern._fitting.model import Model
+from jaxkern._kernels.base import Kernel
+from jaxkern._solvers.base import Posterior, Stored
+from jaxkern._solvers.choice import choose_solver
+from jaxkern._solvers.storage import Storage
 
-_PROBES = 16
+_PROBES = 16  # rows, which give 256 kernel values
 
 
-def notes(expansion: Expansion) -> dict[str, Any]:
+def notes(expansion: Expansion) -> dict[str, Tree]:
     """What `rebuilt` needs besides the fields."""
     rank = _batch_rank(expansion)
     return {"batch_rank": rank, **_for_each_member(_notes, rank)(expansion)}
 
 
-def rebuilt(expansion: Expansion, notes: dict[str, Any], mean_only: bool) -> Expansion:
+def rebuilt(expansion: Expansion, notes: dict[str, Tree], mean_only: bool) -> Expansion:
     for_each = lambda fn: _for_each_member(fn, notes["batch_rank"])  # noqa: E731
     if notes["probes"]:
         expansion = for_each(_bound)(expansion)
@@ -45,58 +46,73 @@ def rebuilt(expansion: Expansion, notes: dict[str, Any], mean_only: bool) -> Exp
     return expansion._replace(_posterior=for_each(_posterior)(expansion, notes["posterior"]))
 
 
-def _for_each_member(fn: Callable[..., Any], rank: int) -> Callable[..., Any]:
+def _for_each_member(fn: Callable[..., Tree], rank: int) -> Callable[..., Tree]:
     return _for_each_member(jax.vmap(fn), rank - 1) if rank else fn
 
 
-def _kernel_code(expansion: Expansion) -> list[Any]:
-    return [part._code for part in expansion._kernel._walk() if hasattr(part, "_code")]
+def _own_parts(expansion: Expansion) -> list[Kernel]:
+    """The parts of the kernel that hold the user's traced code, outermost first."""
+    return [part for part in expansion._kernel._walk() if _code_of(part) and _code_of(part).program]
+
+
+def _code_of(part: Tree) -> Tree:
+    return part._traced or getattr(part, "_code", None)
 
 
 def _batch_rank(expansion: Expansion) -> int:
-    """How many axes `vmap` has added. The outermost user code was traced on one row without them."""
+    """How many axes `vmap` has added. The user's code was traced without them."""
     if isinstance(expansion, Model):
         return expansion.lam.ndim
-    for code in _kernel_code(expansion):
-        return jax.tree.leaves(expansion.centers)[-1].ndim - 1 - code.program.value[0].invars[-1].aval.ndim
+    for part in _own_parts(expansion):
+        inputs, parameters = (
+            _code_of(part).program.value[0].invars,
+            jax.tree.leaves(part._replace(_traced=None)),
+        )
+        if part._traced and parameters:
+            return parameters[0].ndim - inputs[0].aval.ndim
+        return (
+            jax.tree.leaves(expansion.centers)[-1].ndim - 1 - inputs[-1].aval.ndim
+        )  # the outermost saw a row of X
     return 0
 
 
-def _notes(expansion: Expansion) -> dict[str, Any]:
+def _notes(expansion: Expansion) -> dict[str, Tree]:
     posterior = getattr(expansion, "_posterior", None)
     return {"probes": _probes(expansion), "posterior": posterior and posterior.essentials()}
 
 
-def _has_users_loss(expansion: Any) -> bool:
-    return isinstance(expansion, Model) and isinstance(expansion.loss, UserLoss) and bool(expansion._problem)
+def _has_users_loss(expansion: Tree) -> bool:
+    return isinstance(expansion, Model) and expansion.loss._is_users and bool(expansion._problem)
 
 
-def _probes(expansion: Any) -> list[jax.Array]:
+def _probes(expansion: Tree) -> list[jax.Array]:
     """A few values of the user's code, by which to know it again."""
     values, k = [], expansion._kernel
-    if _kernel_code(expansion):
+    if any(map(_code_of, k._walk())):
         rows = k._embed(_few(expansion.centers))
         values.append(k._block(rows, rows))
     if _has_users_loss(expansion):
         Y = _few(expansion._problem.masked().Y)
-        values.append(expansion.loss._pointwise(Y, Y[::-1] / 2))
+        values.append(expansion.loss._values(Y, Y[::-1] / 2))
     return values
 
 
-def _few(rows: Any) -> Any:
+def _few(rows: Tree) -> Tree:
     return take(rows, slice(None, None, -(-row_count(rows) // _PROBES)))
 
 
-def _bound(expansion: Any) -> Expansion:
+def _bound(expansion: Tree) -> Expansion:
     k = expansion._kernel._bind(expansion.centers, expansion.alpha.dtype)
     if getattr(expansion, "_problem", None):
         expansion = expansion._replace(_problem=expansion._problem._replace(kernel=k))
     if _has_users_loss(expansion):
-        expansion = expansion._replace(loss=expansion.loss._adapt(expansion._problem, expansion.solver))
+        expansion = expansion._replace(loss=expansion.loss._bind(expansion._problem))
     return expansion._replace(_kernel=k)
 
 
 @compiled
-def _posterior(model: Model, essentials: dict[str, jax.Array]) -> Any:
-    problem = model._problem and model._problem.masked()
-    return model.solver._restore(essentials, problem, model)
+def _posterior(model: Model, essentials: dict[str, jax.Array]) -> Posterior:
+    problem = model._problem.masked() if model._problem else None
+    return model.solver.posterior(
+        Stored(model._kernel, model.centers, model.lam, model.info.jitter, problem, essentials)
+    )

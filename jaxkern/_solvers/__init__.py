@@ -1,0 +1,1 @@
+"""Weighted least squares in a kernel's function space, by three methods."""

@@ -1,20 +1,22 @@
-"""What a solver provides."""
+"""What a solver provides. It solves weighted least squares, and knows no loss."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import jax
+from jax.sharding import Mesh
 
-from jaxkern._info import FitError, Info
+from jaxkern._base.info import Info
+from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._kernels.base import Kernel
-from jaxkern._linalg.systems import KernelSystem
-from jaxkern._problem import Problem
-from jaxkern._pytree import Pytree, Tree
-from jaxkern._solvers.spans import Span
+from jaxkern._linalg.curvature import Curvature
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.factor import Factor
+from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.span import Span
 
 
 class Posterior(Pytree):
-    """What a fit keeps in order to give variances."""
+    """What a least-squares fit keeps in order to give variances."""
 
     def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
         """Prior less posterior covariance at embedded rows Z, or its diagonal."""
@@ -25,8 +27,16 @@ class Posterior(Pytree):
         raise NotImplementedError
 
     def essentials(self) -> dict[str, jax.Array]:
-        """What a saved file holds, in a form that suits any device. `Solver._restore` makes the rest."""
+        """What a saved file holds, in a form that suits any device. `Solver.posterior` makes the rest."""
         raise NotImplementedError
+
+    def row_factor(self) -> Factor | None:
+        """A Cholesky factor over all rows, which new rows can extend, if there is one."""
+        return None
+
+    def cure(self) -> str:
+        """What to try if a variance could not be resolved."""
+        return "Raise max_steps, rank or lam."
 
 
 class Fitted(NamedTuple):
@@ -37,53 +47,64 @@ class Fitted(NamedTuple):
     info: Info
 
 
+class Stored(NamedTuple):
+    """What a loaded model has, from which to make its posterior again."""
+
+    kernel: Kernel
+    centers: Tree
+    lam: jax.Array
+    jitter: jax.Array
+    problem: Problem | None  # masked. A streamed model has none
+    essentials: dict[str, jax.Array]
+
+
+class Suspect(NamedTuple):
+    """An option that may have made a fit fail."""
+
+    without: "Solver"  # if this solver succeeds, the option is to blame
+    message: str
+    used_up: bool = False  # whether the steps reported reach the option's limit
+
+
 class Solver(Pytree):
-    """Solves weighted least squares in a kernel's function space. Problems arrive masked."""
+    """`Cholesky`, `CG` or `Nystrom`. These methods are for the library: they take masked problems."""
 
-    def _bind(self, problem: Problem) -> Self:
-        """The solver checked against a problem's shapes, and in its float type."""
+    # Options that the library applies around a solver's work, with their values for a solver that lacks them.
+    jitter = cast(float | str, 0.0)
+    _devices = Devices()
+    _progress = cast(bool | None, False)
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The devices among which the rows are shared, if any."""
+        return self._devices.mesh
+
+    def solve(self, problem: Problem) -> Fitted:
+        """The minimiser of Σ wᵢ (yᵢ − f(xᵢ) − b)² + λ ‖f‖², with its posterior."""
+        raise NotImplementedError
+
+    def span(self, problem: Problem, classes: int = 1, hold: bool = True) -> Span:
+        """The same problem, prepared for many solves under changing weights.
+
+        The weights may couple so many `classes`. `hold` allows keeping K, for a caller that multiplies by it often.
+        """
+        raise NotImplementedError
+
+    def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
+        """log N(y; b, K + λ/w), summed over the targets."""
+        raise NotImplementedError
+
+    def log_determinant(self, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
+        """log |I + W K/λ|, for weights W that may couple the classes."""
+        raise NotImplementedError
+
+    def posterior(self, stored: Stored) -> Posterior:
+        """What `solve` gave with a model that has since been saved and loaded."""
+        raise NotImplementedError
+
+    def bind(self, problem: Problem, *, settle: bool = False) -> Self:
+        """The solver checked against a problem. `settle` also fixes choices that would jump with the kernel."""
         return self
 
-    def _settled(self, problem: Problem) -> Self:
-        """The solver with its choices made, so that they do not jump while the kernel is tuned."""
-        return self
-
-    def _runs_in_python(self, problem: Problem) -> bool:
-        """Whether an eager fit should compile each step apart, to show progress between them."""
-        return False
-
-    def _explain(self, info: Info) -> FitError | None:
-        """The error for a failure that is known to be the solver's own."""
-        return None
-
-    def _relaxed(self, info: Info) -> list[tuple[Self, str]]:
-        """The solver without an option that may have made it fail, and what to say if that one succeeds."""
+    def suspects(self, info: Info) -> list[Suspect]:
         return []
-
-    def _guess(self, Y: jax.Array) -> jax.Array | None:
-        """The user's guess at α, shaped as Y."""
-        return None
-
-    def _with_options(
-        self, attempt: Callable[[Problem, "Solver"], tuple[Tree, Info]], problem: Problem
-    ) -> tuple[Tree, Info]:
-        """A loss's `attempt`, under the options that change the problem itself."""
-        return attempt(problem, self)
-
-    def _span(self, problem: Problem, hold: bool = True) -> Span:
-        """Where other losses search. `hold` allows keeping K, for those that multiply by it often."""
-        raise NotImplementedError
-
-    def _preconditioners(self, rows: int, classes: int) -> list[tuple[Callable[[KernelSystem], Any], int]]:
-        """For a `RowSpan`: things with a `solve`, cheapest first, and how many steps each deserves."""
-        raise NotImplementedError
-
-    def _ridge(self, problem: Problem) -> Fitted:
-        raise NotImplementedError
-
-    def _log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
-        raise NotImplementedError
-
-    def _restore(self, essentials: dict[str, jax.Array], problem: Problem | None, model: Any) -> Posterior:
-        """The posterior of a loaded model."""
-        raise NotImplementedError

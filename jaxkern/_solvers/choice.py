@@ -1,37 +1,17 @@
 """Whether a dense solve fits the device, and so what `solver=None` means."""
 
 import warnings
-from typing import NamedTuple
 
-from jaxkern._info import FitError
-from jaxkern._linalg.factor import stored_entries, tile_size
-from jaxkern._placement import free_bytes, uncommitted
-from jaxkern._platform import plan
-from jaxkern._problem import Problem
-from jaxkern._pytree import Tree
+from jaxkern._base.info import FitError
+from jaxkern._base.placement import free_bytes, uncommitted
+from jaxkern._base.pytree import Tree
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.storage import Storage
 
-_DEFAULT_SHARE = (
-    0.7  # of the free memory. The rest is left to the libraries' workspaces and the user's program
-)
-_WORKING_MATRICES, _WORKING_TILES, _VECTORS = 3, 18, 100
-
-
-class Storage(NamedTuple):
-    """What a loss holds at once under `Cholesky`, with a gradient. The counts are from compiled programs."""
-
-    matrices: float = 0.0  # of n × n
-    factors: int = 1
-
-    def bytes_for(self, n: int, itemsize: int) -> int:
-        whole = tile_size(n) == n
-        # XLA copies a whole factor, or on an accelerator a batch of them, into another order.
-        copies = 2 if whole or (self.factors > 1 and plan().avoid_waits) else 1
-        factors = self.factors * (copies * stored_entries(n) + _VECTORS * n)
-        working = (_WORKING_MATRICES if whole else _WORKING_TILES) * tile_size(n) ** 2
-        return int((self.matrices * n**2 + factors + working) * itemsize)
+_DEFAULT_SHARE = 0.7  # of the free memory. The rest is for the libraries' workspaces and the user's program
 
 
 def choose_solver(
@@ -54,7 +34,7 @@ def choose_solver(
             f"({needed / 1e9:.1f} GB) with this loss, and the device has {free / 1e9:.1f} GB free. "
             "Use solver=jk.CG(), which is exact, or solver=jk.Nystrom(m)."
         )
-    return placed_for(solver, solver._bind(problem))
+    return placed_for(solver, solver.bind(problem))
 
 
 def placed_for(solver: Solver | None, tree: Tree) -> Tree:

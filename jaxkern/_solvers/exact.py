@@ -4,22 +4,22 @@ With S = diag(√w), it solves (S K S + λI) β = S (y − b) and gives α = S �
 finite as weights go to zero.
 """
 
-import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._info import Info
+from jaxkern._base.info import Info
+from jaxkern._base.pytree import Tree, static
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
+from jaxkern._linalg.factor import Factor
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._linalg.tiles import map_rows, query_tile
 from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
-from jaxkern._problem import Problem
-from jaxkern._pytree import Tree, static
 from jaxkern._solvers.base import Fitted, Posterior
+from jaxkern._solvers.problem import Problem
 
 
 class ExactPosterior(Posterior):
@@ -56,6 +56,9 @@ class ExactPosterior(Posterior):
     def essentials(self) -> dict[str, jax.Array]:
         return {"solved": self.solved}
 
+    def row_factor(self) -> Factor | None:
+        return getattr(self.inverse, "factor", None)
+
 
 def without_trend(diagonal: jax.Array, solved: jax.Array, trend: jax.Array | None) -> jax.Array:
     """From A⁻¹'s diagonal, that of the matrix which takes y to β while the intercept is refitted."""
@@ -87,8 +90,5 @@ def exact_ridge(
     return Fitted(problem.X, system.scale[:, None] * beta, means + offsets, posterior, info)
 
 
-def likelihood_constant(problem: Problem) -> jax.Array:
-    """What turns the density of the scaled equations into the log marginal likelihood."""
-    active = problem.weights != 0
-    terms = jnp.log(jnp.where(active, problem.weights, 1)) - math.log(2 * math.pi)
-    return problem.Y.shape[1] / 2 * jnp.sum(jnp.where(active, terms, 0))
+def unweighted_system(problem: Problem) -> KernelSystem:
+    return KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)

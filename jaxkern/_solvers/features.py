@@ -12,17 +12,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxkern._base.platform import matmul, nudged, plan
+from jaxkern._base.pytree import Pytree, Tree, row_count, static, take
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
 from jaxkern._linalg.tiles import even_size, split
-from jaxkern._platform import matmul, nudged, plan
-from jaxkern._pytree import Pytree, Tree, row_count, static, take
 
-_UNSEEN = 3
-DOUBT_LIMIT = 1e-2
+_HIGHER_ORDERS = 3  # the jitter's whole effect over its first order, as set against float64 on `bench.sweep`
+ERROR_LIMIT = 1e-2  # of f's spread: the accuracy that `ok` promises
 
 
 class Features(Pytree):
@@ -96,13 +96,13 @@ class Features(Pytree):
         """The gradient of ‖f‖²/2."""
         return matmul(self.prior.times(self.expand(U)[0]).T, self.basis[: self.count]).T
 
-    def jitter_pull(self, U: jax.Array) -> jax.Array:
+    def jitter_gradient(self, U: jax.Array) -> jax.Array:
         """The part of `penalised` that is the jitter's. float64's jitter is part of what `Nystrom` means."""
         if U.itemsize == 8:
             return jnp.zeros_like(U)
         return matmul((self.prior.shift[:, None] * self.expand(U)[0]).T, self.basis[: self.count]).T
 
-    def doubt(self, U: jax.Array, change: jax.Array) -> jax.Array:
+    def relative_error(self, U: jax.Array, change: jax.Array) -> jax.Array:
         """How far f may be from the jitter-free answer at most centres, beside its spread there, in the worst column.
 
         `change` is the first-order move of U to that answer. Directions far below the jitter escape it, hence
@@ -114,7 +114,7 @@ class Features(Pytree):
         f, df = matmul(K, alpha) + offsets[None], matmul(K, moves) + moved[None]
         rounding = float(jnp.finfo(K.dtype).eps) * jnp.sqrt(matmul(K**2, alpha**2).max(axis=0))
         spread = jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 30)
-        errors = _UNSEEN * jnp.quantile(jnp.abs(df), 0.9, axis=0) + rounding
+        errors = _HIGHER_ORDERS * jnp.quantile(jnp.abs(df), 0.9, axis=0) + rounding
         return jnp.max(jnp.where(errors == 0, 0, jnp.nan_to_num(errors / spread, nan=jnp.inf)))
 
     def penalty(self) -> jax.Array:
@@ -125,6 +125,10 @@ class Features(Pytree):
             return identity
         last = -self.basis[:m, :m].sum(axis=0)[:, None]
         return jnp.block([[identity, last], [last.T, jnp.sum(last**2, keepdims=True)]])
+
+    def differentiable_penalty(self) -> jax.Array:
+        computed = self.penalised(jnp.eye(len(self.basis), dtype=self.basis.dtype))
+        return self.penalty() + (computed - lax.stop_gradient(computed))
 
     def normal_matrix(self, moments: jax.Array, lam: jax.Array) -> MatrixSystem:
         return MatrixSystem(jnp.zeros_like(moments[0]), moments + lam * self.penalty())

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.pytree import Pytree
+from jaxkern._base.robust import median, winsorised
 from jaxkern._linalg.products import kernel_product
-from jaxkern._losses.base import Loss
-from jaxkern._problem import Problem
-from jaxkern._pytree import Pytree
-from jaxkern._robust import median, winsorised
+from jaxkern._losses.base import Loss, log_likelihood, minimise
 from jaxkern._solvers.base import Solver
+from jaxkern._solvers.problem import Problem
+from jaxkern._tuning.scales import is_robust, scales_of
 from jaxkern._tuning.space import Space
 
 
@@ -37,16 +38,16 @@ class Criterion(Pytree):
         return jnp.maximum(jnp.sum(problem.weights != 0, dtype=problem.lam.dtype), 1) * problem.Y.shape[1]
 
 
-class Evidence(Criterion):
+class Likelihood(Criterion):
     def total(self, problem: Problem) -> jax.Array:
-        return -self.loss._log_evidence(problem, self.solver)[0]
+        return -log_likelihood(problem, self.loss, self.solver)[0]
 
 
 class LeaveOneOut(Criterion):
     """The negative log density of each target, given the others."""
 
     def total(self, problem: Problem) -> jax.Array:
-        fitted, active = self.solver._ridge(problem), (problem.weights != 0)[:, None]
+        fitted, active = minimise(problem, self.loss, self.solver), (problem.weights != 0)[:, None]
         assert fitted.posterior is not None
         errors, variances = fitted.posterior.leave_one_out(problem, fitted)
         variances = jnp.where(
@@ -64,15 +65,15 @@ class Validation(Criterion):
         return jnp.arcsinh(self.total(self.space.at(position)) / self._unit())
 
     def total(self, problem: Problem) -> jax.Array:
-        fitted, k, rows = self.loss._fit(problem, self.solver), problem.kernel, self.held_out
+        fitted, k, rows = minimise(problem, self.loss, self.solver), problem.kernel, self.held_out
         F = kernel_product(k, k._embed(rows.X), k._embed(fitted.centers), fitted.alpha) + fitted.offsets[None]
         mean = jnp.sum(rows.share[:, None] * self._losses(self.loss._targets(rows), F))
         return jnp.where(fitted.info.ok, mean, jnp.nan)
 
     def _losses(self, Y: jax.Array, F: jax.Array) -> jax.Array:
         """An outlier's loss counts less a constant, which would drown the changes in the others'."""
-        loss, start = self.loss._pointwise, self.space.start
-        if not self.loss._robust:
+        loss, start = self.loss._values, self.space.start
+        if not is_robust(self.loss):
             return loss(Y, F)
         targets, counted = (
             jnp.concatenate([Y, start.Y]),
@@ -82,7 +83,7 @@ class Validation(Criterion):
             winsorised(targets, counted)[: len(Y)],
             median(targets, counted)[None] + jnp.zeros_like(Y),
         )
-        # So far past both F and the middle, the loss is linear, and moving the target cancels in the difference.
+        # The loss is linear this far from F and the median, so moving a target here changes no difference.
         reach = lax.stop_gradient(10 * (jnp.abs(near - middle) + jnp.abs(F - middle)))
         moved = jnp.clip(Y, middle - reach, middle + reach)
         return jnp.where(near == Y, loss(Y, F), loss(moved, F) - loss(moved, middle) + loss(near, middle))
@@ -91,4 +92,6 @@ class Validation(Criterion):
         return jnp.sinh(values) * self._unit()
 
     def _unit(self) -> jax.Array:
-        return lax.stop_gradient(self.loss._scales(self.space.start.evened())[1]) * self.loss._least_resolved
+        """The loss below which gains stop mattering. A user's loss may be negative, so its zero means nothing."""
+        of_a_constant = lax.stop_gradient(scales_of(self.loss, self.space.start.evened())[1])
+        return of_a_constant * (1.0 if self.loss._is_users else 1e-4)

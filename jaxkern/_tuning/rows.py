@@ -1,31 +1,32 @@
 """Which rows tuning fits, and on which it validates."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _inputs
-from jaxkern._losses.base import Loss
-from jaxkern._problem import Problem
+from jaxkern._base import reading
+from jaxkern._base.types import ArrayLike, Points
+from jaxkern._losses.base import Loss, check_rules
+from jaxkern._solvers.problem import Problem
+
+HeldOut = float | tuple[Points, ArrayLike] | tuple[Points, ArrayLike, ArrayLike | None]
 
 
-def subset_of(problem: Problem, subset: Any, key: jax.Array) -> Problem:
+def subset_of(problem: Problem, subset: ArrayLike | None, key: jax.Array) -> Problem:
     if subset is None:
         return problem
-    if np.ndim(subset) == 0:
-        return problem.rows(jnp.sort(problem.random_rows(key)[: _inputs.as_count(subset, "subset")]))
-    return problem.rows(_inputs.as_row_numbers(subset, "subset", problem.size))
+    if reading.as_small(subset, "subset").ndim == 0:
+        return problem.rows(jnp.sort(problem.random_rows(key)[: reading.as_count(subset, "subset")]))
+    return problem.rows(reading.as_row_numbers(subset, "subset", problem.size))
 
 
 def split_for_validation(
-    problem: Problem, validation: Any, loss: Loss, key: jax.Array
+    problem: Problem, validation: HeldOut | None, loss: Loss, key: jax.Array
 ) -> tuple[Problem, Problem]:
     """The rows to fit, and the masked rows to validate on."""
     if isinstance(validation, tuple | list) and len(validation) in (2, 3):
         held_out = problem.with_rows(*validation, name="the validation data").masked()
-        loss._check(held_out._replace(intercept=False))
+        check_rules(loss, held_out._replace(intercept=False))
         return problem, held_out
     share = 0.25 if validation is None else validation
     if not isinstance(share, float) or not 0 < round(share * problem.size) < problem.size:

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxkern._info import nan_unless
-from jaxkern._kernels.user_code import compiled
+from jaxkern._base.info import nan_unless
+from jaxkern._base.loops import repeat
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Tree, is_traced
+from jaxkern._base.user_code import compiled
 from jaxkern._linalg.implicit import implicit_root
-from jaxkern._loops import repeat
-from jaxkern._platform import matmul
-from jaxkern._pytree import Tree, is_traced
 
 Objective = Callable[[jax.Array], jax.Array]  # and a pytree
 

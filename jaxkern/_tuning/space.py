@@ -1,6 +1,7 @@
 """The parameters that tuning may move, as one vector that is zero at the start."""
 
 import math
+import re
 from collections.abc import Collection
 from functools import partial
 
@@ -9,17 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxkern._base.pytree import Pytree, is_float, static
+from jaxkern._base.user_code import compiled
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.constraints import map_positive
-from jaxkern._kernels.user_code import compiled
 from jaxkern._linalg.tangents import Mask, select, substitute
 from jaxkern._losses.base import Loss
-from jaxkern._problem import Problem
-from jaxkern._pytree import Pytree, is_float, static
+from jaxkern._solvers.problem import Problem
+from jaxkern._tuning.scales import scales_of
 
 # A positive parameter stays within e^±30 of its start, so that nothing overflows on degenerate data.
 _REACH = 30.0
-_BEND = -3.0
+# The move at which one feature's γ reaches zero. An exponential would be at a twentieth there.
+_ZERO_AT = -3.0
 
 
 def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
@@ -28,7 +31,10 @@ def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
     paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
     paths = [path.replace("_code.fn_arrays", "fn") for path in paths] + ["lam"]
     floats = [is_float(leaf) for _, leaf in leaves] + [True]
-    tunable = [real and "_code.captured" not in path for path, real in zip(paths, floats, strict=True)]
+    tunable = [
+        real and not re.search(r"_(code|traced)\.captured", path)
+        for path, real in zip(paths, floats, strict=True)
+    ]
     names = [freeze] if isinstance(freeze, str) else list(freeze)
     choices = [path for path, allowed in zip(paths, tunable, strict=True) if allowed]
     for name in names:
@@ -38,12 +44,12 @@ def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
 
 
 def _factor(move: jax.Array) -> jax.Array:
-    """About exp(move). For one value a feature, it turns into a square that reaches zero at `_BEND`.
+    """About exp(move). For one value a feature, it turns into a square that reaches zero at `_ZERO_AT`.
 
     In logarithms, a feature that was switched off too early has no gradient left to bring it back.
     """
     move = jnp.clip(move, -_REACH, _REACH)
-    return (jnp.sinh((move - _BEND) / 2) / math.sinh(_BEND / 2)) ** 2 if move.ndim else jnp.exp(move)
+    return (jnp.sinh((move - _ZERO_AT) / 2) / math.sinh(_ZERO_AT / 2)) ** 2 if move.ndim else jnp.exp(move)
 
 
 class Space(Pytree):
@@ -101,7 +107,7 @@ def space_for(problem: Problem, loss: Loss, free: Mask, rows: int, sharpness: fl
 def _space(problem: Problem, loss: Loss, free: Mask, floor: float, sharpness: float | None) -> Space:
     problem = problem.masked()
     even = problem.evened()
-    variance, typical_loss = loss._scales(even)
+    variance, typical_loss = scales_of(loss, even)
     floors = floor * 2 * typical_loss / variance  # the quotient is the loss's curvature
     start = problem
     if sharpness is not None:

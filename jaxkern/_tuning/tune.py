@@ -2,82 +2,106 @@
 
 from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxkern import _inputs
-from jaxkern._failures import has_failed
-from jaxkern._kernels.base import as_given
-from jaxkern._kernels.user_code import compiled
-from jaxkern._loops import progress_bar, repeat
-from jaxkern._losses.base import SQUARED, Loss, Squared, bind_loss, storage_of
-from jaxkern._model import Model, solve_model
-from jaxkern._problem import Problem
-from jaxkern._pytree import Pytree, Tree, is_traced
+from jaxkern._base import reading
+from jaxkern._base.loops import progress_bar, repeat
+from jaxkern._base.pytree import Pytree, Tree, is_traced
+from jaxkern._base.types import ArrayLike, Points, Scalar
+from jaxkern._base.user_code import compiled
+from jaxkern._fitting.failures import has_failed
+from jaxkern._fitting.model import Model, solve_model
+from jaxkern._kernels.base import KernelLike, as_given
+from jaxkern._losses.base import Loss, bind_loss, storage_of
+from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.choice import choose_solver, placed_for
+from jaxkern._solvers.problem import Problem
 from jaxkern._tuning import rows
-from jaxkern._tuning.objectives import Criterion, Evidence, LeaveOneOut, Validation
+from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
 from jaxkern._tuning.search import LBFGS, Search, at_minimum, evaluate, minimise
 from jaxkern._tuning.space import Space, free_parameters, space_for
 
 # Multiples of the γ that the data's spread suggests. Too smooth a start reads a wiggly signal as noise.
 _SHARPNESS = (1.0, 10.0, 100.0, 1000.0)
-_OBJECTIVES = {"likelihood": Evidence, "leave_one_out": LeaveOneOut, "validation": Validation}
+_OBJECTIVES = {"likelihood": Likelihood, "leave_one_out": LeaveOneOut, "validation": Validation}
 
 
 class Trace(Pytree):
-    """How tuning went, in the run that gave the model."""
+    """How tuning went, in the run that gave the model.
 
-    loss: jax.Array  # the objective, at the start and after each step
+    Attributes:
+        loss: the objective at the start and after each step, (steps + 1,). If tuning was traced it is
+            (max_steps + 1,), and the last value fills the steps not taken.
+        steps: how many were taken.
+        converged: whether the run ended at a local minimum.
+        lam_at_bound: whether λ ended at the least value that the float type can solve.
+    """
+
+    loss: jax.Array
     steps: jax.Array
     converged: jax.Array
-    lam_at_bound: jax.Array  # λ ended at the least value that the float type can solve
+    lam_at_bound: jax.Array
 
 
 def tune(
-    k: Any,
-    X: Any,
-    y: Any,
-    lam: Any = None,
-    weights: Any = None,
+    k: KernelLike,
+    X: Points,
+    y: ArrayLike,
+    lam: Scalar | None = None,
+    weights: ArrayLike | None = None,
     intercept: bool = True,
     loss: Loss = SQUARED,
     solver: Solver | None = None,
     *,
     objective: str | None = None,
-    validation: Any = None,
+    validation: rows.HeldOut | None = None,
     start: str = "data",
     freeze: str | Collection[str] = (),
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 200,
     tol: float = 1e-5,
     restarts: int = 0,
-    subset: Any = None,
+    subset: ArrayLike | None = None,
     key: jax.Array | None = None,
     progress: bool | None = None,
 ) -> tuple[Model, Trace]:
-    """Choose the kernel's parameters and λ, and fit. Returns the best model seen and a trace.
+    """Choose the kernel's parameters and λ, and fit.
 
     The model is differentiable in the data, through the optimum. That derivative is NaN unless tuning converged.
 
     Args:
+        k: the kernel. Its parameters are tuned; give γ the shape (d,) to tune each feature's scale.
+        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        y: the targets, (n,) or (n, t). A classifier takes one label a row.
         lam: λ's value if it is frozen or `start="given"`; 1 if not given.
+        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
+        intercept: whether to fit b. Unlike in `fit`, it is on by default.
+        loss: as for `fit`. Its own parameters stay as they are.
+        solver: as for `fit`.
         objective: "likelihood", the default where the loss has one; "leave_one_out"; or "validation".
         validation: (X, y) or (X, y, weights) to validate on, or the share of rows to hold out; by default 0.25.
         start: "data" starts from the scales of X and y, "given" from `k` and `lam`.
         freeze: parameters that keep their given values, as "lam", "variance" or "left.gamma".
         optimizer: any optax optimiser, in place of L-BFGS.
+        max_steps: of the optimiser, in each run.
         tol: stop when the gradient of the loss a row is this small, or is nearly so and a step gains a hundredth
             of it. A line search that fails elsewhere restarts, and if it fails again the run ends unconverged.
         restarts: further runs, from random starts.
         subset: tune on this many random rows, or on these row numbers, and then fit all.
         key: for `restarts`, `subset` and `validation`.
         progress: show a bar; by default only on long interactive runs.
+
+    Returns:
+        `(model, trace)`: the best `Model` seen, with the choices as `model.kernel` and `model.lam`, and a `Trace`.
+
+    Raises:
+        ValueError: as for `fit`, and for an objective that the loss lacks or an unknown name in `freeze`.
+        FitError: if the final fit cannot be trusted. Not converging raises nothing: read `trace.converged`.
 
     >>> x = np.linspace(0.0, 6000.0, 40)
     >>> model, trace = jk.tune(jk.RBF(), x, 5.0 + np.sin(x / 1000))
@@ -86,16 +110,16 @@ def tune(
     """
     if start not in ("data", "given"):
         raise ValueError(f'start must be "data" or "given", not {start!r}.')
-    max_steps = _inputs.as_count(max_steps, "max_steps", least=0)
-    restarts = _inputs.as_count(restarts, "restarts", least=0)
-    _inputs.check_range(tol, "tol")
+    max_steps = reading.as_count(max_steps, "max_steps", least=0)
+    restarts = reading.as_count(restarts, "restarts", least=0)
+    reading.check_range(tol, "tol")
     lam = 1.0 if lam is None else lam
     problem = placed_for(
         solver, Problem.read(k, X, y, lam, weights, intercept, trust_lengths=start == "given")
     )
     free = free_parameters(problem.kernel, freeze)
     final_solver = choose_solver(solver, problem, storage_of(loss))
-    loss = bind_loss(loss, problem, final_solver)
+    loss = bind_loss(loss, problem)
     kind = _objective_kind(objective, loss, validation)
 
     subset_key, split_key, restart_key = jax.random.split(jax.random.key(0) if key is None else key, 3)
@@ -104,13 +128,13 @@ def tune(
     if kind is Validation:
         sample, *held_out = placed_for(solver, rows.split_for_validation(sample, validation, loss, split_key))
     solver = choose_solver(
-        solver, sample, storage_of(loss, for_likelihood=kind is Evidence), for_likelihood=kind is Evidence
+        solver, sample, storage_of(loss, for_likelihood=kind is Likelihood), for_likelihood=kind is Likelihood
     )
     spaces = [
         space_for(sample, loss, free, problem.size, sharpness)
         for sharpness in (_SHARPNESS if start == "data" else (None,))
     ]
-    solver = solver._settled(lax.stop_gradient(spaces[min(1, len(spaces) - 1)].start))
+    solver = solver.bind(lax.stop_gradient(spaces[min(1, len(spaces) - 1)].start), settle=True)
     candidates = [kind(space, loss, solver, *held_out) for space in spaces]
     origin = spaces[0].origin()
     criterion = _lowest(candidates, [evaluate(lax.stop_gradient(one), origin)[0] for one in candidates])
@@ -130,13 +154,13 @@ def tune(
     return model, Trace(history, search.steps, search.converged, on_floor | (model.lam > tuned.lam))
 
 
-def _objective_kind(objective: str | None, loss: Loss, validation: Any) -> Any:
-    objective = objective or ("likelihood" if loss._has_evidence and validation is None else "validation")
+def _objective_kind(objective: str | None, loss: Loss, validation: rows.HeldOut | None) -> type[Criterion]:
+    objective = objective or ("likelihood" if loss.is_likelihood and validation is None else "validation")
     if objective not in _OBJECTIVES:
         raise ValueError(f"objective must be one of {list(_OBJECTIVES)}, not {objective!r}.")
     if validation is not None and objective != "validation":
         raise ValueError(f"validation is given, but objective={objective!r} would not use it.")
-    if objective == "leave_one_out" and not isinstance(loss, Squared):
+    if objective == "leave_one_out" and not loss._is_quadratic:
         raise ValueError(f'leave_one_out is for the squared loss, not {loss!r}. Use objective="validation".')
     return _OBJECTIVES[objective]
 

@@ -1,0 +1,1 @@
+"""Frozen pytrees, reading of input, users' code, and each platform's settings."""

@@ -1,0 +1,150 @@
+"""The settings that depend on the device: tile sizes, routes and product precision."""
+
+import contextlib
+import math
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.lax import DotAlgorithmPreset
+
+Number = TypeVar("Number", float, jax.Array)
+
+
+class Plan(NamedTuple):
+    kernel_entries: int  # kernel values stored at once
+    float32_stretch: int  # how many times as many, for float32 values that are multiplied and dropped
+    pair_values: int  # values of any kind stored at once: a user's function may hold one per pair and feature
+    whole_rows: int  # up to here a system is one matrix and one library Cholesky
+    factor_tile: tuple[int, int]  # least and greatest side of a tile of a larger factor
+    query_rows: int  # queries handled at once
+    avoid_waits: bool  # the host waits for a device at each branch, and each turn of a loop of unknown length
+    eigh_rows: float = math.inf  # the largest matrix that the platform's `eigh` takes
+    fused_columns: int = 0  # up to here a product computes the kernel for each column, and stores none of it
+    fused_entries: int = 0  # kernel values in one launch of such a product
+    mosaic: bool = False  # whether products use the Mosaic GPU kernel, unless `fused_products` says otherwise
+
+
+# CPU tiles fit the cache. Accelerator tiles are large enough to hide the cost of a launch.
+_ACCELERATOR = Plan(2**25, 1, 2**26, 8192, (1024, 8192), 2**17, avoid_waits=True)
+PLANS = {
+    "cpu": Plan(2**18, 3, 2**19, 1024, (256, 1024), 2**13, avoid_waits=False),
+    # cuSOLVER's eigh is reported to fail from about 25,000 rows.
+    "gpu": _ACCELERATOR._replace(eigh_rows=24_576, fused_columns=2, fused_entries=2**28),
+    "tpu": _ACCELERATOR,
+}
+ALGORITHMS = ("TF32_TF32_F32_X3", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9")
+_PRECISIONS = ("highest", "high", "default")
+_NARROW = 8  # a product with a side this short is bound by memory, so tensor cores would gain nothing
+
+# These are part of jit's cache key, so changing one recompiles.
+chosen_plan = jax.make_user_context(None)
+_precision = jax.make_user_context("highest")
+_mosaic = jax.make_user_context(None)
+rounding_differently = jax.make_user_context(False)
+
+
+def plan() -> Plan:
+    return chosen_plan.value or PLANS.get(jax.default_backend(), _ACCELERATOR)
+
+
+def target_platform(name: str) -> contextlib.AbstractContextManager[None]:
+    """Use the tiles and routes of a platform in a `with` block, as when exporting for another device.
+
+    Args:
+        name: "cpu", "gpu" or "tpu".
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: for any other value.
+
+    >>> with jk.target_platform("gpu"):
+    ...     K = jk.gram(jk.RBF(), [0.0, 1.0])
+    """
+    if name not in PLANS:
+        raise ValueError(f"The platform must be one of {list(PLANS)}, not {name!r}.")
+    return chosen_plan(PLANS[name])
+
+
+def fused_products(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+    """In this block, compute K V by a Pallas Mosaic GPU kernel that never stores a kernel value.
+
+    It serves float32, the built-in stationary kernels with their sums and products, up to 32 features and
+    up to 136 columns of V, on cards of compute capability 9 or 10. Anything else takes the usual route.
+    Put the block around `jit` and `grad`, not inside them.
+
+    Args:
+        enabled: True or False.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: for any other value.
+
+    >>> with jk.fused_products():
+    ...     values = jk.matvec(jk.RBF(), [0.0, 1.0], [0.0, 1.0], np.ones((2, 16)))
+    """
+    if enabled not in (True, False):
+        raise ValueError(f"enabled must be True or False, not {enabled!r}.")
+    return _mosaic(bool(enabled))
+
+
+def wants_mosaic() -> bool:
+    return plan().mosaic if _mosaic.value is None else _mosaic.value
+
+
+def matmul_precision(name: str | DotAlgorithmPreset) -> contextlib.AbstractContextManager[None]:
+    """Choose how float32 matrix products run in this block. float64 products are not affected.
+
+    Args:
+        name: "highest", the default, is float32 arithmetic. "high" and "default" are TF32 on a GPU, with about
+            three digits, and `info` is then computed as loosely. "TF32_TF32_F32_X3", "BF16_BF16_F32_X6" and
+            "BF16_BF16_F32_X9" use tensor cores in several passes, at about float32's accuracy, and
+            "BF16_BF16_F32_X3" at about five digits. These four may also be given as `jax.lax.DotAlgorithmPreset`.
+            A platform that lacks the algorithm uses "highest".
+
+    Returns:
+        A context manager.
+
+    Raises:
+        ValueError: for any other value.
+
+    >>> with jk.matmul_precision("TF32_TF32_F32_X3"):
+    ...     K = jk.gram(jk.Linear(), [0.0, 1.0])
+    """
+    name = name.name if isinstance(name, DotAlgorithmPreset) else name
+    if name not in _PRECISIONS + ALGORITHMS:
+        raise ValueError(f"The precision must be one of {list(_PRECISIONS + ALGORITHMS)}, not {name!r}.")
+    return _precision(name)
+
+
+def precision() -> str:
+    """For products that JAX or a user writes, whose float type is unknown. An algorithm would narrow float64."""
+    return "highest" if _precision.value in ALGORITHMS else _precision.value
+
+
+def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    name = _precision.value
+
+    def product(precision: str) -> jax.Array:
+        return jnp.matmul(a, b, precision=precision)
+
+    if name not in ALGORITHMS or a.dtype != jnp.float32 or min(*a.shape[-2:], *b.shape[-2:]) <= _NARROW:
+        return product(precision())
+    platforms = ["cuda", "tpu"] if name in ("BF16_BF16_F32_X3", "BF16_BF16_F32_X6") else ["cuda"]
+    return jax.lax.platform_dependent(
+        default=lambda: product("highest"), **dict.fromkeys(platforms, lambda: product(name))
+    )
+
+
+def nudged(value: Number, factor: float) -> Number:
+    """`value`, but times `factor` during `rounding_error`'s second call."""
+    return value * factor if rounding_differently.value else value
+
+
+def last_places(value: jax.Array) -> jax.Array:
+    """`nudged` by a little more than rounding."""
+    return nudged(value, 1 + 37 * float(jnp.finfo(value.dtype).eps))

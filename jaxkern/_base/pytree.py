@@ -1,0 +1,113 @@
+"""The base of every kernel, loss, solver and model: a frozen dataclass that is a pytree."""
+
+import dataclasses
+from collections.abc import Hashable, Iterable
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast, dataclass_transform
+
+import jax
+from jax.typing import DTypeLike
+
+from jaxkern._base.types import Array
+
+Tree: TypeAlias = Any  # any pytree: Python's types cannot describe one
+Value = TypeVar("Value")
+REQUIRED: Tree = dataclasses.MISSING  # as a default, says that a field has none
+
+
+def static(default: Value = REQUIRED) -> Value:
+    """Declare a field that is part of an object's structure: it is never traced, tuned or differentiated.
+
+    Fields annotated `int`, `bool` or `str` are static without it.
+
+    Args:
+        default: a hashable value, such as a tuple or a function. Without one, the field must be given.
+
+    Returns:
+        A dataclass field, for the body of a `Kernel` or a `Loss`.
+
+    >>> class Columns(jk.Kernel):
+    ...     chosen: tuple = jk.static((0,))
+    ...     def evaluate(self, x, z): return sum(x[j] * z[j] for j in self.chosen)
+    >>> float(Columns((1,))([1.0, 2.0], [3.0, 4.0]))
+    8.0
+    """
+    return cast(Value, dataclasses.field(default=default, metadata={"static": True}))
+
+
+def derived(default: Value, *, static: bool = False) -> Value:
+    """A field that the library fills in, and that is no argument of the constructor."""
+    return dataclasses.field(default=default, init=False, metadata={"static": static})
+
+
+class Node:
+    """Unflattening skips `__init__`, so a constructor may validate although gradients share its class."""
+
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))(cls)
+        fields = sorted(dataclasses.fields(cls), key=lambda field: not field.init)
+        fixed = [field.name for field in fields if field.metadata.get("static")]
+        children = [field.name for field in fields if field.name not in fixed]
+
+        def flatten(node: Node) -> tuple[list[tuple[Hashable, Tree]], tuple[Hashable, ...]]:
+            keyed: list = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
+            return keyed, tuple(getattr(node, name) for name in fixed)
+
+        def unflatten(structure: tuple[Hashable, ...], values: Iterable[Tree]) -> Node:
+            return cls._assembled(**dict(zip(fixed + children, (*structure, *values), strict=True)))
+
+        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    @classmethod
+    def _assembled(cls, **fields: object) -> Self:
+        """An instance with these fields, past the constructor and its checks."""
+        node = object.__new__(cls)
+        node._set(**fields)
+        return node
+
+    def _set(self, **fields: object) -> None:
+        vars(self).update(fields)
+
+    def _replace(self, **fields: object) -> Self:
+        return self._assembled(**vars(self) | fields)
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={show(value)}" for name, value in vars(self).items() if name[0] != "_")
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+class Pytree(Node):
+    """A node whose constructor takes its fields as they are, unless it has one of its own."""
+
+
+def show(value: object) -> str:
+    """A short text for a field: the digits of a small array, the shape of a large one."""
+    if not isinstance(value, jax.Array):
+        return repr(value)
+    if is_traced(value) or value.size > 8 or value.ndim > 1:
+        return f"{value.dtype.name}{list(value.shape)}"
+    digits = [f"{item:.4g}" if isinstance(item, float) else str(item) for item in value.ravel().tolist()]
+    return f"[{', '.join(digits)}]" if value.ndim else digits[0]
+
+
+def is_traced(tree: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_float(leaf: object) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.numpy.floating)
+
+
+def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
+    with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
+        return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+
+
+def row_count(rows: Tree) -> int:
+    return jax.tree.leaves(rows)[0].shape[0]
+
+
+def take(tree: Tree, index: int | slice | tuple[int, ...] | Array) -> Tree:
+    return jax.tree.map(lambda leaf: leaf[index], tree)

@@ -1,0 +1,254 @@
+"""Turns what users bring into arrays, and checks it.
+
+Host values stay in NumPy, at their full width, until they have been checked. An array on a device is checked
+there, and comes to the host only to word an error or settle a doubt. Traced values have only their shapes
+checked here; a fit tests their values itself and reports through `info.ok`.
+"""
+
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxkern._base.extents import extent
+from jaxkern._base.placement import beside, on_device
+from jaxkern._base.pytree import Tree, is_float, is_traced, row_count
+from jaxkern._base.types import Array, ArrayLike, Points
+
+USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
+
+
+def as_array(value: Tree, name: str) -> Array:
+    """A real array, JAX's or NumPy's, of the value's own type."""
+    if is_traced(value):
+        array: Array = jnp.asarray(value)
+    elif on_device(value) and len(value.devices()) == 1 and jax.sharding.get_abstract_mesh().empty:
+        array = value
+    elif hasattr(value, "columns"):
+        columns = [as_array(value[label], f"Column {label!r} of {name}") for label in value.columns]
+        array = np.column_stack(columns)
+        for label, column in zip(value.columns, columns, strict=True):
+            check_distinct(column, array.dtype, f"Column {label!r} of {name}")
+    elif np.ma.isMaskedArray(value):
+        array = np.ma.filled(value.astype(float), np.nan)
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array: its rows differ in length.") from error
+    if array.dtype == object:
+        for index, item in np.ndenumerate(array):
+            if item is not None and (isinstance(item, str | bytes) or not hasattr(item, "__float__")):
+                place = f" at index {list(index)}" if index else ""
+                raise ValueError(f"{name} holds {item!r}{place}, which is not a number. Encode or drop it.")
+        return array.astype(float)
+    if array.dtype.kind not in "biu" and not is_float(array):
+        kinds = {"U": "text", "S": "text", "M": "dates", "m": "durations", "c": "complex numbers"}
+        held = kinds.get(array.dtype.kind, array.dtype)
+        raise ValueError(f"{name} holds {held}, not real numbers. Encode it as real numbers or drop it.")
+    return array
+
+
+def check_distinct(array: Array, dtype: np.dtype, name: str) -> None:
+    """Integers past 2⁵³, such as hashes, can merge even in float64."""
+    if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and dtype.kind == "f" and array.size:
+        if extent(array).largest.max() < 2**53:
+            return
+        distinct = np.unique(np.asarray(array))
+        merged = np.flatnonzero(np.diff(distinct.astype(float)) == 0)
+        if len(merged):
+            raise ValueError(
+                f"{name} holds the integers {distinct[merged[0]]} and {distinct[merged[0] + 1]}, which no float type "
+                "can tell apart. Subtract an offset, or number ids from 0."
+            )
+
+
+def as_small(value: Tree, name: str) -> Array:
+    """A few numbers, which are quicker to check on the host."""
+    return as_array(np.asarray(value) if on_device(value) else value, name)
+
+
+def _is_table(value: object) -> bool:
+    """Whether a node of X is one array. Lists of rows are; dicts and tuples of arrays are pytrees."""
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        if any(isinstance(item, Mapping) for item in value):
+            raise ValueError("Pass a dict of arrays with one row a point, not a list of dicts.")
+        return isinstance(value, list) or not any(getattr(item, "ndim", 0) for item in value)
+    return False
+
+
+def as_rows(X: Points, name: str) -> Tree:
+    """A pytree of arrays with the same number of rows. A lone vector becomes a column."""
+    rows = jax.tree_util.tree_map_with_path(
+        lambda path, leaf: as_array(leaf, name + jax.tree_util.keystr(path)), X, is_leaf=_is_table
+    )
+    found = [leaf.shape for leaf in jax.tree.leaves(rows)]
+    if not found or () in found:
+        raise ValueError(
+            f"{name} must have one row a point, as (n,) or (n, d), but has shape {shapes(rows)}."
+        )
+    if len({shape[0] for shape in found}) > 1:
+        raise ValueError(f"The arrays in {name} differ in their number of rows: {shapes(rows)}.")
+    if any(0 in shape[1:] for shape in found):
+        raise ValueError(f"{name} has no columns: its shape is {shapes(rows)}.")
+    return _reshaped(rows, len(rows), 1) if getattr(rows, "ndim", 0) == 1 else beside(rows, rows)
+
+
+def _reshaped(array: Array, *shape: int) -> Array:
+    with (
+        jax.ensure_compile_time_eval()
+    ):  # or under jit a concrete array would become traced, and go unchecked
+        return array.reshape(shape)
+
+
+def as_point(x: Points, name: str) -> Tree:
+    """One point, as a table of one row."""
+    return as_rows(jax.tree.map(lambda leaf: as_small(leaf, name)[None], x, is_leaf=_is_table), name)
+
+
+def as_columns(value: ArrayLike, name: str, rows: Tree, rows_name: str = "X") -> Array:
+    """An (n,) or (n, t) array with a row for each of `rows`."""
+    array = as_array(value, name)
+    n = row_count(rows)
+    if array.ndim not in (1, 2) or array.shape[0] != n or 0 in array.shape[1:]:
+        raise ValueError(
+            f"{name} has shape {array.shape} but {rows_name} has shape {shapes(rows)}. "
+            f"{name} must be ({n},) or ({n}, t)."
+        )
+    return beside(array, rows)
+
+
+def as_weights(weights: ArrayLike, rows: Tree, *, may_vanish: bool = False) -> Array:
+    array = as_array(weights, "weights")
+    n = row_count(rows)
+    if array.shape not in ((n,), (n, 1)):
+        raise ValueError(
+            f"weights has shape {array.shape} but X has shape {shapes(rows)}. It must be ({n},)."
+        )
+    array = beside(_reshaped(array, n), rows)
+    if is_traced(array):
+        return array
+    span = extent(array)
+    if not (span.finite and np.all(span.lowest >= 0)):
+        check_range(array, "weights")
+    if not (may_vanish or np.any(span.highest > 0)):
+        raise ValueError("Every weight is zero, so there are no rows to fit.")
+    return array
+
+
+def as_parameter(
+    value: ArrayLike, name: str, dtype: DTypeLike = float, *, shape: str = "scalar", zero: bool = True
+) -> jax.Array:
+    """Numbers that are not negative. `shape` is as for `positive`."""
+    array = as_small(value, name)
+    if shape != "any" and array.ndim > (shape == "features"):
+        wanted = "a number or one number a feature" if shape == "features" else "one number"
+        raise ValueError(f"{name} must be {wanted}, but has shape {array.shape}.")
+    check_range(array, name, zero=zero)
+    return to_device(array, jax.dtypes.canonicalize_dtype(dtype), name)
+
+
+def as_count(value: object, name: str, least: int = 1) -> int:
+    if not isinstance(value, int | float | np.integer | np.floating) or value % 1 or value < least:
+        raise ValueError(f"{name} must be a fixed whole number, at least {least}, not {value!r}.")
+    return int(value)
+
+
+def shapes(rows: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.shape, rows)
+
+
+def float_type(*values: Tree) -> np.dtype:
+    """The widest float type among the arrays, at least float32. Lists and integers have no say."""
+    widths = [
+        dtype.itemsize
+        for leaf in jax.tree.leaves(values)
+        for dtype in (leaf.dtypes if hasattr(leaf, "columns") else [getattr(leaf, "dtype", None)])
+        if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)
+    ]
+    return np.dtype(jax.dtypes.canonicalize_dtype("float32" if max(widths, default=8) <= 4 else "float64"))
+
+
+def check_not_empty(rows: Tree, name: str) -> None:
+    if row_count(rows) == 0:
+        raise ValueError(f"{name} has no rows: its shape is {shapes(rows)}. At least one is needed.")
+
+
+def check_alike(rows: Tree, name: str, other: Tree, other_name: str) -> None:
+    """Points are compared only with points of the same structure and shape."""
+    mine: Tree = jax.tree.flatten(rows)
+    theirs: Tree = jax.tree.flatten(other)
+    if mine[1] != theirs[1] or any(
+        a.shape[1:] != b.shape[1:] for a, b in zip(mine[0], theirs[0], strict=True)
+    ):
+        raise ValueError(
+            f"{name} has shape {shapes(rows)} but {other_name} has shape {shapes(other)}. "
+            "They must agree in all but the number of rows; one point of d features is (1, d)."
+        )
+
+
+def check_range(value: ArrayLike, name: str, *, zero: bool = True) -> None:
+    if is_traced(value):
+        return
+    array = np.asarray(value, float)
+    bad = ~(np.isfinite(array) & ((array >= 0) if zero else (array > 0)))
+    if bad.any():
+        place = "".join(f"[{index}]" for index in np.argwhere(bad)[0]) if array.ndim else ""
+        wanted = "not negative" if zero else "positive"
+        raise ValueError(f"{name}{place} is {array[bad][0]:g}, but must be finite and {wanted}.")
+
+
+def check_finite(rows: Tree, name: str, weights: Array | None = None) -> None:
+    """Refuse NaN and infinity, except in rows of weight zero."""
+    for path, leaf in jax.tree.leaves_with_path(rows):
+        if is_traced((leaf, weights)) or not is_float(leaf):
+            continue
+        if extent(leaf, weights).finite if on_device(leaf) else np.isfinite(leaf).all():
+            continue
+        bad = ~np.isfinite(np.asarray(leaf))
+        if weights is not None:
+            bad[np.asarray(weights) == 0] = False
+        if bad.any():
+            row, *column = np.argwhere(bad)[0]
+            place = f"row {row}" + (f", column {column[0]}" if len(column) == 1 else "")
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} has {np.asarray(leaf)[bad][0]} in {place}. "
+                "Fill it in or drop the row; a fit also ignores a row of weight zero."
+            )
+
+
+def to_device(rows: Tree, dtype: DTypeLike, name: str) -> Tree:
+    """Cast to `dtype`. Integers inside a pytree stay integers, since they may be indices."""
+
+    def cast(path: tuple[object, ...], leaf: Array) -> jax.Array:
+        wanted = np.dtype(dtype if is_float(leaf) or not path else jax.dtypes.canonicalize_dtype(leaf.dtype))
+        if (
+            not is_traced(leaf)
+            and leaf.dtype != wanted
+            and leaf.dtype.itemsize >= wanted.itemsize
+            and leaf.size
+        ):
+            limit = np.finfo(wanted).max if wanted.kind == "f" else np.iinfo(wanted.name).max
+            largest = extent(leaf if leaf.ndim else _reshaped(leaf, 1)).largest.max()
+            if largest > limit:
+                raise ValueError(
+                    f"{name} holds {largest:g}, too large for {wanted}. Rescale it, or {USE_FLOAT64}."
+                )
+        with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
+            return jnp.asarray(leaf, wanted)
+
+    return jax.tree_util.tree_map_with_path(cast, rows)
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
+
+
+def as_row_numbers(value: ArrayLike, name: str, n: int) -> jax.Array:
+    rows = as_small(value, name)
+    in_range = is_traced(rows) or np.all((rows >= 0) & (rows < n))
+    if rows.ndim != 1 or not rows.size or rows.dtype.kind not in "iu" or not in_range:
+        raise ValueError(f"{name} must be a count, or a list of row numbers from 0 to {n - 1}.")
+    return jnp.asarray(rows)

@@ -1,0 +1,1 @@
+"""The entry points that solve, the model that they give, and the wording of failures."""

@@ -1,0 +1,159 @@
+"""A Nyström fit in one pass over data that does not fit in memory."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._base import reading
+from jaxkern._base.columns import Labels, in_order
+from jaxkern._base.info import FitError
+from jaxkern._base.loops import progress_bar
+from jaxkern._base.placement import beside
+from jaxkern._base.pytree import Tree, cast_floats, is_traced
+from jaxkern._base.types import ArrayLike, Points, Scalar
+from jaxkern._base.user_code import compiled
+from jaxkern._fitting.model import Model
+from jaxkern._kernels.base import KernelLike
+from jaxkern._linalg.devices import Devices
+from jaxkern._losses.squared import SQUARED
+from jaxkern._solvers.choice import placed_for
+from jaxkern._solvers.features import Features, FeatureSystem
+from jaxkern._solvers.nystrom import Nystrom, solve_normal_equations
+from jaxkern._solvers.nystrom_posterior import NystromPosterior
+from jaxkern._solvers.problem import Problem
+
+Batch = tuple[Points, ArrayLike] | tuple[Points, ArrayLike, ArrayLike]
+
+
+def fit_batches(
+    k: KernelLike,
+    batches: Iterable[Batch],
+    lam: Scalar = 1.0,
+    intercept: bool = False,
+    *,
+    solver: Nystrom,
+    progress: bool | None = None,
+) -> Model:
+    """A Nyström fit under the squared loss, in one pass over data that need not fit in memory.
+
+    It runs on the host, so it cannot be traced.
+
+    Args:
+        k: a kernel, or a function of two points.
+        batches: gives (X, y) or (X, y, weights), each as for `fit`. It is read once.
+        lam: λ, one number, not negative.
+        intercept: whether to fit b, which is not penalised.
+        solver: a `Nystrom`. Centres given as a count are drawn from the first batch, which should be a fair sample.
+        progress: show a bar; by default only on long interactive runs.
+
+    Returns:
+        A `Model` with variances. It keeps no rows, so it cannot be updated.
+
+    Raises:
+        ValueError: as for `fit`, with the batch's number, and if there are no rows.
+        TypeError: for another solver, or traced input.
+        FitError: if the answer cannot be trusted.
+
+    >>> batches = ((x, np.sin(x)) for x in np.random.default_rng(0).uniform(0, 6, (10, 200)))
+    >>> model = jk.fit_batches(jk.RBF(), batches, lam=0.01, solver=jk.Nystrom(np.linspace(0, 6, 15)))
+    >>> print(f"{model([np.pi / 2])[0]:.2f}")
+    1.00
+    """
+    if not isinstance(solver, Nystrom):
+        raise TypeError(f"fit_batches needs solver=jk.Nystrom(...), not {solver!r}.")
+    counted = (placed_for(solver, problem) for problem in _problems(k, batches, lam, intercept))
+    first = next(counted, None)
+    if first is None:
+        raise ValueError("There are no rows to fit: the batches are empty, or the iterator was used up.")
+    solver = placed_for(solver, solver.bind(first))
+    if (solver._count or 0) > first.size:
+        raise ValueError(
+            f"The first batch has {first.size} rows, too few to draw {solver._count} centres from. "
+            "Use larger batches, or give the centres as points."
+        )
+    centers, features, means = _begin(first, solver)
+    totals = [np.zeros(()), np.zeros(())]
+    with progress_bar("rows", None, progress) as bar:
+        for problem in itertools.chain([first], counted):
+            reading.check_alike((problem.X, problem.y), "A later batch", (first.X, first.y), "the first")
+            sums = _sums(
+                beside(cast_floats(problem, first.y.dtype), first.X), features, means, solver._devices
+            )
+            # In float64 on the host, so that many batches lose nothing.
+            totals = [total + np.asarray(new, float) for total, new in zip(totals, sums, strict=True)]
+            bar.update(problem.size)
+    moments, B = (jnp.asarray(total, first.y.dtype) for total in totals)
+    model = _finish(first, solver, centers, features, moments, B, means)
+    if not model.info.ok:
+        raise FitError(
+            f"The result cannot be trusted: its relative residual is {float(model.info.residual):.2g}. Check that "
+            "the kernel is positive semi-definite, raise lam, or use float64."
+        )
+    return model
+
+
+def _problems(k: KernelLike, batches: Iterable[Batch], lam: Scalar, intercept: bool) -> Iterator[Problem]:
+    labels: tuple[Labels, Labels] = None, None
+    for number, batch in enumerate(batches):
+        if problem := _read(k, batch, number, lam, intercept, labels):
+            labels = labels[0] or problem.labels, labels[1] or problem.target_labels
+            yield problem
+
+
+def _read(
+    k: KernelLike, batch: Batch, number: int, lam: Scalar, intercept: bool, labels: tuple[Labels, Labels]
+) -> Problem | None:
+    if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+        raise ValueError(f"Batch {number} must be (X, y) or (X, y, weights).")
+    X, y, weights = batch[0], batch[1], batch[2] if len(batch) == 3 else None
+    if is_traced((k, batch, lam)):
+        raise TypeError(
+            "fit_batches cannot be traced. Under jit or grad, use jk.fit with solver=jk.Nystrom(...)."
+        )
+    if not len(cast(Sized, y)) or (weights is not None and not reading.as_array(weights, "weights").any()):
+        return None
+    try:
+        return Problem.read(
+            k, in_order(X, labels[0], "X"), in_order(y, labels[1], "y"), lam, weights, intercept
+        )
+    except ValueError as error:
+        raise ValueError(f"In batch {number}: {error}") from error
+
+
+@compiled
+def _begin(problem: Problem, solver: Nystrom) -> tuple[Tree, Features, jax.Array]:
+    centers, system = solver._equations(problem.masked())
+    return centers, system.features, problem.masked().centred()[1]
+
+
+def _batch_sums(
+    problem: Problem, features: Features, means: jax.Array, devices: Devices
+) -> tuple[jax.Array, jax.Array]:
+    problem = problem.masked()
+    system = FeatureSystem.of(
+        features, problem.kernel._embed(problem.X), problem.weights, problem.lam, devices
+    )
+    return system.moments(problem.Y - means[None])
+
+
+_sums = compiled(_batch_sums, static_argnums=3)
+
+
+@compiled
+def _finish(
+    first: Problem,
+    solver: Nystrom,
+    centers: Tree,
+    features: Features,
+    moments: jax.Array,
+    B: jax.Array,
+    means: jax.Array,
+) -> Model:
+    system = features.normal_matrix(moments, first.lam)
+    inverse, U, info = solve_normal_equations(features, first.lam, system, B, lambda U: B - system.times(U))
+    fitted = NystromPosterior(features, system, inverse, first.lam).fitted(centers, U, means, info)
+    return Model(first, SQUARED, solver, fitted)._replace(_problem=None)

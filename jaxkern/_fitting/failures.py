@@ -1,0 +1,120 @@
+"""Works out why a solve failed. It runs on the host, and only after a failure."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxkern._base.info import RESIDUAL_LIMIT, FitError, Info
+from jaxkern._base.pytree import is_traced, take
+from jaxkern._linalg.products import kernel_matrix
+from jaxkern._losses.base import Loss, check_rules
+from jaxkern._solvers.base import Solver
+from jaxkern._solvers.problem import Problem
+
+_SAMPLE_ROWS = 1024  # so that their eigenvalues take about a second
+_UNEVEN = 100  # a ratio of weights that any solver resolves
+
+
+def has_failed(info: Info) -> bool:
+    """Known to have failed. Under `grad` alone that is known, and `stop_gradient` gives concrete inputs."""
+    return not is_traced(info.ok) and not info.ok
+
+
+def explain(
+    problem: Problem | None,
+    loss: Loss,
+    solver: Solver,
+    info: Info,
+    works: Callable[[Problem, Solver], jax.Array],
+) -> ValueError:
+    if problem is None:
+        return FitError(f"The result cannot be trusted: its relative residual is {float(info.residual):.2g}.")
+    problem.check()
+    problem = problem.masked()
+    check_rules(loss, problem)
+    for suspect in solver.suspects(info):
+        # Only for one least-squares solve are the steps reported the solver's own, which spares a long second try.
+        if (loss._is_quadratic and suspect.used_up) or works(problem, suspect.without):
+            return FitError(suspect.message)
+    weights = np.asarray(problem.weights)
+    counted = np.flatnonzero(weights)
+    usual = np.quantile(weights[counted], 0.1, method="lower")
+    capped = problem._replace(given_weights=jax.numpy.minimum(problem.weights, _UNEVEN * usual))
+    if weights.max() > 10 * _UNEVEN * usual and works(capped, solver):
+        return FitError(
+            f"The result cannot be trusted: the weights are too uneven for {solver!r} in {weights.dtype}. Row "
+            f"{weights.argmax()} has {weights.max():.3g}, and others {usual:.3g}. Lower the largest, or use "
+            "jk.Cholesky() and float64."
+        )
+    if loss._is_users:
+        return FitError(
+            f"Newton's method found no minimum of {loss!r} in {int(info.steps)} steps. The loss must be finite and "
+            "convex in f, with a continuous derivative. For a kink, use jk.Hinge, jk.EpsilonInsensitive or "
+            "jk.Quantile. Otherwise raise lam, or use float64."
+        )
+    sample = problem.kernel._embed(take(problem.X, _spread(counted)))
+    leaves = jax.tree.leaves(problem.X)
+    points = np.column_stack([np.asarray(leaf, float).reshape(len(leaf), -1)[counted] for leaf in leaves])
+    return _error(
+        np.asarray(kernel_matrix(problem.kernel, sample, sample)),
+        _repeats(points, counted) if loss._is_quadratic else None,
+        float(problem.lam),
+        float(problem.kernel_scale()),
+        info,
+        lambda lam: works(problem._replace(lam=jax.numpy.full_like(problem.lam, lam)), solver),
+    )
+
+
+def solve_error(K: np.ndarray, lam: float, info: Info, works: Callable[[float], jax.Array]) -> ValueError:
+    rows = np.arange(len(K))
+    sample = K[np.ix_(_spread(rows), _spread(rows))]
+    return _error(sample, _repeats(K, rows), lam, float(np.abs(np.diag(K)).mean()) or 1.0, info, works)
+
+
+def _spread(rows: np.ndarray) -> np.ndarray:
+    return rows[:: -(-len(rows) // _SAMPLE_ROWS)]
+
+
+def _repeats(points: np.ndarray, rows: np.ndarray) -> tuple[int, int] | None:
+    _, first, group = np.unique(points, axis=0, return_index=True, return_inverse=True)
+    later = np.flatnonzero(first[group] != np.arange(len(points)))
+    return (rows[first[group[later[0]]]], rows[later[0]]) if len(later) else None
+
+
+def _error(
+    K: np.ndarray,
+    repeats: tuple[int, int] | None,
+    lam: float,
+    scale: float,
+    info: Info,
+    works: Callable[[float], jax.Array],
+) -> FitError:
+    eps = float(np.finfo(K.dtype).eps)
+    wider = ', or use float64 (jax.config.update("jax_enable_x64", True) and float64 data)' * (K.itemsize < 8)
+    residual = float(info.residual)
+    symptom = (
+        f"its relative residual is {residual:.2g}" if residual > RESIDUAL_LIMIT else "rounding decides it"
+    )
+    symptom = symptom if math.isfinite(residual) else "the solve broke down"
+    start = f"The result cannot be trusted: {symptom}."
+    if not np.isfinite(K).all():
+        return FitError(
+            f"{start} The kernel gives NaN or infinity on these rows. Check it, or rescale X{wider}."
+        )
+    if np.abs(K - K.T).max() > 1e3 * eps * np.abs(K).max():
+        return FitError(f"{start} The kernel is not symmetric. Make k(x, z) equal k(z, x).")
+    values = np.linalg.eigvalsh(K.astype(float))
+    if values[0] < -100 * eps * np.abs(values).max():
+        cause = f"The kernel is not positive semi-definite: K has the eigenvalue {values[0]:.3g}"
+        cure, lam = "Use a valid kernel", max(lam, -values[0] / 2)
+    elif repeats:
+        cause = f"X has repeated rows ({repeats[0]} and {repeats[1]}), so K is singular, and lam={lam:.3g} is too small"
+        cure = f"Merge repeated rows into one with their mean target and total weight{wider}"
+    else:
+        cause = f"lam={lam:.3g} is below what {K.dtype} resolves beside kernel values of about {scale:.3g}"
+        cure = f"Raise lam{wider}"
+    lowest = math.floor(math.log10(max(lam, eps * scale)) + 1e-6) + 1
+    working = next((10.0**power for power in range(lowest, lowest + 12) if works(10.0**power)), None)
+    return FitError(f"{start} {cause}. {cure}." + (f" lam={working:g} works." if working else ""))

@@ -1,0 +1,146 @@
+"""`fit` and `log_marginal_likelihood`."""
+
+from typing import Literal, overload
+
+import jax
+
+from jaxkern._base.info import Info, nan_unless
+from jaxkern._base.types import ArrayLike, Points, Scalar
+from jaxkern._base.user_code import compiled
+from jaxkern._fitting.failures import explain, has_failed
+from jaxkern._fitting.model import Model, solve_model
+from jaxkern._kernels.base import KernelLike
+from jaxkern._losses.base import Loss, bind_loss, log_likelihood, obeys_rules, storage_of
+from jaxkern._losses.squared import SQUARED
+from jaxkern._solvers.base import Solver
+from jaxkern._solvers.choice import choose_solver, placed_for
+from jaxkern._solvers.problem import Problem
+
+
+def fit(
+    k: KernelLike,
+    X: Points,
+    y: ArrayLike,
+    lam: Scalar = 1.0,
+    weights: ArrayLike | None = None,
+    intercept: bool = False,
+    loss: Loss = SQUARED,
+    solver: Solver | None = None,
+) -> Model:
+    """Minimise Σ wᵢ L(yᵢ, f(xᵢ) + b) + (λ/2) ‖f‖². With the squared loss, α = (K + λI)⁻¹y.
+
+    It works under `jit` and `vmap`, and has derivatives of any order in the kernel, X, y, λ and the weights.
+
+    Args:
+        k: a kernel, or a function of two points.
+        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        y: the targets, (n,) or (n, t). A classifier takes one label a row.
+        lam: λ, one number, not negative. It is a Gaussian process's noise variance, and an SVM's 1/C.
+        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
+        intercept: whether to fit b, which is not penalised.
+        loss: L, such as `Squared()`, `Logistic()` or `Hinge()`.
+        solver: `Cholesky()`, `CG()` or `Nystrom(m)`. By default `Cholesky` while it fits in memory, and then `CG`.
+
+    Returns:
+        A `Model` in the inputs' float type. Called on m points, it gives (m,) or (m, t) values.
+
+    Raises:
+        ValueError: for NaN, shapes that disagree, a value out of range, or input that float32 would ruin.
+        TypeError: for a kernel, loss or solver that is none.
+        FitError: if the answer cannot be trusted, with the cause and the cure. Under `jit` or `vmap` nothing can
+            be raised for a traced value: read `model.info.ok`, or call `model.check()` afterwards.
+
+    >>> model = jk.fit(jk.Linear(), [-1.0, 0.0, 1.0], [98.0, 100.0, 102.0], lam=1e-3, intercept=True)
+    >>> print(f"{model([2.0])[0]:.1f}")
+    104.0
+    """
+    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
+    chosen = choose_solver(solver, problem, storage_of(loss))
+    model = solve_model(problem, bind_loss(loss, problem), chosen)
+    if has_failed(model.info):
+        jax.lax.stop_gradient(model).check()
+    return model
+
+
+@overload
+def log_marginal_likelihood(
+    k: KernelLike,
+    X: Points,
+    y: ArrayLike,
+    lam: Scalar = 1.0,
+    weights: ArrayLike | None = None,
+    intercept: bool = False,
+    solver: Solver | None = None,
+    *,
+    loss: Loss = SQUARED,
+    with_info: Literal[False] = False,
+) -> jax.Array: ...
+@overload
+def log_marginal_likelihood(
+    k: KernelLike,
+    X: Points,
+    y: ArrayLike,
+    lam: Scalar = 1.0,
+    weights: ArrayLike | None = None,
+    intercept: bool = False,
+    solver: Solver | None = None,
+    *,
+    loss: Loss = SQUARED,
+    with_info: Literal[True],
+) -> tuple[jax.Array, Info]: ...
+def log_marginal_likelihood(
+    k: KernelLike,
+    X: Points,
+    y: ArrayLike,
+    lam: Scalar = 1.0,
+    weights: ArrayLike | None = None,
+    intercept: bool = False,
+    solver: Solver | None = None,
+    *,
+    loss: Loss = SQUARED,
+    with_info: bool = False,
+) -> jax.Array | tuple[jax.Array, Info]:
+    """log N(y; b, K + λ/w), summed over targets. An intercept b takes its best value.
+
+    Args:
+        k: a kernel, or a function of two points.
+        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        y: the targets, (n,) or (n, t). A classifier takes one label a row.
+        lam: λ, the noise variance of a row of weight 1.
+        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
+        intercept: whether to fit b, which is not penalised.
+        solver: as for `fit`. With `CG` the value is a stochastic estimate, and with `Nystrom` a lower bound.
+        loss: one that is a likelihood. For any but the squared, the value is Laplace's approximation under the
+            prior K/λ.
+        with_info: return an `Info` too, and neither raise nor give NaN for a doubtful value.
+
+    Returns:
+        A scalar, or with `with_info` the pair `(value, info)`.
+
+    Raises:
+        ValueError: as for `fit`, and for a loss that is no likelihood.
+        FitError: if the value cannot be trusted. Under `jit` or `vmap` it is NaN instead, and so is its gradient.
+
+    >>> print(f"{jk.log_marginal_likelihood(jk.RBF(), [0.0], [0.0], lam=0.0):.4f}")
+    -0.9189
+    """
+    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
+    chosen = choose_solver(solver, problem, storage_of(loss, for_likelihood=True), for_likelihood=True)
+    loss = bind_loss(loss, problem)
+    value, guarded, info = _log_likelihood(problem, loss, chosen)
+    if with_info:
+        return value, info
+    if has_failed(info):
+        problem, loss, chosen, info = jax.lax.stop_gradient((problem, loss, chosen, info))
+        raise explain(
+            problem, loss, chosen, info, lambda other, solver: _log_likelihood(other, loss, solver)[2].ok
+        )
+    return guarded
+
+
+@compiled
+def _log_likelihood(problem: Problem, loss: Loss, solver: Solver) -> tuple[jax.Array, jax.Array, Info]:
+    problem = problem.masked()
+    value, info = log_likelihood(problem, loss, solver)
+    info = info._requiring(problem.valid() & obeys_rules(loss, problem))
+    return value, nan_unless(info.ok, value), info

@@ -1,0 +1,90 @@
+"""Gram matrices and their products."""
+
+import jax
+import numpy as np
+
+from jaxkern._base import casts, reading
+from jaxkern._base.columns import column_labels, in_order
+from jaxkern._base.pytree import Tree
+from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.user_code import compiled
+from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare
+from jaxkern._kernels.casting import check_cast, read_queries
+from jaxkern._kernels.routes import on_one_route
+from jaxkern._linalg.products import kernel_matrix, kernel_product
+
+
+def gram(k: KernelLike, X: Points, Z: Points | None = None) -> jax.Array:
+    """The matrix of k(xᵢ, zⱼ).
+
+    Args:
+        k: a kernel, or a function of two points.
+        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        Z: m points in the same form; X by default.
+
+    Returns:
+        (n, m).
+
+    Raises:
+        ValueError: for NaN, shapes that disagree, a value out of range, or input that float32 would ruin.
+
+    >>> jk.gram(lambda x, z: x @ z, [1.0, 2.0]).tolist()
+    [[1.0, 2.0], [2.0, 4.0]]
+    """
+    return _gram(*_read(k, X, Z, reading.float_type(X, Z)))
+
+
+def matvec(k: KernelLike, X: Points, Z: Points, V: ArrayLike) -> jax.Array:
+    """`gram(k, X, Z) @ V`, a tile at a time, so that the matrix is never held.
+
+    Args:
+        k: a kernel, or a function of two points.
+        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        Z: m points in the same form.
+        V: (m,) or (m, t).
+
+    Returns:
+        (n,) or (n, t).
+
+    Raises:
+        ValueError: for NaN, shapes that disagree, a value out of range, or input that float32 would ruin.
+
+    >>> jk.matvec(jk.Linear(), [1.0, 2.0], [1.0, 2.0], [1.0, 1.0]).tolist()
+    [3.0, 6.0]
+    """
+    dtype = reading.float_type(X, Z, V)
+    k, X, Z = _read(k, X, Z, dtype)
+    V = reading.as_columns(V, "V", X if Z is None else Z, "Z")
+    reading.check_finite(V, "V")
+    return _matvec(k, X, Z, reading.to_device(V, dtype, "V"))
+
+
+def _read(k: KernelLike, X: Points, Z: Points | None, dtype: np.dtype) -> tuple[Kernel, Tree, Tree]:
+    Z = in_order(Z, column_labels(X), "Z")
+    k, X = as_kernel(k), reading.as_rows(X, "X")
+    reading.check_not_empty(X, "X")
+    reading.check_finite(X, "X")
+    rows = casts.points_to_device(X, dtype, "X")
+    prepared = prepare(k, rows, dtype)
+    casts.check_rounding(X, "X", dtype, lengths=k._lengths())
+    check_cast(prepared, X, "X", dtype)
+    if Z is not None:
+        Z = read_queries(prepared, Z, X, dtype, "X")
+        reading.check_not_empty(Z, "Z")
+    return prepared, rows, Z
+
+
+def _embed(k: Kernel, X: Tree, Z: Tree) -> tuple[Tree, Tree]:
+    A = k._embed(X)
+    return A, A if Z is None else k._embed(Z)
+
+
+@compiled
+def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
+    A, B = _embed(k, X, Z)
+    return on_one_route(lambda k: kernel_matrix(k, A, B), k, B)
+
+
+@compiled
+def _matvec(k: Kernel, X: Tree, Z: Tree, V: jax.Array) -> jax.Array:
+    return kernel_product(k, *_embed(k, X, Z), V.reshape(len(V), -1)).reshape(-1, *V.shape[1:])

@@ -1,0 +1,60 @@
+"""Adds rows to a fitted problem. Reserved rows are masked rows at the end, which a factor holds as the identity."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._base.info import RESIDUAL_LIMIT
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import take
+from jaxkern._base.user_code import compiled
+from jaxkern._linalg.direct import DirectInverse
+from jaxkern._linalg.factor import Factor
+from jaxkern._linalg.systems import KernelSystem, add_to_diagonal, scaled_block
+from jaxkern._solvers.base import Fitted
+from jaxkern._solvers.exact import exact_ridge
+from jaxkern._solvers.problem import Problem
+
+
+@partial(compiled, static_argnums=2)
+def padded(problem: Problem, factor: Factor | None, size: int) -> tuple[Problem, Factor | None]:
+    grown = problem.rows(jnp.minimum(jnp.arange(size), problem.size - 1))
+    return grown._replace(
+        given_weights=jnp.pad(problem.weights, (0, size - problem.size))
+    ), factor and factor.padded(size)
+
+
+@compiled
+def filled(
+    problem: Problem, factor: Factor | None, jitter: jax.Array, new: Problem, first: jax.Array
+) -> tuple[Problem, Factor | None]:
+    """With `new` in the masked rows from `first` on. Rows past the end are left out, for the caller to report."""
+    places = first + jnp.arange(new.size, dtype=first.dtype)
+    X, y, weights = jax.tree.map(
+        lambda old, values: old.at[places].set(values, mode="drop"),
+        (problem.X, problem.y, problem.weights),
+        (new.X, new.y, new.weights),
+    )
+    problem = problem._replace(X=X, y=y, given_weights=weights)
+    if factor is None:
+        return problem, None
+    masked = lax.stop_gradient(problem).masked()
+    system = KernelSystem.of(masked.kernel, masked.X, masked.weights, masked.lam + jitter)
+    points = system.rows, system.scale
+    columns = scaled_block(system.kernel, points, take(points, places))
+    left = factor.whiten(
+        jnp.where(jnp.arange(problem.size, dtype=first.dtype)[:, None] < first, columns, 0)
+    ).T
+    corner = lax.linalg.cholesky(
+        add_to_diagonal(columns[places], system.shift[places]) - matmul(left, left.T)
+    )
+    return problem, factor.with_rows(places, left.at[:, places].set(corner, mode="drop"))
+
+
+@compiled
+def refitted(problem: Problem, factor: Factor, jitter: jax.Array) -> Fitted:
+    shifted = problem.masked()._replace(lam=problem.lam + jitter)
+    fitted = exact_ridge(shifted, lambda _: DirectInverse(factor), RESIDUAL_LIMIT)
+    return fitted._replace(info=fitted.info._replace(jitter=jitter))

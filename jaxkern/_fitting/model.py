@@ -1,0 +1,324 @@
+"""A fitted model."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._base import reading
+from jaxkern._base.info import FitError, Info
+from jaxkern._base.pytree import Tree, is_traced, show, take
+from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.user_code import compiled
+from jaxkern._fitting import growth, variances
+from jaxkern._fitting.expansion import Expansion
+from jaxkern._fitting.failures import explain, has_failed
+from jaxkern._fitting.variances import LeaveOneOut
+from jaxkern._linalg.eigen import check_decomposable
+from jaxkern._linalg.factor import Factor
+from jaxkern._losses.base import Loss, minimise, obeys_rules, storage_of
+from jaxkern._solvers.base import Fitted, Posterior, Solver
+from jaxkern._solvers.choice import choose_solver
+from jaxkern._solvers.problem import Problem
+
+_LONG_RUN_ROWS = 8192  # about where an iterative solve on a CPU takes long enough to want a progress bar
+
+
+class Model(Expansion):
+    """What `fit` and `tune` return: an expansion, with what is needed for variances, updates and errors.
+
+    Call it on m points for the values f + b, of shape (m,) or (m, t). Points take the form that X had.
+
+    Attributes:
+        alpha, centers, intercept, kernel: as for `Expansion`.
+        lam, loss, solver: those of the fit.
+        info: an `Info`, which says whether the fit can be trusted.
+
+    >>> model = jk.fit(jk.RBF(), [0.0], [1.0], lam=1.0)
+    >>> print(f"{model([0.0])[0]:.2f} {model.variance([0.0])[0]:.2f}")
+    0.50 0.50
+    """
+
+    info: Info
+    loss: Loss
+    solver: Solver
+    lam: jax.Array
+    _problem: Problem | None
+    _posterior: Posterior | None
+    _used: jax.Array | None  # with a reserved capacity, how many rows have been asked of it
+
+    def __init__(self, problem: Problem, loss: Loss, solver: Solver, fitted: Fitted) -> None:
+        outputs, masked = len(fitted.offsets), problem.masked()
+        shape = problem.y.shape[1:] if outputs == problem.Y.shape[1] else (outputs,)
+        alpha = fitted.alpha.reshape(len(fitted.alpha), *shape)
+        self._set(
+            **vars(Expansion._of(problem, fitted.centers, alpha, fitted.offsets.reshape(shape))),
+            info=fitted.info._requiring(
+                masked.valid() & obeys_rules(loss, masked) & jnp.any(problem.weights != 0)
+            ),
+            loss=loss,
+            solver=solver,
+            lam=problem.lam,
+            _problem=problem,
+            _posterior=fitted.posterior,
+            _used=None,
+        )
+
+    def predict(self, Z: Points) -> jax.Array:
+        """Class labels for a classifier, rates for `Poisson`, and otherwise the values f + b.
+
+        Args:
+            Z: m points, in the form that X had.
+
+        Returns:
+            (m,) or (m, t). Labels have the form in which they were given.
+        """
+        return self.loss.predict(self(Z))
+
+    def predict_proba(self, Z: Points) -> jax.Array:
+        """The probability of each class at the fitted f. It ignores f's uncertainty, so it is overconfident.
+
+        Args:
+            Z: m points, in the form that X had.
+
+        Returns:
+            (m, classes), or (m, t, 2) for several columns of two-class labels.
+
+        Raises:
+            TypeError: for any loss but `Logistic` and `Softmax`.
+        """
+        return self.loss._probabilities(self(Z))
+
+    def variance(self, Z: Points) -> jax.Array:
+        """The posterior variance of f + b, without the noise λ/w.
+
+        Args:
+            Z: m points, in the form that X had.
+
+        Returns:
+            (m,). All targets share it.
+
+        Raises:
+            TypeError: for any loss but the squared.
+            ValueError: for a model that was compacted, or loaded for its mean only.
+            FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
+        """
+        return self._resolved(
+            variances.variance(self._kernel, self._uncertainty(), self._read(Z), len(self.alpha))
+        )
+
+    def covariance(self, Z: Points) -> jax.Array:
+        """The posterior covariance of f + b, without the noise. It raises as `variance` does.
+
+        Args:
+            Z: m points, in the form that X had.
+
+        Returns:
+            (m, m). All targets share it.
+        """
+        return self._resolved(variances.covariance(self._kernel, self._uncertainty(), self._read(Z)))
+
+    def sample(self, key: jax.Array, Z: Points, count: int = 1) -> jax.Array:
+        """Joint posterior draws of f + b. It raises as `variance` does.
+
+        Args:
+            key: a JAX random key.
+            Z: m points, in the form that X had.
+            count: how many draws.
+
+        Returns:
+            (count, m) or (count, m, t).
+        """
+        mean = self(Z)
+        check_decomposable(len(mean), mean, "A joint sample", "Ask at fewer points.")
+        return variances.sample(key, mean, self.covariance(Z), reading.as_count(count, "count", least=0))
+
+    def leave_one_out(self) -> LeaveOneOut:
+        """At each training row, what the model fitted without it gives. It raises as `variance` does.
+
+        Returns:
+            A pair of `mean`, shaped as y, and `variance`, of shape (n,) and without the noise.
+        """
+        posterior, problem = self._uncertainty(), self._rows("leave_one_out")
+        if problem.intercept and problem.size == 1:
+            raise ValueError("With an intercept, leave_one_out needs at least two rows.")
+        fitted = Fitted(
+            self.centers, self.alpha.reshape(len(self.alpha), -1), self.intercept.ravel(), None, self.info
+        )
+        found = variances.leave_one_out(problem, posterior, fitted)
+        return found._replace(variance=self._resolved(found.variance))
+
+    def reserve(self, capacity: int) -> Self:
+        """Make room for later rows, so that `update` changes no shape and can run in `lax.scan`.
+
+        Args:
+            capacity: the number of rows in all, at least the present number.
+
+        Returns:
+            The same model, with masked rows added.
+
+        Raises:
+            ValueError: for a model that keeps no rows.
+
+        >>> model = jk.fit(jk.RBF(), [0.0], [1.0]).reserve(10)
+        >>> model.update([1.0, 2.0], [0.0, 1.0]).alpha.shape
+        (10,)
+        """
+        problem = self._rows("reserve")
+        capacity = reading.as_count(capacity, "capacity", least=problem.size)
+        used = jnp.int32(problem.size) if self._used is None else self._used
+        problem, factor = growth.padded(problem, self._factor(), capacity)
+        return self._regrown(problem, factor, used)
+
+    def update(self, X_new: Points, y_new: ArrayLike, weights: ArrayLike | None = None) -> Self:
+        """Refit with more rows. With the squared loss and `Cholesky`, each costs O(n²).
+
+        Args:
+            X_new: r points, in the form that X had.
+            y_new: (r,) or (r, t).
+            weights: (r,); all 1 by default.
+
+        Returns:
+            The model that `fit` would give on all the rows.
+
+        Raises:
+            ValueError, FitError: as for `fit`. Going past a reserved capacity is a `FitError`.
+        """
+        problem, factor, first = self._rows("update"), self._factor(), self._used
+        new = problem.with_rows(X_new, y_new, weights, name="the new data")
+        if first is None:
+            first = jnp.int32(problem.size)
+            problem, factor = growth.padded(problem, factor, problem.size + new.size)
+        problem, factor = growth.filled(problem, factor, self.info.jitter, new, first)
+        return self._regrown(problem, factor, None if self._used is None else first + new.size)
+
+    def compact(self) -> Self:
+        """Drop the factor, the targets and the centres whose α is zero.
+
+        Returns:
+            A model that can only predict.
+
+        Raises:
+            TypeError: for a traced model or a batch, since the shapes depend on values.
+        """
+        if is_traced(self) or self.lam.ndim:
+            raise TypeError("compact() changes shapes by value, so it needs one concrete model.")
+        alpha = np.asarray(self.check().alpha)
+        used = np.flatnonzero(alpha.reshape(len(alpha), -1).any(axis=1))
+        centers, alpha = take((self.centers, self.alpha), used if len(used) else np.array([0]))
+        return self._replace(centers=centers, alpha=alpha, _problem=None, _posterior=None, _used=None)
+
+    def check(self) -> Self:
+        """Raise what `fit` would have raised on concrete values, for the first failed member of a batch.
+
+        Returns:
+            The model itself, if every member is `ok`.
+
+        Raises:
+            ValueError, FitError: as for `fit`.
+            TypeError: for a model that is still traced.
+        """
+        if is_traced(self):
+            raise TypeError("check() needs concrete values. Return the model from the traced function first.")
+        failed = np.argwhere(~np.asarray(self.info.ok))
+        if not len(failed):
+            return self
+        try:
+            raise take(self, tuple(failed[0]))._error()
+        except ValueError as error:
+            if self.info.ok.ndim:
+                error.args = (f"{error} (Member {failed[0].tolist()} of the batch; {len(failed)} failed.)",)
+            raise
+
+    def _error(self) -> ValueError:
+        if self._used is not None and self._problem and self._used > self._problem.size:
+            return FitError(
+                f"The model was given {self._used} rows, but has a capacity of {self._problem.size}. "
+                "Call model.reserve with a larger capacity before the updates."
+            )
+        works = lambda problem, solver: solve_model(problem, self.loss, solver).info.ok  # noqa: E731
+        return explain(self._problem, self.loss, self.solver, self.info, works)
+
+    def _regrown(self, problem: Problem, factor: Factor | None, used: jax.Array | None) -> Self:
+        model = _regrown(
+            problem,
+            self.loss,
+            choose_solver(self.solver, problem, storage_of(self.loss)),
+            factor,
+            self.info,
+            used,
+        )
+        if has_failed(model.info):
+            jax.lax.stop_gradient(model).check()
+        return model
+
+    def _factor(self) -> Factor | None:
+        return self._posterior.row_factor() if self._posterior else None
+
+    def _rows(self, purpose: str) -> Problem:
+        self._refuse_batch()
+        if self._problem is None:
+            raise ValueError(f"{purpose} needs the training rows, which a compact or streamed model lacks.")
+        return self._problem
+
+    def _uncertainty(self) -> Posterior:
+        if not self.loss._is_quadratic:
+            raise TypeError(f"Variances and samples are for the squared loss, not for {self.loss!r}.")
+        if self._posterior is None:
+            raise ValueError("This model was compacted, or loaded for its mean only, so it has no variances.")
+        return self._posterior
+
+    def _resolved(self, values: jax.Array) -> jax.Array:
+        if not is_traced(values) and not jnp.isfinite(values).all():
+            self.check()
+            raise FitError(f"{self.solver!r} could not resolve the variances. {self._uncertainty().cure()}")
+        return values
+
+    def _refuse_batch(self) -> None:
+        if self.lam.ndim:
+            raise ValueError(
+                "This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models)."
+            )
+
+    def _read(self, Z: Points) -> Tree:
+        self._refuse_batch()
+        return super()._read(Z)
+
+    def __repr__(self) -> str:
+        shown = {"kernel": self._kernel, "lam": self.lam, "loss": self.loss, "solver": self.solver}
+        shown |= {
+            "alpha": self.alpha,
+            "intercept": self.intercept,
+            "ok": self.info.ok,
+            "residual": self.info.residual,
+        }
+        return "Model(\n" + "".join(f"  {name}={show(value)},\n" for name, value in shown.items()) + ")"
+
+
+def _solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
+    return Model(problem, loss, solver, minimise(problem.masked(), loss, solver))
+
+
+_compiled_solve_model = compiled(_solve_model)
+
+
+def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
+    """A long iterative solve on concrete values compiles each step apart, to show progress between them."""
+    shows_progress = problem.size >= _LONG_RUN_ROWS if solver._progress is None else solver._progress
+    stepwise = loss._is_quadratic and shows_progress and not is_traced((problem, solver))
+    return (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
+
+
+@compiled
+def _regrown(
+    problem: Problem, loss: Loss, solver: Solver, factor: Factor | None, before: Info, used: jax.Array | None
+) -> Model:
+    fitted = (
+        minimise(problem.masked(), loss, solver)
+        if factor is None
+        else growth.refitted(problem, factor, before.jitter)
+    )
+    model = Model(problem, loss, solver, fitted)
+    fits = jnp.array(True) if used is None else used <= problem.size
+    return model._replace(_used=used, info=model.info._requiring(fits))

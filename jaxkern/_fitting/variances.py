@@ -1,0 +1,70 @@
+"""A model's uncertainty, from what its solver kept."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Tree
+from jaxkern._base.user_code import compiled
+from jaxkern._kernels.base import Kernel
+from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.roots import symmetric_root
+from jaxkern._linalg.tiles import map_rows, query_tile
+from jaxkern._solvers.base import Fitted, Posterior
+from jaxkern._solvers.problem import Problem
+
+
+class LeaveOneOut(NamedTuple):
+    """For each training row, what the model fitted without that row gives there."""
+
+    mean: jax.Array
+    variance: jax.Array  # of f + b, without the noise
+
+
+def _not_negative(variance: jax.Array) -> jax.Array:
+    return jnp.where(variance < 0, 0, variance)
+
+
+@partial(compiled, static_argnums=3)
+def variance(k: Kernel, posterior: Posterior, Z: Tree, centers: int) -> jax.Array:
+    def tile(z: Tree) -> jax.Array:
+        rows = k._embed(z)
+        return _not_negative(k._diagonal(rows) - posterior.explained(k, rows, full=False))
+
+    return map_rows(tile, Z, query_tile(centers))
+
+
+@compiled
+def covariance(k: Kernel, posterior: Posterior, Z: Tree) -> jax.Array:
+    rows = k._embed(Z)
+    C = kernel_matrix(k, rows, rows) - posterior.explained(k, rows, full=True)
+    index = jnp.arange(len(C))
+    return ((C + C.T) / 2).at[index, index].set(_not_negative(jnp.diagonal(C)))
+
+
+@partial(compiled, static_argnums=3)
+def sample(key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int) -> jax.Array:
+    noise = jax.random.normal(key, (count, *mean.shape), mean.dtype)
+    draws = matmul(jnp.moveaxis(noise, 1, -1), symmetric_root(covariance))
+    return mean[None] + jnp.moveaxis(draws, -1, 1)
+
+
+@compiled
+def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> LeaveOneOut:
+    k, masked = problem.kernel, problem.masked()
+    errors, variances = posterior.leave_one_out(masked, fitted)
+    mean = masked.Y - errors
+    if problem.given_weights is not None:
+        # A masked row is already left out. One that is not finite gets a stand-in's values.
+        finite = [
+            jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)
+        ]
+        Z = problem._replace(given_weights=jnp.stack(finite).all(axis=0).astype(mean.dtype)).masked().X
+        values = kernel_product(k, k._embed(Z), k._embed(fitted.centers), fitted.alpha) + fitted.offsets[None]
+        active = problem.weights != 0
+        mean = jnp.where(active[:, None], mean, values)
+        variances = jnp.where(active, variances, variance(k, posterior, Z, len(fitted.alpha)))
+    return LeaveOneOut(mean.reshape(problem.y.shape), _not_negative(variances))

@@ -1,0 +1,209 @@
+"""The exact optimum of a loss with kinks when every row is a centre.
+
+SMO finds roughly which rows are free, and an active-set method finishes by solves on those rows. The same linear
+system gives the derivatives.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._base.info import Info
+from jaxkern._linalg.curvature import Curvature
+from jaxkern._linalg.implicit import implicit_root
+from jaxkern._linalg.iterative import default_aim, default_limit
+from jaxkern._linalg.saddle import Pair, Saddle, linear_form
+from jaxkern._losses import smo
+from jaxkern._losses.dual import Box
+from jaxkern._solvers.row_span import RowSpan
+
+_ROUNDS = 60  # of SMO and then active-set steps. A well-conditioned kernel takes two or three
+_FIRST_TOLERANCE = 3e-2  # of SMO, by which the free rows are mostly known
+
+
+class _Optimum(NamedTuple):
+    span: RowSpan
+    box: Box
+    alpha: jax.Array  # with no derivative: it only says where each row is
+
+
+def _gradient(span: RowSpan, box: Box, alpha: jax.Array) -> jax.Array:
+    return span.kernel_times(alpha[:, None])[:, 0] - box.target
+
+
+def _saddle(span: RowSpan, free: jax.Array, damped: bool) -> Saddle:
+    """The free rows' K may be singular, so its preconditioner has a shift at the level of rounding."""
+    sizes = span.system.kernel._diagonal(span.system.rows)
+    shift = 10 * float(jnp.finfo(sizes.dtype).eps) * len(free) ** 0.5 * jnp.maximum(sizes.max(), 1e-30)
+    saddle = span.saddle(Curvature(free[:, None].astype(sizes.dtype)), shift * int(damped), shift)
+    return saddle._replace(attempts=saddle.attempts[-1:])  # with no λ, only the strongest one serves
+
+
+def _solve_free(
+    span: RowSpan, free: jax.Array, damped: bool, rhs: Pair, tol: float
+) -> tuple[Pair, jax.Array]:
+    order, span = span.among(free)
+    B = jnp.where(free[:, None], rhs[0], 0)[order]
+    (beta, offset), residual = _saddle(span, free[order], damped).solve((B, rhs[1]), tol)
+    return (jnp.zeros_like(beta).at[order].set(beta), offset), residual
+
+
+class _Iterate(NamedTuple):
+    alpha: jax.Array
+    gradient: jax.Array
+    free: jax.Array
+    piece: Pair  # the interval in which each free α is to stay
+    changes: jax.Array  # how many rows the last step freed or fixed
+
+
+def _newton_step(
+    span: RowSpan, box: Box, iterate: _Iterate, primal_dual: jax.Array, slack: jax.Array
+) -> _Iterate:
+    """A Newton step on the free rows.
+
+    A primal step stops at the first bound, and always descends. A primal-dual step goes all the way, fixes every α
+    that it takes out of bounds, and frees every α whose KKT condition is violated by more than `slack`.
+    """
+    alpha, gradient, free, (floors, ceilings), _ = iterate
+    slopes = gradient + jnp.where(ceilings > 0, box.epsilon, -box.epsilon)
+    rhs = -slopes[:, None], -alpha.sum(keepdims=True) * int(span.intercept)
+    (change, offset), residual = _solve_free(span, free, True, rhs, 1e-6 if alpha.itemsize > 4 else 1e-2)
+    change = jnp.where(free & (residual < 0.5), change[:, 0], 0)
+    stops = jnp.where(change > 0, ceilings, floors)
+    room = jnp.where(change == 0, jnp.inf, (stops - alpha) / change)
+    length = jnp.where(primal_dual, 1, jnp.minimum(room.min(), 1))
+    stopped, overshot = room <= length, alpha + length * change
+    alpha = jnp.where(stopped, stops, jnp.clip(overshot, floors, ceilings))
+
+    gradients = span.kernel_times(jnp.stack([alpha, overshot], axis=1)) - box.target[:, None]
+    right, left = box.one_sided_derivatives(alpha, gradients[:, 1] + offset[0])
+    up, down = (primal_dual & ~free & (violation > slack) for violation in (-right, left))
+    piece = box.piece(jnp.where(alpha == 0, jnp.where(up, box.upper, box.lower), alpha))
+    freed = up | down
+    piece = jnp.where(freed, piece[0], floors), jnp.where(freed, piece[1], ceilings)
+    return _Iterate(
+        alpha, gradients[:, 0], free & ~stopped | freed, piece, (stopped | freed).sum(dtype=jnp.int32)
+    )
+
+
+def _active_set_steps(
+    span: RowSpan, box: Box, alpha: jax.Array, gradient: jax.Array, primal_dual: jax.Array, slack: jax.Array
+) -> Pair:
+    """Newton steps until the free rows settle. Primal-dual steps can diverge, so a worse result is discarded."""
+
+    def going(state: tuple[_Iterate, jax.Array, jax.Array]) -> jax.Array:
+        iterate, fewest, steps = state
+        settling = (iterate.changes > 0) & (iterate.changes <= 2 * fewest + 4)
+        return settling & (steps < jnp.where(primal_dual, 12, 30))
+
+    def step(state: tuple[_Iterate, jax.Array, jax.Array]) -> tuple[_Iterate, jax.Array, jax.Array]:
+        iterate, fewest, steps = state
+        return (
+            _newton_step(span, box, iterate, primal_dual, slack),
+            jnp.minimum(fewest, iterate.changes),
+            steps + 1,
+        )
+
+    before = box.violation(alpha, gradient, span.intercept)
+    unsettled = jnp.where(before > slack, jnp.int32(len(alpha)), 0)
+    start: tuple = _Iterate(alpha, gradient, box.free(alpha), box.piece(alpha), unsettled), unsettled, 0
+    new = lax.while_loop(going, step, start)[0]
+    rounding = 10 * float(jnp.finfo(alpha.dtype).eps) * jnp.abs(alpha).sum()
+    balanced = jnp.abs(new.alpha.sum()) * int(span.intercept) <= rounding
+    keep = ~primal_dual | balanced & (box.violation(new.alpha, new.gradient, span.intercept) < before)
+    return jnp.where(keep, new.alpha, alpha), jnp.where(keep, new.gradient, gradient)
+
+
+def _feasible(span: RowSpan, box: Box, guess: jax.Array) -> Pair:
+    """The guess within its bounds, and its gradient. To make Σα zero, the heavier side shrinks."""
+    alpha = jnp.clip(guess, box.lower, box.upper)
+    if span.intercept:
+        up, down = jax.nn.relu(alpha).sum(), jax.nn.relu(-alpha).sum()
+        alpha = jnp.where(alpha == 0, 0, alpha * jnp.minimum(up, down) / jnp.where(alpha > 0, up, down))
+    return alpha, _gradient(span, box, alpha)
+
+
+def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
+    n, dtype = len(box.target), box.target.dtype
+    aim, limit = span.tolerances(default_aim(dtype) / 10, default_limit(dtype))
+    unit = box.unit(span.largest_kernel_value())
+    State = tuple[jax.Array, ...]
+
+    def violation(alpha: jax.Array, gradient: jax.Array) -> jax.Array:
+        return box.violation(alpha, gradient, span.intercept) / unit
+
+    def one_round(state: State) -> State:
+        alpha, gradient, tol, steps, rounds, _ = state
+        before = violation(alpha, gradient)
+        alpha, blocks = smo.descend(
+            span.system, box, alpha, gradient, span.intercept, tol * unit, 20 + n // 4
+        )
+        gradient = _gradient(span, box, alpha)
+        reached = violation(alpha, gradient)
+        # Where SMO crawls, the kernel is ill-conditioned, and each primal step settles one more row.
+        primal_dual = reached <= tol
+        alpha, gradient = _active_set_steps(span, box, alpha, gradient, primal_dual, aim * unit)
+        after = violation(alpha, gradient)
+        stalled = (after <= limit) & (after > before / 2)
+        going = (after > aim) & ~stalled & (rounds + 1 < _ROUNDS)
+        return (
+            alpha,
+            gradient,
+            jnp.maximum(jnp.minimum(reached, after) / 10, aim / 2),
+            steps + blocks,
+            rounds + 1,
+            going,
+        )
+
+    first: tuple = (
+        *(
+            (jnp.zeros_like(box.target), -box.target)
+            if span.guess is None
+            else _feasible(span, box, span.guess[:, 0])
+        ),
+        jnp.full_like(unit, _FIRST_TOLERANCE),
+        jnp.int32(0),
+        0,
+        jnp.array(True),
+    )
+    alpha, gradient, _, steps, _, _ = lax.while_loop(lambda state: state[5], one_round, first)
+    return alpha, Info.of(violation(alpha, gradient), limit, steps)
+
+
+def _conditions(root: Pair, optimum: _Optimum) -> Pair:
+    """A free row lies exactly on its kink, and any other α stays on its bound or at zero."""
+    (span, box, found), (alpha, offset) = optimum, root
+    on_kink = _gradient(span.differentiable(), box, alpha) + offset + box.epsilon * jnp.sign(found)
+    return jnp.where(
+        box.free(found), on_kink, alpha - box.bound_at(found)
+    ), alpha.sum() if span.intercept else offset
+
+
+def _inverse_jacobian(root: Pair, optimum: _Optimum) -> Callable[[Pair], Pair]:
+    span, free = optimum.span, optimum.box.free(optimum.alpha)
+    solve = linear_form(
+        _saddle(span, free, damped=False).times,
+        lambda rhs: _solve_free(span, free, False, rhs, default_aim(root[0].dtype)),
+    )
+
+    def apply(rhs: Pair) -> Pair:
+        fixed = jnp.where(free, 0, rhs[0])
+        rest = jnp.where(free[:, None], rhs[0][:, None] - span.kernel_times(fixed[:, None]), 0)
+        beta, offset = solve((rest, (rhs[1] - fixed.sum() * int(span.intercept))[None]))
+        return fixed + jnp.where(free, beta[:, 0], 0), offset[0]
+
+    return apply
+
+
+def minimise(span: RowSpan, box: Box) -> tuple[Pair, Info]:
+    found, info = _search(*lax.stop_gradient((span, box)))
+    alpha = implicit_root(
+        _conditions, _inverse_jacobian, (found, jnp.zeros_like(found[0])), _Optimum(span, box, found)
+    )[0]
+    gradient = _gradient(span.differentiable(), box, alpha)
+    offset = box.intercept(found, gradient) if span.intercept else jnp.zeros_like(found[0])
+    gap = lax.stop_gradient(span.lam) * box.gap(found, -gradient - offset)
+    return (alpha[:, None], offset[None]), info._replace(gap=gap)

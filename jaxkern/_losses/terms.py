@@ -1,0 +1,79 @@
+"""Σ wᵢ L(yᵢ, fᵢ) as a function of the values f, with its derivatives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._base.info import Info
+from jaxkern._base.pytree import Pytree
+from jaxkern._base.robust import median
+from jaxkern._linalg.curvature import Curvature, root_above
+from jaxkern._linalg.saddle import Pair
+from jaxkern._solvers.base import Fitted
+from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.span import Span, shaped_guess
+
+if TYPE_CHECKING:
+    from jaxkern._losses.base import Loss
+
+
+class Terms(Pytree):
+    """Y and F have a row a point and a column an output. By default the derivatives come from autodiff."""
+
+    loss: Loss
+    Y: jax.Array  # less `centre`
+    weights: jax.Array
+    centre: jax.Array  # a constant that the intercept absorbs. It keeps an offset out of the solves
+    start: jax.Array  # a constant to start from
+
+    @classmethod
+    def of(cls, loss: Loss, problem: Problem) -> Self:
+        Y, movable = loss._targets(problem), loss._of_residual and problem.intercept
+        centre = median(Y, problem.weights != 0) if movable else jnp.zeros_like(Y[0])
+        Y = Y - centre[None]
+        return cls(loss, Y, problem.counted_weights, centre, loss._start(Y, problem.share))
+
+    def slopes(self, F: jax.Array) -> jax.Array:
+        """The first derivatives, weighted."""
+        return self.weights[:, None] * self._first(F)
+
+    def curvature(self, F: jax.Array, floor: jax.Array | float = 0, negligible: float = 0) -> Curvature:
+        """The second derivatives, at least `floor`, weighted, and then zero if `negligible`."""
+        second = self._second(F)
+        return Curvature(
+            root_above(self.weights[:, None] * jnp.where(second < floor, floor, second), negligible)
+        )
+
+    def is_convex(self, F: jax.Array) -> jax.Array:
+        if not self.loss._is_users:
+            return jnp.array(True)
+        second = self._second(F)
+        return jnp.all(second >= -1e-4 * jnp.abs(second).max())  # a flat part's rounding may be below zero
+
+    def _first(self, F: jax.Array) -> jax.Array:
+        return jax.grad(lambda F: self.loss._values(self.Y, F).sum())(F)
+
+    def _second(self, F: jax.Array) -> jax.Array:
+        return jax.jvp(self._first, (F,), (jnp.ones_like(F),))[1]
+
+
+def fit_columns(minimise: Callable[[Terms, Span], tuple[Pair, Info]], terms: Terms, span: Span) -> Fitted:
+    """Minimises each column of the targets on its own, unless the loss couples them."""
+    rows, columns = terms.Y.shape
+    guess = None if span.guess is None else shaped_guess(span.guess, rows, columns, columns)
+
+    def column(parts: tuple[jax.Array, jax.Array, jax.Array | None]) -> tuple[Pair, Info]:
+        return minimise(terms._replace(Y=parts[0], start=parts[1]), span._replace(guess=parts[2]))
+
+    if columns == terms.loss._coupled_classes:
+        (alpha, offsets), info = column((terms.Y, terms.start, guess))
+    else:
+        parts = jax.tree.map(lambda part: part.T[..., None], (terms.Y, terms.start, guess))
+        (alpha, offsets), info = lax.map(column, parts)
+        alpha, offsets, info = alpha[:, :, 0].T, offsets[:, 0], info._joined()
+    return Fitted(span.centers, alpha, terms.centre + offsets, None, info)

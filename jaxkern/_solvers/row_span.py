@@ -1,0 +1,137 @@
+"""The span of the exact solvers, in which every row is a centre."""
+
+from collections.abc import Callable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Pytree, static, take
+from jaxkern._linalg.curvature import Curvature
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.factor import cholesky
+from jaxkern._linalg.leading import LeadingSystem
+from jaxkern._linalg.low_rank import low_rank
+from jaxkern._linalg.saddle import Attempt, Pair, Saddle, linear_form
+from jaxkern._linalg.systems import KernelSystem, balance_of
+from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.span import Solves, Span, by_class
+
+
+class Preconditioner(Pytree):
+    """How to build one, and how many steps of conjugate gradients it deserves."""
+
+    max_steps: int = static()
+    rank: int | None = static(default=None)  # None for a whole Cholesky factor
+    devices: Devices = static(default=Devices())
+    key: jax.Array | None = None
+
+    def build(self, system: KernelSystem) -> Solves:
+        if self.rank is None:
+            return cholesky(system)
+        return low_rank(system, self.rank, jax.random.key(0) if self.key is None else self.key, self.devices)
+
+
+class RowSpan(Span):
+    """The coefficients are α and b."""
+
+    system: KernelSystem  # unweighted
+    held: jax.Array | None  # K, if there is room for it. It carries no derivative
+    preconditioners: list[Preconditioner]  # tried in turn, cheapest first
+    balance: jax.Array  # for the rows of a residual
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        system: KernelSystem,
+        held: jax.Array | None,
+        preconditioners: list[Preconditioner],
+    ) -> Self:
+        balance = balance_of(problem.weights, system.kernel._diagonal(system.rows).mean(), problem.lam)
+        return cls(
+            problem.X, problem.lam, problem.intercept, None, None, system, held, preconditioners, balance
+        )
+
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        return self.system.kernel_times(V) if self.held is None else matmul(self.held, V)
+
+    def differentiable(self) -> Self:
+        return self._replace(held=None)
+
+    def among(self, chosen: jax.Array) -> tuple[jax.Array, Self]:
+        """An order of the rows, and the span in that order, which may skip the work for rows not chosen."""
+        if self.held is not None:
+            return jnp.arange(len(chosen)), self
+        order, system = jnp.argsort(~chosen), self.system
+        rows, count = take(system.rows, order), chosen.sum(dtype=jnp.int32)
+        return order, self._replace(
+            system=LeadingSystem(system.shift, system.kernel, rows, system.scale, count)
+        )
+
+    def constant(self, offsets: jax.Array) -> Pair:
+        return jnp.zeros((self.system.size, len(offsets)), offsets.dtype), offsets * int(self.intercept)
+
+    def values(self, coefficients: Pair) -> jax.Array:
+        return self.kernel_times(coefficients[0]) + coefficients[1][None]
+
+    def inner(self, coefficients: Pair, other: Pair, other_values: jax.Array) -> jax.Array:
+        return jnp.sum(coefficients[0] * (other_values - other[1][None]))
+
+    def conditions(self, coefficients: Pair, slopes: jax.Array) -> Pair:
+        alpha, offsets = coefficients
+        return self.lam * alpha + slopes, alpha.sum(axis=0) if self.intercept else offsets
+
+    def saddle(
+        self, curvature: Curvature, shift: jax.Array, rough_shift: jax.Array, balance: jax.Array | int = 1
+    ) -> Saddle:
+        def attempt(preconditioner: Preconditioner) -> Attempt:
+            def for_weights(weights: jax.Array) -> Solves:
+                shifts = jnp.full_like(weights, rough_shift)
+                return preconditioner.build(self.system._replace(scale=jnp.sqrt(weights), shift=shifts))
+
+            return Attempt(lambda: by_class(for_weights, curvature.diagonal()), preconditioner.max_steps)
+
+        attempts = list(map(attempt, self.preconditioners))
+        return Saddle(self.kernel_times, curvature, shift, self.intercept, attempts, balance)
+
+    def solve(self, curvature: Curvature, rhs: Pair, tol: jax.Array | float) -> tuple[Pair, jax.Array]:
+        reduced, rest = self._reduced(curvature, rhs)
+        (beta, offsets), residual = self.saddle(curvature, self.lam, self.lam, self.balance).solve(
+            reduced, tol
+        )
+        return (curvature.root(beta) + rest, offsets), residual
+
+    def inverse(self, curvature: Curvature, tol: float) -> Callable[[Pair], Pair]:
+        saddle = self.saddle(curvature, self.lam, self.lam, self.balance)
+
+        def apply(rhs: Pair) -> Pair:
+            reduced, rest = self._reduced(curvature, rhs)
+            beta, offsets = linear_form(saddle.times, lambda rhs: saddle.solve(rhs, tol))(reduced)
+            return curvature.root(beta) + rest, offsets
+
+        return apply
+
+    def _reduced(self, curvature: Curvature, rhs: Pair) -> tuple[Pair, jax.Array]:
+        """The saddle's right-hand side, and the part of δα that needs no solve.
+
+        The equation is λ δα + S Sᵀ δf = q. For any split q = S η + rest, δα = S β + rest/λ with β from the saddle.
+        Dividing by S is accurate for rows that have curvature, and dividing by λ for those that have none.
+        """
+        q, total = rhs
+        sizes = self.system.kernel._diagonal(self.system.rows)[:, None]
+        curved = curvature.scale**2 * sizes * self.system.size > self.lam
+        eta = curvature.on_range(q * jnp.where(curved, 1 / curvature.scale, 0))
+        rest = (jnp.where(curved, 0, q) if curvature.shares is None else q - curvature.root(eta)) / self.lam
+        rhs = (
+            eta - curvature.root_transposed(self.kernel_times(rest)),
+            total - rest.sum(axis=0) * int(self.intercept),
+        )
+        return rhs, rest
+
+    def expand(self, coefficients: Pair) -> Pair:
+        return coefficients
+
+    def largest_kernel_value(self) -> jax.Array:
+        return self.system.kernel._diagonal(self.system.rows).max()

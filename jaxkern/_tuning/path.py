@@ -1,0 +1,177 @@
+"""Fits for many values of λ from one eigendecomposition."""
+
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern._base import reading
+from jaxkern._base.info import RESIDUAL_LIMIT, FitError, Info, nan_unless
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Pytree, Tree, is_traced
+from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.user_code import compiled
+from jaxkern._fitting.expansion import Expansion
+from jaxkern._kernels.base import KernelLike
+from jaxkern._linalg import implicit
+from jaxkern._linalg.eigen import check_decomposable
+from jaxkern._linalg.systems import MatrixSystem, System
+from jaxkern._linalg.tangents import push_forward
+from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
+from jaxkern._solvers.exact import scaled_equations, without_trend
+from jaxkern._solvers.problem import Problem
+
+
+class LambdaPath(Pytree):
+    """What `lambda_path` returns: fits at L values of λ. If y has t columns, each shape but `lams`'s ends in t.
+
+    A λ that the float type cannot solve has `info.ok` false, is NaN throughout, and is never the best.
+
+    Attributes:
+        lams: (L,).
+        alpha, intercept: (L, n) and (L,).
+        errors: (L,), the weighted mean of the squared leave-one-out errors.
+        best_lam: the λ of the least error, for each target.
+        best: an `Expansion`, with each target's fit at its best λ.
+        info: an `Info`, with an entry for each λ.
+    """
+
+    lams: jax.Array
+    alpha: jax.Array
+    intercept: jax.Array
+    errors: jax.Array
+    best_lam: jax.Array
+    best: Expansion
+    info: Info
+
+    def __call__(self, Z: Points) -> jax.Array:
+        """Every fit's values at m points, of shape (L, m) or (L, m, t)."""
+        alpha = jnp.moveaxis(self.alpha, 0, 1)
+        return jnp.moveaxis(self.best._replace(alpha=alpha, intercept=self.intercept)(Z), 1, 0)
+
+
+def lambda_path(
+    k: KernelLike,
+    X: Points,
+    y: ArrayLike,
+    lams: ArrayLike,
+    weights: ArrayLike | None = None,
+    intercept: bool = False,
+) -> LambdaPath:
+    """Squared-loss fits and their leave-one-out errors, for many λ from one eigendecomposition.
+
+    Args:
+        k: a kernel, or a function of two points.
+        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        y: the targets, (n,) or (n, t).
+        lams: (L,), not negative.
+        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
+        intercept: whether to fit b, which is not penalised.
+
+    Returns:
+        A `LambdaPath`. If some λ cannot be solved, it warns.
+
+    Raises:
+        ValueError: for NaN, shapes that disagree, a value out of range, or input that float32 would ruin.
+        FitError: if no λ can be solved, or the decomposition is too large for the device.
+
+    >>> x = np.linspace(0.0, 6.0, 50)
+    >>> path = jk.lambda_path(jk.RBF(), x, np.sin(x), [0.01, 1.0, 100.0])
+    >>> print(f"{path.best_lam:.2f}", path(x).shape)
+    0.01 (3, 50)
+    """
+    problem = Problem.read(k, X, y, 0.0, weights, intercept)
+    lams = reading.as_small(lams, "lams")
+    if lams.ndim != 1 or not lams.size:
+        raise ValueError(f"lams must be a list of one or more numbers, but has shape {lams.shape}.")
+    check_decomposable(problem.size, problem.y, "A path", "Use fewer rows, or jk.tune.")
+    path = _path(problem, reading.as_parameter(lams, "lams", problem.y.dtype, shape="features"))
+    if not is_traced(path.info.ok) and not path.info.ok.all():
+        failed = np.asarray(lax.stop_gradient(path.lams))[~np.asarray(path.info.ok)]
+        message = (
+            f"{len(failed)} of the fits cannot be trusted, up to lam={failed.max():g}. That is too small for "
+            f"{problem.y.dtype}, or the kernel is not positive semi-definite. Raise lams, or use float64."
+        )
+        if len(failed) == len(lams):
+            raise FitError(message)
+        warnings.warn(message + " Those fits are NaN.", stacklevel=2)
+    return path
+
+
+class _Spectral(implicit.Inverse):
+    vectors: jax.Array
+    gains: jax.Array  # 1 / (eigenvalue + λ)
+
+    def apply(self, system: System, B: jax.Array) -> jax.Array:
+        return matmul(self.vectors, self.gains[:, None] * matmul(B.T, self.vectors).T)
+
+    def solve(self, system: System, B: jax.Array) -> implicit.Solution:
+        X = self.apply(system, B)
+        X += self.apply(system, B - system.times(X))
+        return implicit.Solution(X, B - system.times(X), jnp.int32(2))
+
+
+@jax.custom_jvp
+def _inverse_diagonals(K: jax.Array, lams: jax.Array, vectors: jax.Array, gains: jax.Array) -> jax.Array:
+    return matmul(gains, (vectors**2).T)
+
+
+@partial(_inverse_diagonals.defjvp, symbolic_zeros=True)
+def _inverse_diagonals_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Through the equation, one λ at a time, since the derivative of `eigh` fails at equal eigenvalues."""
+
+    def by_solves(K: jax.Array, lams: jax.Array) -> jax.Array:
+        def one(member: tuple[jax.Array, jax.Array]) -> jax.Array:
+            system, inverse = MatrixSystem(jnp.full(len(K), member[0]), K), _Spectral(primals[2], member[1])
+            return jnp.diagonal(implicit.apply_inverse(system, inverse, jnp.eye(len(K), dtype=K.dtype)))
+
+        return lax.map(jax.checkpoint(one), (lams, primals[3]))
+
+    return _inverse_diagonals(*primals), push_forward(by_solves, primals[:2], tangents[:2])
+
+
+@compiled
+def _path(problem: Problem, lams: jax.Array) -> LambdaPath:
+    problem = problem.masked()
+    system, Y, trend, means = scaled_equations(problem)
+    active = (problem.weights != 0)[:, None]
+    K = system.dense().matrix()  # a masked row is a row of the identity
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(K), symmetrize_input=False)
+    shifted = values[None] + lax.stop_gradient(lams)[:, None]
+    resolved = shifted[:, 0] > 10 * float(jnp.finfo(K.dtype).eps) * values[-1]
+    gains = 1 / jnp.where(resolved[:, None], shifted, 1)
+
+    def one(lam: jax.Array, gains: jax.Array, diagonal: jax.Array) -> tuple[Tree, ...]:
+        solution = implicit.solve(
+            MatrixSystem(jnp.full(len(K), lam), K), _Spectral(vectors, gains), with_trend(Y, trend)
+        )
+        beta, _, offsets = remove_trend(solution.X, Y, trend)
+        residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
+        scaled_errors = jnp.where(active, beta / without_trend(diagonal, solution.X, trend)[:, None], 0)
+        errors = jnp.sum(scaled_errors**2, axis=0) / problem.weights.sum()
+        return (
+            system.scale[:, None] * beta,
+            means + offsets,
+            errors,
+            Info.of(residual, RESIDUAL_LIMIT, solution.steps),
+        )
+
+    *fits, info = jax.vmap(one)(lams, gains, _inverse_diagonals(K, lams, vectors, gains))
+    info = info._requiring(resolved & (lams >= 0) & problem.valid())
+    best = jnp.argmin(jnp.where(info.ok[:, None], fits[2], jnp.inf), axis=0)
+    shape, targets = problem.y.shape[1:], jnp.arange(Y.shape[1])
+    alpha, offsets, best_lam = (
+        nan_unless(info.ok.any(), part).reshape(*part.shape[:-1], *shape)
+        for part in (fits[0][best, :, targets].T, fits[1][best, targets], lams[best])
+    )
+    alphas, intercepts, errors = (
+        jax.vmap(lambda ok, part: jnp.where(ok, part, jnp.nan))(info.ok, part).reshape(
+            *part.shape[:-1], *shape
+        )
+        for part in fits
+    )
+    chosen = Expansion._of(problem, problem.X, alpha, offsets)
+    return LambdaPath(lams, alphas, intercepts, errors, best_lam, chosen, info)

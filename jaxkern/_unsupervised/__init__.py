@@ -1,0 +1,1 @@
+"""Densities, principal components, feature maps and diagnosis."""

@@ -1,0 +1,93 @@
+"""Finite feature maps for kernels whose feature space is infinite."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._base import reading
+from jaxkern._base.platform import matmul
+from jaxkern._base.types import Points
+from jaxkern._kernels import monomials
+from jaxkern._kernels.stationary import RBF, Matern
+from jaxkern._kernels.vector import by_feature
+
+
+def taylor_features(k: RBF, X: Points, degree: int) -> jax.Array:
+    """The Gaussian as a polynomial kernel: exp(−γ‖x‖²) times the weighted monomials of up to `degree`.
+
+    Their inner product tends to k as the degree grows, fastest near the origin, so centre X first.
+
+    Args:
+        k: an `RBF`.
+        X: the points, (n, d) or (n,).
+        degree: the highest, a whole number.
+
+    Returns:
+        (n, p), with the columns in the order of `jk.Polynomial(degree).feature_names`.
+
+    Raises:
+        TypeError: for another kernel.
+        ValueError: for NaN, or more monomials than memory holds.
+
+    >>> phi = jk.taylor_features(jk.RBF(0.5), [0.0, 1.0], degree=8)
+    >>> print(f"{phi[0] @ phi[1]:.4f}")
+    0.6065
+    """
+    if not isinstance(k, RBF):
+        raise TypeError(f"taylor_features is for jk.RBF, not {k!r}.")
+    k, A = k._read(X)
+    A = A * jnp.sqrt(2 * by_feature(k.gamma, A))[None]
+    table = monomials.factors(A.shape[1] + 1, reading.as_count(degree, "degree", least=0), A)
+    # Each factor carries its share of the envelope and of the factorial, so that no partial product overflows.
+    steps = max(table.shape[1], 1)
+    envelope = jnp.exp(-jnp.sum(A**2, axis=1, keepdims=True) / (2 * steps))
+    columns = envelope * jnp.pad(A, ((0, 0), (1, 0)), constant_values=1)
+    values = monomials.products(columns, table, 1 / np.sqrt(monomials.repeats(table, first=1)))
+    return jnp.sqrt(k.variance) * (values if table.shape[1] else envelope)
+
+
+def fourier_features(
+    k: RBF | Matern, X: Points, count: int = 1024, key: jax.Array | None = None
+) -> jax.Array:
+    """Random cosines whose inner product is k on average, with an error of about variance/√count.
+
+    Args:
+        k: an `RBF` or a `Matern`.
+        X: the points, (n, d) or (n,).
+        count: how many features.
+        key: for the frequencies. The same key and count give the same map, so use them for new points too.
+
+    Returns:
+        (n, count).
+
+    Raises:
+        TypeError: for another kernel.
+        ValueError: for NaN.
+
+    >>> phi = jk.fourier_features(jk.Matern(), [0.0, 0.5], count=4096)
+    >>> bool(abs(phi[0] @ phi[1] - jk.Matern()(0.0, 0.5)) < 0.05)
+    True
+    """
+    if not isinstance(k, RBF | Matern):
+        raise TypeError(f"fourier_features is for jk.RBF and jk.Matern, not {k!r}.")
+    k, A = k._read(X)
+    count = reading.as_count(count, "count")
+    keys, pairs = jax.random.split(jax.random.key(0) if key is None else key, 3), -(-count // 2)
+
+    def draw(sampler: Callable[..., jax.Array], key: jax.Array, *shape: int) -> jax.Array:
+        return sampler(key, shape, jnp.float32).astype(A.dtype)  # so that both float types give one map
+
+    frequencies = (
+        draw(jax.random.normal, keys[0], A.shape[1], pairs) * jnp.sqrt(2 * by_feature(k.gamma, A))[:, None]
+    )
+    if isinstance(k, Matern):  # Student's t with 2ν degrees of freedom
+        frequencies /= jnp.sqrt(
+            jnp.mean(draw(jax.random.normal, keys[1], round(2 * k.nu), pairs) ** 2, axis=0, keepdims=True)
+        )
+    angles = matmul(A, frequencies) + 2 * jnp.pi * draw(jax.random.uniform, keys[2], 1, pairs)
+    return (
+        jnp.sqrt(2 * k.variance / count)
+        * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)[:, :count]
+    )
