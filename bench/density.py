@@ -15,11 +15,11 @@ def compare(dtype):
     scipys = scipy.stats.gaussian_kde(X.T)
     # scikit-learn has only round windows, so it gets whitened points.
     whiten = np.linalg.inv(np.linalg.cholesky(scipys.covariance)).T
-    tree, log_volume = KernelDensity().fit(X @ whiten), np.linalg.slogdet(whiten)[1]
+    tree, log_determinant = KernelDensity().fit(X @ whiten), np.linalg.slogdet(whiten)[1]
     contenders = {
         "jaxkern": (lambda X, Z: jk.parzen(X).log_prob(Z), (X, Z)),
         "SciPy": lambda: scipys.logpdf(Z.T),
-        "scikit-learn": lambda: tree.score_samples(Z @ whiten) + log_volume,
+        "scikit-learn": lambda: tree.score_samples(Z @ whiten) + log_determinant,
         "jax.scipy": (lambda X, Z: jax.scipy.stats.gaussian_kde(X.T).logpdf(Z.T), (X, Z)),
     }
     records = race(contenders, 3)

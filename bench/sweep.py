@@ -131,8 +131,6 @@ def main():
         + "|"
     )
     for loss, solver in itertools.product(options.losses, options.solvers):
-        if loss in KINKED and solver == "Nystrom":
-            continue
         hazards, lams = list(HAZARDS), [1.0, 1e-2, 1e-4] + [1e-3, 1e-5] * (loss == "squared")
         if loss in KINKED:  # with weight / λ of 10⁴ on many rows, SMO takes minutes a case
             hazards, lams = [name for name in hazards if name != "half heavy"], lams[:2]
