@@ -212,7 +212,9 @@ def run_all(report, sizes, flags, stretch):
         deadline += stretch * share
         report.run(part.__name__, deadline, "bench.gpu", "--check", part.__name__, *flags)
     winners = re.findall(r"^best: (.*)", report.path.read_text(), re.MULTILINE)
-    report.write(f"\nFor PLANS in jaxkern/_platform.py, beside its other fields:\n    {', '.join(winners)}\n")
+    report.write(
+        f"\nFor PLANS in jaxkern/_base/platform.py, beside its other fields:\n    {', '.join(winners)}\n"
+    )
     others = ["likelihood-d128", "likelihood-function", "fit-gradient"]
     runs = [("float32", ["fit"], ns, [who]) for who in ("jaxkern", "CuPy", "plain JAX")]
     runs += [("float64", ["likelihood"], ns, [who]) for who in ("jaxkern", "GPyTorch")]

@@ -6,14 +6,15 @@ from hypothesis import settings
 
 from jaxkern._base.platform import PLANS, chosen_plan
 
-# These tests spend their time compiling, which this halves. Later versions have only the default back end.
-if jax.__version_info__ < (0, 11):
+# These tests spend their time compiling, which turning XLA's optimisations off halves. `make test-optimised` keeps them.
+OPTIMISED = bool(os.environ.get("JAXKERN_TEST_OPTIMISED"))
+if not OPTIMISED and jax.__version_info__ < (0, 11):  # later versions have only the default back end
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 # With no card, this check would keep JAX from loading the CUDA compiler, which test_h100.py uses.
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
 
-jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_disable_most_optimizations", not OPTIMISED)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

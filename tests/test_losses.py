@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +19,7 @@ SIGNS, CLASSES, COUNTS = np.sign(NOISY), np.digitize(NOISY, [-0.3, 0.3]), np.rou
 
 # For each name: the loss, its targets, and its formula.
 SMOOTH = {
+    "squared": (jk.Squared(), NOISY, lambda y, f: (y - f) ** 2 / 2),
     "logistic": (jk.Logistic(), SIGNS, lambda y, f: np.logaddexp(0, -y * f)),
     "softmax": (jk.Softmax(3), CLASSES, lambda y, f: special.logsumexp(f, 1) - f[np.arange(len(y)), y]),
     "squared hinge": (jk.SquaredHinge(), SIGNS, lambda y, f: np.maximum(0, 1 - y * f) ** 2),
@@ -41,13 +44,16 @@ def cubic_features(X):
     return monomials.transform(X * 0.5**0.5) * np.sqrt(6 / special.factorial(powers).prod(1))
 
 
-def best_weights(name, lam):
-    """Minimises over explicit feature weights and an intercept, and gives the values at Z."""
+@functools.cache
+def best_weights(name, lam, centers=None):
+    """Minimises over explicit feature weights and an intercept, and gives the values at Z.
+
+    With `centers`, the weights stay in the span of so many of the first rows' features.
+    """
     _, y, formula = LOSSES[name]
-    features, shape = (
-        np.column_stack([cubic_features(X), np.ones(41)]),
-        (11, 3) if name == "softmax" else (11,),
-    )
+    basis = np.linalg.qr(cubic_features(X[:centers]).T)[0]
+    features, size = np.column_stack([cubic_features(X) @ basis, np.ones(41)]), basis.shape[1] + 1
+    shape = (size, 3) if name == "softmax" else (size,)
     if name in SMOOTH:
 
         def objective(theta):
@@ -58,12 +64,15 @@ def best_weights(name, lam):
             shape
         )
     else:
-        above = {"type": "ineq", "fun": lambda v: np.ravel(v[11:] - np.array(formula(y, features @ v[:11])))}
-        objective = lambda v: WEIGHTS @ v[11:] + lam / 2 * v[:10] @ v[:10]  # noqa: E731
+        slack = lambda v: np.ravel(v[size:] - np.array(formula(y, features @ v[:size])))  # noqa: E731
         theta = optimize.minimize(
-            objective, np.zeros(52), constraints=above, tol=1e-13, options={"maxiter": 900}
-        ).x[:11]
-    values = cubic_features(Z) @ theta[:-1] + theta[-1]
+            lambda v: WEIGHTS @ v[size:] + lam / 2 * np.sum(v[: size - 1] ** 2),
+            np.zeros(size + 41),
+            constraints={"type": "ineq", "fun": slack},
+            tol=1e-13,
+            options={"maxiter": 900},
+        ).x[:size]
+    values = cubic_features(Z) @ basis @ theta[:-1] + theta[-1]
     return values - values.mean(1, keepdims=True) if name == "softmax" else values
 
 
@@ -77,20 +86,30 @@ def test_the_representer_theorem(name, dtype):
 
 
 @tiled
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    ("solver", "centers"), [(jk.CG(rank=4), None), (jk.Nystrom(X[:6]), 6)], ids=["CG", "Nystrom"]
+)
+def test_every_solver_serves_every_loss(name, solver, centers, route):
+    loss, y, _ = LOSSES[name]
+    assert_close(
+        jk.fit(CUBIC, X, y, 0.5, WEIGHTS, True, loss, solver)(Z), best_weights(name, 0.5, centers), 1e-5
+    )
+
+
+@tiled
 @pytest.mark.parametrize(
     ("name", "solver"),
-    [
-        ("logistic", jk.Cholesky()),
-        ("huber", jk.CG(rank=4)),
-        ("softmax", jk.CG(rank=4)),
-        ("hinge", jk.CG(rank=4)),
-        ("poisson", jk.Nystrom(14)),
-        ("softmax", jk.Nystrom(14)),
-    ],
+    [("logistic", jk.Cholesky()), ("poisson", jk.Nystrom(14)), ("softmax", jk.Nystrom(14))],
 )
-def test_every_solver_serves(name, solver, route):
+def test_a_tiled_factor_and_dependent_centres(name, solver, route):
     loss, y, _ = LOSSES[name]
     assert_close(jk.fit(CUBIC, X, y, 0.5, WEIGHTS, True, loss, solver)(Z), best_weights(name, 0.5), 1e-5)
+
+
+def test_kinks_on_a_few_centres_in_float32(float32):
+    model = jk.fit(CUBIC, X, NOISY, 0.5, WEIGHTS, True, jk.Quantile(0.8), jk.Nystrom(X[:6]))
+    assert_close(model(Z), best_weights("quantile", 0.5, 6), 3e-3)
 
 
 def test_agrees_with_scikit_learn():
@@ -130,6 +149,7 @@ def test_one_against_the_rest_and_no_free_rows():
         ("hinge", True, None, 1),
         ("insensitive", True, None, 1),
         ("quantile", False, None, 1),
+        ("insensitive", True, jk.Nystrom(X[:9] + 0.1), 1),
     ],
 )
 def test_derivatives(name, intercept, solver, order):
@@ -229,15 +249,31 @@ def test_laplace_likelihood(name):
         product = (WEIGHTS * (np.exp(f) if name == "poisson" else special.expit(f) * special.expit(-f)))[
             :, None
         ] * K
-    volume = np.linalg.slogdet(np.eye(len(product)) + product / 0.2)[1]
+    log_determinant = np.linalg.slogdet(np.eye(len(product)) + product / 0.2)[1]
 
     def evidence(k, lam):
         return jk.log_marginal_likelihood(k, X, y, lam, WEIGHTS, True, loss=loss)
 
     assert_close(
         evidence(jk.RBF(0.7), 0.2),
-        -WEIGHTS @ formula(y, f) - 0.1 * np.sum(alpha * (K @ alpha)) - volume / 2,
+        -WEIGHTS @ formula(y, f) - 0.1 * np.sum(alpha * (K @ alpha)) - log_determinant / 2,
         1e-7,
     )
     if name != "poisson":
         check_derivatives(evidence, (jk.RBF(0.7), 0.2), order=1, tolerance=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("solver", "tolerance"), [(jk.Nystrom(14), 1e-5), (jk.CG(rank=40), 1e-2)], ids=["Nystrom", "CG"]
+)
+def test_a_softmaxs_likelihood_by_the_other_solvers(solver, tolerance):
+    """These centres and this rank span the cubic's features, so the bound is tight and the estimate close."""
+
+    @jax.jit
+    def evidence(solver):
+        def value(k, lam):
+            return jk.log_marginal_likelihood(k, X, CLASSES, lam, WEIGHTS, True, solver, loss=jk.Softmax(3))
+
+        return jnp.hstack(jax.tree.leaves(jax.value_and_grad(value, (0, 1))(CUBIC, 0.5)))
+
+    assert_close(evidence(solver), evidence(jk.Cholesky()), tolerance)
