@@ -6,7 +6,7 @@ from hypothesis import settings
 
 from jaxkern._base.platform import PLANS, chosen_plan
 
-# These tests spend their time compiling, which turning XLA's optimisations off halves. `make test-optimised` keeps them.
+# These tests mostly compile, which takes half as long without optimisations. `make test-optimised` keeps them.
 OPTIMISED = bool(os.environ.get("JAXKERN_TEST_OPTIMISED"))
 if not OPTIMISED and jax.__version_info__ < (0, 11):  # later versions have only the default back end
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"

@@ -14,7 +14,7 @@ from reference import (
 )
 
 import jaxkern as jk
-from jaxkern import _placement
+from jaxkern._base import placement
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.low_rank import pivoted_cholesky
 from jaxkern._linalg.systems import KernelSystem
@@ -120,7 +120,7 @@ def test_tunes_on_all_rows():
 
 def test_default_solver_changes_with_memory_and_the_answer_does_not(monkeypatch, dtype):
     dense = jk.fit(jk.RBF(0.3), X, Y, 0.1)
-    monkeypatch.setattr(_placement, "_statistics", lambda data: {"bytes_limit": 30_000})
+    monkeypatch.setattr(placement, "_statistics", lambda data: {"bytes_limit": 30_000})
     free = jk.fit(jk.RBF(0.3), X, Y, 0.1)
     assert (type(dense.solver), type(free.solver)) == (jk.Cholesky, jk.CG)
     assert_close(free(Z), dense(Z), {"float32": 1e-3, "float64": 1e-7}[dtype])

@@ -9,7 +9,7 @@ import pytest
 from reference import assert_close, data, gaussian_process, rbf, temporary_bytes, uneven_weights
 
 import jaxkern as jk
-from jaxkern import _placement
+from jaxkern._base import placement
 
 X, y, Z = data()
 H100 = {"bytes_limit": 63.7e9, "bytes_in_use": 0}
@@ -21,7 +21,7 @@ def card(monkeypatch):
 
     def install(statistics):
         device = types.SimpleNamespace(id=0, process_index=0, memory_stats=lambda: statistics)
-        monkeypatch.setattr(_placement, "devices_of", lambda tree: [device])
+        monkeypatch.setattr(placement, "devices_of", lambda tree: [device])
 
     return install
 
@@ -117,7 +117,7 @@ def test_a_fit_runs_where_its_points_are_wherever_the_rest_is():
     k, rows, targets = jax.device_put((jk.RBF(0.3), X, y), (first, second, third))
     expected = gaussian_process(X, y, Z, 0.1)[0]
     model = jk.fit(k, rows[:-1], targets[:-1], 0.1).update(jax.device_put(X[-1:], first), targets[-1:])
-    assert model.alpha.devices() == _placement.devices_of(rows) == {second}
+    assert model.alpha.devices() == placement.devices_of(rows) == {second}
     assert_close(model(jax.device_put(Z, third)), expected)
     assert_close(jk.matvec(k, jax.device_put(Z, first), rows, targets), rbf(Z, X) @ y)
     mesh = jax.make_mesh((3,), ("rows",))
