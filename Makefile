@@ -2,18 +2,19 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-optimised lint notebooks
+.PHONY: demo test test-long lint notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python notebooks/demo.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+	@echo "make test-long runs the tests marked slow."
 
-# The hard inputs again, compiled as a user's are: XLA's optimisations change the rounding.
-HARD := awkward_data casting cg columns density distances failures inputs kernels memory nystrom tune user_code
-test-optimised: $(VENV)/installed
-	JAXKERN_TEST_OPTIMISED=1 $(BIN)/python -m pytest -q -n 2 $(HARD:%=tests/test_%.py)
+# The second run compiles as a user does, since XLA's optimisations change the rounding.
+test-long: $(VENV)/installed
+	$(BIN)/python -m pytest -q -n 2 -m "slow and not hard"
+	JAXKERN_TEST_OPTIMISED=1 $(BIN)/python -m pytest -q -n 2 -m hard
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -6,10 +7,12 @@ from hypothesis import settings
 
 from jaxkern._base.platform import PLANS, chosen_plan
 
-# These tests mostly compile, which takes half as long without optimisations. `make test-optimised` keeps them.
+# These tests mostly compile, which takes half as long without optimisations. `make test-long` also keeps them on.
 OPTIMISED = bool(os.environ.get("JAXKERN_TEST_OPTIMISED"))
 if not OPTIMISED and jax.__version_info__ < (0, 11):  # later versions have only the default back end
     os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+
+gc.set_threshold(100_000)  # tracing makes many objects that stay alive, and each collection visits them
 
 # With no card, this check would keep JAX from loading the CUDA compiler, which test_h100.py uses.
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")

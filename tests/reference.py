@@ -90,7 +90,8 @@ def check_derivatives(fn, arguments, order=2, tolerance=1e-6, step=1e-5):
     @jax.jit
     def derivatives(point, direction):
         if order == 1:
-            return *jax.value_and_grad(flat)(point), jax.jvp(flat, (point,), (direction,))[1], None
+            value, push = jax.linearize(flat, point)  # so that the two modes compile one fit
+            return value, *jax.linear_transpose(push, point)(1.0), push(direction), None
         values, changes = jax.jvp(jax.value_and_grad(flat), (point,), (direction,))
         return *values, *changes
 

@@ -10,6 +10,7 @@ from sklearn.decomposition import KernelPCA
 import jaxkern as jk
 from bench import sweep
 
+pytestmark = pytest.mark.hard
 rng = np.random.default_rng(0)
 X, Z = rng.uniform(0, 6, (200, 2)), rng.uniform(0, 6, (30, 2))
 y = np.sin(X[:, 0]) + 0.1 * rng.normal(size=200)
@@ -123,6 +124,7 @@ def test_rounding_error_tells_good_gradients_from_bad():
     ("loss", "solver"),
     [("squared", "Cholesky"), ("squared", "CG"), ("squared", "Nystrom"), ("huber", "Nystrom")],
 )
+@pytest.mark.slow
 def test_part_of_the_sweep(loss, solver):
     found = list(sweep.outcomes(loss, solver, sweep.problems(sweep.HAZARDS, (1.0, 1e-3), (1, 2))))
     assert [one for one in found if one.wrong] == []

@@ -9,7 +9,7 @@ from reference import assert_close, rbf
 
 import jaxkern as jk
 
-pytestmark = pytest.mark.usefixtures("float32")
+pytestmark = [pytest.mark.hard, pytest.mark.usefixtures("float32")]
 OFFSETS = np.concatenate([np.arange(50), 10**7 + np.arange(50)])  # two bursts, so the spread hides the detail
 TIMES, IDS = 1_700_000_000 + OFFSETS, np.array([5, 2**24, 2**24 + 1])
 

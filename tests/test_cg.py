@@ -42,6 +42,7 @@ def test_a_users_kernel_on_an_even_number_of_tiles(route):
 
 
 @tiled
+@pytest.mark.slow
 def test_derivatives_to_second_order(route):
     def outputs(k, X, Y, lam, weights):
         model = jk.fit(k, X, Y, lam, weights, intercept=True, solver=jk.CG(tol=1e-12, rank=8))
@@ -50,6 +51,7 @@ def test_derivatives_to_second_order(route):
     check_derivatives(outputs, (jk.RBF(0.3), X, Y, 0.1, WEIGHTS))
 
 
+@pytest.mark.hard
 def test_stopping_early_is_reported_with_the_true_residual(dtype):
     solver = jk.CG(max_steps=20, rank=4)
     model = jax.jit(jk.fit, static_argnames="lam")(jk.RBF(0.3), X, Y[:, 0], lam=1e-6, solver=solver)
@@ -111,6 +113,7 @@ def test_likelihood_gradient_and_curvature():
         assert_close(found, exact, 0.02)
 
 
+@pytest.mark.slow
 def test_tunes_on_all_rows():
     X, y, _ = data(300, 2)
     model, _ = jk.tune(jk.RBF(), X, y, solver=jk.CG())
@@ -118,6 +121,7 @@ def test_tunes_on_all_rows():
     assert jk.log_marginal_likelihood(model.kernel, X, y, model.lam, intercept=True) > best - 1
 
 
+@pytest.mark.hard
 def test_default_solver_changes_with_memory_and_the_answer_does_not(monkeypatch, dtype):
     dense = jk.fit(jk.RBF(0.3), X, Y, 0.1)
     monkeypatch.setattr(placement, "_statistics", lambda data: {"bytes_limit": 30_000})

@@ -7,6 +7,7 @@ from reference import assert_close, data, gaussian_process, rbf
 
 import jaxkern as jk
 
+pytestmark = pytest.mark.hard
 X, Y, Z = data(targets=(2,))
 GAMMA = np.array([0.1, 0.2, 0.4, 0.8])
 K = jk.RBF(GAMMA)

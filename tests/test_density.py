@@ -43,12 +43,14 @@ def test_mass_moments_and_samples(window, bandwidth, covariance):
     assert_close(np.cov(density.sample(jax.random.key(0), 50_000).T), expected, 0.02)
 
 
+@pytest.mark.hard
 def test_narrow_data(dtype):
     assert 33 < jk.parzen(np.random.default_rng(0).normal(0, 0.01, 200))([0.0])[0] < 43
 
 
 @tiled
 @pytest.mark.parametrize(("d", "offset"), [(1, 1e3), (4, 50), (500, 1)])
+@pytest.mark.hard
 def test_far_tails_and_high_dimension(d, offset, route, dtype):
     X, _, Z = data(80, d)
     terms = stats.norm.logpdf(Z[:, None] + offset, X[None], 0.1).sum(axis=2)
@@ -56,6 +58,7 @@ def test_far_tails_and_high_dimension(d, offset, route, dtype):
     assert_close(jk.parzen(X, 0.1).log_prob(Z + offset), expected, TOLERANCE[dtype] / 100)
 
 
+@pytest.mark.hard
 def test_widely_spread_points(float32):
     X = np.arange(4000.0)[:, None] + np.zeros(5)
     assert_close(jk.parzen(X, 1.0).log_prob(X[::20] + 0.25), direct(X, X[::20] + 0.25, np.eye(5)), 1e-5)

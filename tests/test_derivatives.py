@@ -36,6 +36,7 @@ def test_covariance_samples_and_solve():
     check_derivatives(outputs, (jk.RBF(0.3), Z, 0.1), order=1)
 
 
+@pytest.mark.slow
 def test_hessians_by_either_mode(route):
     def objective(p):
         k = jk.RBF(p[0])

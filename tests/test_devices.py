@@ -21,6 +21,7 @@ MESHES = {
 
 
 @pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
+@pytest.mark.slow
 def test_a_mesh_changes_no_value_or_gradient(solver):
     def run(mesh):
         def outputs(k, X):
@@ -66,6 +67,7 @@ np.save(f"{folder}/{number}.npy", [model(Z) for model in models])
 """
 
 
+@pytest.mark.slow
 def test_two_processes_on_loopback(tmp_path):
     np.savez(tmp_path / "data.npz", X, y, Z)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -5,6 +5,8 @@ from reference import KERNELS, STATIONARY, assert_close, data
 
 import jaxkern as jk
 
+pytestmark = pytest.mark.hard
+
 
 @pytest.fixture(autouse=True, params=["cpu", "gpu"])
 def platform(request):

@@ -8,6 +8,7 @@ from reference import assert_close, data, gaussian_process, rbf
 
 import jaxkern as jk
 
+pytestmark = pytest.mark.hard
 X, y, Z = data()
 REPEATED = np.vstack([X[:-1], X[2:3]])
 

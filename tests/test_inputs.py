@@ -7,6 +7,7 @@ from reference import TOLERANCE, assert_close, data, gaussian_process, uneven_we
 
 import jaxkern as jk
 
+pytestmark = pytest.mark.hard
 X, y, Z = data()
 FORMS = {
     "int8": lambda a: a.astype("int8"),

@@ -102,6 +102,7 @@ def test_every_solver_serves_every_loss(name, solver, centers, route):
     ("name", "solver"),
     [("logistic", jk.Cholesky()), ("poisson", jk.Nystrom(14)), ("softmax", jk.Nystrom(14))],
 )
+@pytest.mark.slow
 def test_a_tiled_factor_and_dependent_centres(name, solver, route):
     loss, y, _ = LOSSES[name]
     assert_close(jk.fit(CUBIC, X, y, 0.5, WEIGHTS, True, loss, solver)(Z), best_weights(name, 0.5), 1e-5)
@@ -152,6 +153,7 @@ def test_one_against_the_rest_and_no_free_rows():
         ("insensitive", True, jk.Nystrom(X[:9] + 0.1), 1),
     ],
 )
+@pytest.mark.slow
 def test_derivatives(name, intercept, solver, order):
     loss, y, _ = LOSSES[name]
 
@@ -165,6 +167,7 @@ def test_derivatives(name, intercept, solver, order):
 
 
 @tiled
+@pytest.mark.slow
 def test_kinked_derivatives_with_only_the_free_rows_factored(route):
     test_derivatives("insensitive", True, None, 1)
 
@@ -182,6 +185,7 @@ def test_under_vmap_with_a_bad_member(loss):
 
 
 @pytest.mark.parametrize("loss", [jk.Logistic(), jk.Softmax(2)])
+@pytest.mark.hard
 def test_the_likeliest_class_is_the_predicted_class(loss, dtype):
     model, grid = jk.fit(jk.RBF(), [-2.0, 2.0], [False, True], loss=loss), np.linspace(-9, 9, 50)
     assert model.predict([-2, 2]).tolist() == [False, True]
@@ -236,6 +240,7 @@ def test_a_quantile_covers_its_share_of_new_points(float32):
 
 
 @pytest.mark.parametrize("name", ["logistic", "softmax", "poisson"])
+@pytest.mark.slow
 def test_laplace_likelihood(name):
     loss, y, formula = LOSSES[name]
     model, K = jk.fit(jk.RBF(0.7), X, y, 0.2, WEIGHTS, True, loss), rbf(X, X, 0.7)
@@ -266,6 +271,7 @@ def test_laplace_likelihood(name):
 @pytest.mark.parametrize(
     ("solver", "tolerance"), [(jk.Nystrom(14), 1e-5), (jk.CG(rank=40), 1e-2)], ids=["Nystrom", "CG"]
 )
+@pytest.mark.slow
 def test_a_softmaxs_likelihood_by_the_other_solvers(solver, tolerance):
     """These centres and this rank span the cubic's features, so the bound is tight and the estimate close."""
 

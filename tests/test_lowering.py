@@ -82,6 +82,7 @@ def loose_products(text):
 
 
 @pytest.mark.parametrize("fn", COMPUTATIONS.values(), ids=COMPUTATIONS)
+@pytest.mark.slow
 def test_values_and_gradients_lower_with_no_callback_or_loose_product(fn, float32):
     def total(*arguments):
         return sum(leaf.sum() for leaf in jax.tree.leaves(fn(*arguments)))

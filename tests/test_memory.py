@@ -6,6 +6,8 @@ from reference import assert_close, data, temporary_bytes
 
 import jaxkern as jk
 
+pytestmark = pytest.mark.hard
+
 
 def test_a_million_queries(float32):
     X, y, _ = data(500)

@@ -52,6 +52,7 @@ def test_pivoting_finds_a_small_far_cluster():
     assert_close(model(x), np.sin(x), 0.02)
 
 
+@pytest.mark.slow
 def test_derivatives_to_second_order():
     def outputs(k, X, centers, lam, weights):
         arguments = k, X, Y, lam, weights, True
@@ -62,6 +63,7 @@ def test_derivatives_to_second_order():
     check_derivatives(outputs, (jk.RBF(0.3), X, CENTERS[:12], 0.1, WEIGHTS))
 
 
+@pytest.mark.hard
 def test_float32_with_many_rows_and_dependent_centres():
     X, y, Z = data(30_000, 2)
     for lam in (1e-2, 1e-4):
@@ -73,6 +75,7 @@ def test_float32_with_many_rows_and_dependent_centres():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.hard
 def test_float32_does_not_depend_on_how_the_sums_round(seed):
     """Another order of the rows rounds as another processor would."""
     X, y, Z = data(30_000, 2)
@@ -89,6 +92,7 @@ def test_never_holds_rows_by_centres(float32):
     assert temporary_bytes(gradient, jk.RBF(), jnp.zeros((10**6, 4)), jnp.zeros(10**6)) < 4 * 500 * 10**6 / 10
 
 
+@pytest.mark.slow
 def test_tunes_on_the_bound():
     X, y, Z = data(300, 2)
     model, _ = jk.tune(jk.RBF(), X, y, solver=jk.Nystrom(40, method="pivoted"))

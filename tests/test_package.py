@@ -22,6 +22,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("form", ["wheel", "git"])
+@pytest.mark.slow
 def test_installs_and_runs_outside_the_checkout(form, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "jaxkern", source / "jaxkern", ignore=shutil.ignore_patterns("__pycache__"))

@@ -15,6 +15,7 @@ numbers = st.floats(-20, 20, width=32, allow_subnormal=False)
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("d", [1, 2, 5])
 @given(gamma=gammas, points=arrays("float32", (40, 5), elements=numbers), seed=st.integers(0, 99))
+@pytest.mark.hard
 def test_gram_is_symmetric_and_positive_semi_definite(name, d, gamma, points, seed):
     for rows in (points[:, :d], data(40, d, seed=seed)[0].astype("float32")):
         K = np.asarray(jk.gram(KERNELS[name][0](gamma), rows), float)

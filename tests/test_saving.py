@@ -37,6 +37,7 @@ def test_files_of_every_version_open_whole_and_save_again(version, name, path, f
 
 
 @pytest.mark.parametrize("solver", [jk.Cholesky(), jk.CG(tol=1e-12), jk.Nystrom(20)], ids=repr)
+@pytest.mark.slow
 def test_a_model_from_another_platform_predicts_differentiates_and_updates(solver, path):
     def uses(model):
         slope = jax.grad(lambda Z: model.variance(Z).sum())(Z)

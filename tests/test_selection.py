@@ -66,6 +66,7 @@ def test_tuning_by_leave_one_out():
     assert score(model) < score(jk.tune(jk.RBF(), X, Y[:, 0])[0])
 
 
+@pytest.mark.slow
 def test_tune_is_differentiable_in_its_data():
     def outputs(X, y, variance):
         model, _ = jk.tune(jk.RBF(variance=variance), X, y, freeze="variance", tol=1e-11)
@@ -83,6 +84,7 @@ def test_tune_is_differentiable_in_its_data():
 
 
 @pytest.mark.parametrize(("loss", "unit"), [(jk.Quantile(0.5), 1e5), (jk.Huber(0.1), 1.0)])
+@pytest.mark.slow
 def test_tuning_by_validation(loss, unit):
     x = np.random.default_rng(0).uniform(0, 6, 120)
     y = np.sin(3 * x) + 0.05 * np.random.default_rng(1).standard_t(2, 120)
@@ -96,6 +98,7 @@ def test_tuning_on_given_validation_rows():
     assert_close(trace.loss.min(), np.sum((model(X[30:]) - Y[30:]) ** 2) / 22, 1e-6)
 
 
+@pytest.mark.slow
 def test_poisson_rate_is_recovered():
     x = np.linspace(0, 6, 120)
     rate = np.exp(3 + np.sin(2 * x))
@@ -103,6 +106,7 @@ def test_poisson_rate_is_recovered():
     assert np.mean(np.abs(model.predict(x) / rate - 1)) < 0.08
 
 
+@pytest.mark.slow
 def test_a_tuned_softmax_reads_digits(float32):
     images, labels = load_digits(return_X_y=True)
     train, test = np.split(np.random.default_rng(0).permutation(len(labels)), [1350])

@@ -26,6 +26,7 @@ def cosine(x, z):
 
 
 @pytest.mark.parametrize("estimator", [KernelRegressor(), KernelClassifier()], ids=repr)
+@pytest.mark.slow
 def test_check_estimator(estimator):
     statuses = [result["status"] for result in check_estimator(estimator, on_skip=None)]
     assert statuses.count("passed") > 50
@@ -77,6 +78,7 @@ def test_centres_are_given_in_the_datas_units():
     assert_close(found, KernelRegressor().fit(X, y).predict(Z), 1e-7)
 
 
+@pytest.mark.hard
 def test_validation_data_are_prepared_as_training_data_are():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(1000 + rng.uniform(0, 6, (120, 2)) * [1, 50], columns=["a", "b"])

@@ -30,6 +30,7 @@ def test_reaches_scikit_learns_optimum():
 
 
 @pytest.mark.parametrize("unit", [1000, 1e-4])
+@pytest.mark.hard
 def test_units_do_not_matter(unit, dtype):
     expected = jk.tune(jk.RBF(), x, y)[0](z)
     model, _ = jk.tune(jk.RBF(), unit * x, 1e5 * y + 3e5)
@@ -38,6 +39,7 @@ def test_units_do_not_matter(unit, dtype):
 
 
 @pytest.mark.parametrize("case", ["noiseless", "one row", "constant column", "constant target", "repeats"])
+@pytest.mark.hard
 def test_degenerate_data_gives_a_usable_model(case, dtype):
     X, y = {
         "noiseless": (x, np.sin(x)),
@@ -125,6 +127,7 @@ def test_ctrl_c_stops_between_steps(monkeypatch):
     assert len(steps) == 1
 
 
+@pytest.mark.hard
 def test_a_failed_line_search_restarts(float32):
     x = np.random.default_rng(0).uniform(0, 6, 200)
     _, trace = jk.tune(jk.RBF(1e-3), x, np.sin(2 * x), lam=1e-3, start="given")

@@ -46,6 +46,7 @@ def test_a_reserved_loop_compiles_once_and_reports_overflow(route):
         model.update(X[:1], y[:1])
 
 
+@pytest.mark.slow
 def test_other_losses_and_solvers_refit():
     options = dict(loss=jk.Logistic(), solver=jk.CG())
     model = jk.fit(jk.RBF(), X[:30], y[:30] > 0, **options).update(X[30:], y[30:] > 0)

@@ -9,6 +9,7 @@ from reference import assert_close, data, gaussian_process, rbf
 import jaxkern as jk
 from jaxkern._kernels.base import prepare
 
+pytestmark = pytest.mark.hard
 X, y, Z = data()
 HIDING_PLACES = {
     "jit": lambda w: jax.jit(lambda x: x * w),

@@ -1,4 +1,4 @@
-"""Sᵀ K S + λI for a curvature S Sᵀ that couples the classes. It has a row for each point and class."""
+"""Sᵀ K S + I for a curvature S Sᵀ that couples the classes. It has a row for each point and class."""
 
 from typing import Self
 
@@ -38,8 +38,8 @@ class CoupledSystem(System):
     curvature: Curvature
 
     @classmethod
-    def of(cls, points: KernelSystem, curvature: Curvature, lam: jax.Array) -> Self:
-        return cls(jnp.full(curvature.scale.size, lam), points, curvature)
+    def of(cls, points: KernelSystem, curvature: Curvature) -> Self:
+        return cls(jnp.ones_like(curvature.scale).ravel(), points, curvature)
 
     def times(self, V: jax.Array) -> jax.Array:
         shape = *self.curvature.scale.shape, V.shape[1]

@@ -36,5 +36,8 @@ class Curvature(NamedTuple):
         units = jnp.eye(self.scale.shape[1], dtype=self.scale.dtype)[None]
         return self.scale[:, :, None] * (units if self.shares is None else units - self.shares[:, None])
 
+    def over(self, lam: jax.Array) -> "Curvature":
+        return self._replace(scale=self.scale * jax.lax.rsqrt(lam))
+
     def diagonal(self) -> jax.Array:
         return self.scale**2 * (1 if self.shares is None else 1 - self.shares)

@@ -89,6 +89,9 @@ class Saddle(NamedTuple):
         classes = self.curvature.scale.shape[1]
         images = jax.vmap(lambda unit: metric(self._trend(unit)))(jnp.eye(classes, dtype=self.shift.dtype))
         normal = jax.vmap(self._sums)(images)
+        image: Operator = lambda b: jnp.sum(b[:, None, None] * images, axis=0)  # noqa: E731
+        if classes == 1:  # which saves compiling an eigendecomposition
+            return image, lambda c: c * jnp.where(normal[0] == 0, 0, 1 / normal[0])
         # Scaled to a unit diagonal, so that a class with little curvature is not lost beside the others.
         sizes = jnp.sqrt(jnp.where(jnp.diagonal(normal) > 0, jnp.diagonal(normal), 1))
         outer = sizes[:, None] * sizes[None]
@@ -96,7 +99,7 @@ class Saddle(NamedTuple):
         filler = 0 if self.curvature.shares is None else outer / jnp.trace(outer)
         with jax.default_matmul_precision(precision()):
             inverse = jnp.linalg.pinv(normal / outer + filler, hermitian=True) / outer
-        return lambda b: jnp.sum(b[:, None, None] * images, axis=0), partial(matmul, inverse)
+        return image, partial(matmul, inverse)
 
     def solve(self, rhs: Pair, tol: jax.Array | float) -> tuple[Pair, jax.Array]:
         """Works in the null space of Tᵀ, so the intercept costs no further right-hand side."""

@@ -127,10 +127,10 @@ class CG(Solver):
     def log_determinant(self, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
         if curvature.shares is None:
             return uncoupled_log_determinant(self, problem, curvature)
-        system = CoupledSystem.of(self._matrix_free(unweighted_system(problem)), curvature, problem.lam)
+        system = CoupledSystem.of(self._matrix_free(unweighted_system(problem)), curvature.over(problem.lam))
         inverse = self._invert(system.by_entries(), False)
         value, info = self._log_density(system, inverse, jnp.zeros_like(system.shift)[:, None], None)
-        return -2 * value - system.size * jnp.log(problem.lam), info
+        return -2 * value, info
 
     def posterior(self, stored: Stored) -> ExactPosterior:
         assert stored.problem is not None

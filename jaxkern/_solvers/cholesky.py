@@ -70,8 +70,7 @@ class Cholesky(Solver):
     def log_determinant(self, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
         if curvature.shares is None:
             return uncoupled_log_determinant(self, problem, curvature)
-        scaled = curvature._replace(scale=curvature.scale * lax.rsqrt(problem.lam))
-        value = softmax_log_determinant(unweighted_system(problem).dense().K, scaled)
+        value = softmax_log_determinant(unweighted_system(problem).dense().K, curvature.over(problem.lam))
         return value, Info.of(jnp.zeros_like(value), RESIDUAL_LIMIT)._requiring(jnp.isfinite(value))
 
     def posterior(self, stored: Stored) -> ExactPosterior:

@@ -24,10 +24,15 @@ def uncoupled_log_determinant(
     """`Solver.log_determinant` for classes that are not coupled, from the likelihood of targets that are zero."""
 
     def column(weights: jax.Array) -> tuple[jax.Array, Info]:
-        gaussian = problem._replace(y=jnp.zeros_like(weights), given_weights=weights, intercept=False)
+        # With λ in the weights, its derivative is no difference of two large traces, one of them estimated.
+        gaussian = problem._replace(
+            y=jnp.zeros_like(weights),
+            given_weights=weights / problem.lam,
+            lam=jnp.ones_like(problem.lam),
+            intercept=False,
+        )
         value, info = solver.log_likelihood(gaussian)
-        counted = jnp.sum(weights != 0, dtype=weights.dtype)
-        return 2 * (likelihood_constant(gaussian) - value) - counted * jnp.log(problem.lam), info
+        return 2 * (likelihood_constant(gaussian) - value), info
 
     by_column, info = jax.lax.map(column, curvature.diagonal().T)
     return by_column.sum(), info._joined()
