@@ -1,8 +1,9 @@
-"""`lambda_path` beside himalaya's KernelRidgeCV: 30 values of λ, 2,048 rows, RBF."""
+"""`lambda_path` on 30 values of λ and 2,048 rows, beside leave-one-out by hand and himalaya's five folds."""
 
 import jax
 import numpy as np
 from himalaya.kernel_ridge import KernelRidgeCV
+from sklearn.metrics.pairwise import rbf_kernel
 
 import jaxkern as jk
 from bench.data import generated, rmse
@@ -22,7 +23,14 @@ def compare(dtype):
         search = KernelRidgeCV(LAMS, kernel="rbf", kernel_params={"gamma": GAMMA}, warn=False).fit(X, y)
         return search.predict(Z), search.best_alphas_
 
-    records = race({"jaxkern": (ours, (X, y, Z)), "himalaya": theirs}, 3)
+    def by_hand():
+        values, Q = np.linalg.eigh(rbf_kernel(X, gamma=GAMMA))
+        gains = 1 / (values[:, None] + LAMS.astype(dtype))
+        alpha = Q @ (gains * (y @ Q)[:, None])
+        best = np.mean((alpha / (Q**2 @ gains)) ** 2, axis=0).argmin()
+        return rbf_kernel(Z, X, gamma=GAMMA) @ alpha[:, best], LAMS[best]
+
+    records = race({"jaxkern": (ours, (X, y, Z)), "NumPy": by_hand, "himalaya": theirs}, 3)
     for name, record in records.items():
         (values, lam), taken = record["answer"], record["seconds"]
         ratio = taken / records["jaxkern"]["seconds"]

@@ -10,7 +10,9 @@ _FAR = 20  # typical distances from the median
 def median(Y: jax.Array, counted: jax.Array) -> jax.Array:
     """Of each column's counted entries; the lower of the middle two, and zero if none count."""
     counted = jnp.broadcast_to(counted.reshape(len(Y), -1), Y.shape)
-    ordered, count = jnp.sort(jnp.where(counted, lax.stop_gradient(Y), jnp.inf), axis=0), counted.sum(axis=0)
+    # XLA would sort constant targets while it compiles, which takes seconds.
+    values = lax.optimization_barrier(jnp.where(counted, lax.stop_gradient(Y), jnp.inf))
+    ordered, count = jnp.sort(values, axis=0), counted.sum(axis=0)
     return jnp.where(
         count > 0, jnp.take_along_axis(ordered, (jnp.maximum(count - 1, 0) // 2)[None], axis=0)[0], 0
     )

@@ -37,10 +37,12 @@ def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> 
     return lax.scan(lambda total, column: (total + feature(*column), None), start, (gamma, A.T, B.T))[0]
 
 
-def by_product(gamma: jax.Array, A: jax.Array, B: jax.Array, centre: jax.Array) -> jax.Array:
+def by_product(
+    gamma: jax.Array, A: jax.Array, B: jax.Array, centre: jax.Array, B_norms: jax.Array
+) -> jax.Array:
     """Σⱼ γⱼ (aⱼ − bⱼ)² by a matrix product. Rounding may leave a sum just below 0."""
     cross = matmul(A - centre, (-2 * gamma[None] * (B - centre)).T)
-    return _norms(gamma, A, centre)[:, None] + _norms(gamma, B, centre)[None, :] + cross
+    return norms(gamma, A, centre)[:, None] + B_norms[None, :] + cross
 
 
 def centre_for_product(
@@ -55,10 +57,10 @@ def centre_for_product(
     centre = lax.stop_gradient(B.mean(axis=0, keepdims=True))
     # So s is off by at most about 50 ε in float32, and 800 ε in float64.
     limit = slack * (16 if B.dtype == jnp.float32 else 256)
-    return centre, _for_whole_batch(allowed & jnp.all(_norms(gamma, B, centre) <= limit))
+    return centre, _for_whole_batch(allowed & jnp.all(norms(gamma, B, centre) <= limit))
 
 
-def _norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
+def norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
     return square(gamma[None], rows - centre).sum(axis=1)
 
 
@@ -78,8 +80,11 @@ def squared_distances(
     if plan().avoid_waits or A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS:
         return then(by_differences(square, gamma, A, B))
     centre, safe = centre_for_product(gamma, B, slack, allowed)
+    B_norms = norms(gamma, B, centre)  # the test has them already, which the branch cannot see
     return lax.cond(
-        safe, lambda: then(by_product(gamma, A, B, centre)), lambda: then(by_differences(square, gamma, A, B))
+        safe,
+        lambda: then(by_product(gamma, A, B, centre, B_norms)),
+        lambda: then(by_differences(square, gamma, A, B)),
     )
 
 

@@ -168,7 +168,10 @@ class _ByProduct(Kernel):
     centre: jax.Array
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        return self.kernel._at(distances.by_product(*self.kernel._measured(A, B), self.centre))
+        gamma, A, B = self.kernel._measured(A, B)
+        return self.kernel._at(
+            distances.by_product(gamma, A, B, self.centre, distances.norms(gamma, B, self.centre))
+        )
 
     def _values_per_pair(self, B: Tree) -> int:
         return self.kernel._values_per_pair(B)

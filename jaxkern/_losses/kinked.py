@@ -35,11 +35,14 @@ class Kinked(Loss):
     def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
         return fit_columns(self._minimise_column, Terms.of(self, problem), solver.span(problem, hold=False))
 
-    def _minimise_column(self, terms: Terms, span: Span) -> tuple[Pair, Info]:
+    def _box(self, terms: Terms, span: Span) -> Box:
         y, reach = terms.Y[:, 0], terms.weights / span.lam
         epsilon, lower, upper = self._shape(y)
-        box = Box(y, jnp.ones_like(reach) * epsilon, reach * lower, reach * upper)
-        # The method of multipliers serves any span. Where α is itself the dual variable, SMO is many times faster.
+        return Box(y, jnp.ones_like(reach) * epsilon, reach * lower, reach * upper)
+
+    def _minimise_column(self, terms: Terms, span: Span) -> tuple[Pair, Info]:
+        box = self._box(terms, span)
+        # The method of multipliers serves any span. Where α is the dual variable, SMO is faster: see `bench.kinks`.
         return (
             active_set.minimise(span, box)
             if isinstance(span, RowSpan)

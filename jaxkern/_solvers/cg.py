@@ -28,7 +28,7 @@ from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.row_span import Preconditioner, RowSpan
 from jaxkern._solvers.span import shaped_guess
 
-_MOST_RANK = 2048  # past this, building the preconditioner takes longer than the steps that it saves
+_MOST_RANK = 2048  # the preconditioner takes about 3 n · rank² operations, and holds n · rank values
 _DEFAULT_STEPS = 1000
 
 
