@@ -133,3 +133,11 @@ def test_part_of_the_sweep(loss, solver):
         for one in found
         if one.case.endswith("λ = 1") and "heavy" not in one.case and "weight" not in one.case
     )
+
+
+@pytest.mark.slow
+def test_kinks_on_centres_among_light_rows_are_right_or_flagged():
+    cases = sweep.problems(["plain", "half light"], (1.0, 1e-2), (1,))
+    found = list(sweep.outcomes("epsilon", "Nystrom", cases))
+    assert [one for one in found if one.wrong] == []
+    assert found[0].ok

@@ -28,6 +28,7 @@ _ROUNDS = 60  # most fits take about ten
 _STEPS_A_ROUND = 40  # of Newton's method, which takes about seven unless rounding decides them
 _NARROWING = 5  # a round. A faster one leaves Newton's method too few rows with curvature to start from
 _DERIVATIVE_ROUNDS = 4  # each divides the error by about the width
+_SIDE_CHANGES = 2  # rows that change sides escape a first-order estimate of error. Set by `bench.sweep`
 _BROAD = 0.1  # a width whose curvature stands for that of many kinks together
 
 
@@ -148,7 +149,7 @@ def _search(terms: Terms, span: Span, box: Box) -> tuple[Tree, _Optimum, Info]:
     free = box.free(multipliers) | (span.intercept & _stand_in(box, box.free(multipliers)))
     optimum = _Optimum(span, box, multipliers, free, envelope(multipliers, end.least_width).penalty)
     curvature = envelope(multipliers, _BROAD * one).curvature(span.values(end.coefficients), floor=1)
-    sound = span.resolves(end.coefficients, curvature)
+    sound = span.resolves(end.coefficients, curvature, _SIDE_CHANGES)
     return end.coefficients, optimum, Info.of(end.violation, limit, end.steps)._requiring(sound)
 
 

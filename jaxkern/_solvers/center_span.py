@@ -65,7 +65,7 @@ class CenterSpan(Span):
     def inverse(self, curvature: Curvature, tol: float) -> Callable[[jax.Array], jax.Array]:
         return linear_form(partial(self._times, curvature), partial(self.solve, curvature, tol=tol))
 
-    def resolves(self, coefficients: jax.Array, curvature: Curvature) -> jax.Array:
+    def resolves(self, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
         features, weights = self.system.features, self.system.weights
         change = self.solve(curvature, self.lam * features.jitter_gradient(coefficients), 1e-2)[0]
         # The sums over rows lose the ordinary ones beside one that is far heavier.
@@ -78,7 +78,7 @@ class CenterSpan(Span):
             100 * float(jnp.finfo(weights.dtype).eps) * weights.max()
             <= ordinary + self.lam / features.prior.diagonal().max()
         )
-        return all_rows_count & (features.relative_error(coefficients, change) <= ERROR_LIMIT / 3)
+        return all_rows_count & (margin * features.relative_error(coefficients, change) <= ERROR_LIMIT / 3)
 
     def expand(self, coefficients: jax.Array) -> Pair:
         return self.system.features.expand(coefficients)

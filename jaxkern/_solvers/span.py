@@ -55,8 +55,8 @@ class Span(Pytree):
         """Without what it holds for speed, which carries no derivative."""
         return self
 
-    def resolves(self, coefficients: Tree, curvature: Curvature) -> jax.Array:
-        """False if the optimum in this span may be far from the one that exact arithmetic would give."""
+    def resolves(self, coefficients: Tree, curvature: Curvature, margin: float = 1) -> jax.Array:
+        """False if the optimum in this span may be far from exact arithmetic's. `margin` multiplies that estimate."""
         return jnp.array(True)
 
     def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
