@@ -192,11 +192,21 @@ def test_the_likeliest_class_is_the_predicted_class(loss, dtype):
     assert model.predict_proba(grid).argmax(1).tolist() == model.predict(grid).tolist()
 
 
+@pytest.mark.hard
 def test_separable_data_and_tiny_lam(dtype):
-    labels = X[:, 0] > 0
-    model = jk.fit(jk.Linear(), X, labels, 1e-4, intercept=True, loss=jk.Logistic())
-    peer = LogisticRegression(C=1e4, tol=1e-13, solver="newton-cholesky").fit(X, labels)
-    assert_close(model(Z), peer.decision_function(Z), 1e-3)
+    for seed in range(10):
+        rows = data(41, 2, seed=seed)[0]
+        labels = rows[:, 0] > 0
+        model = jk.fit(jk.Linear(), rows, labels, 1e-4, intercept=True, loss=jk.Logistic())
+        peer = LogisticRegression(C=1e4, tol=1e-13, solver="newton-cholesky").fit(rows, labels)
+        assert_close(model(Z), peer.decision_function(Z), 1e-3)
+
+
+@pytest.mark.hard
+def test_a_start_that_is_already_the_optimum(float32):
+    for count in range(1, 30):
+        model = jk.fit(jk.RBF(), [0.0, 1.0], [count, count], intercept=True, loss=jk.Poisson())
+        assert_close(model.predict([0.5]), [count], 1e-5)
 
 
 def test_huber_with_no_row_in_its_quadratic_part_at_first(dtype):

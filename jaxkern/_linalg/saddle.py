@@ -111,6 +111,11 @@ class Saddle(NamedTuple):
             off_trend = lambda V: on_range(V - self._trend(regress(self._sums(V))))  # noqa: E731
             B = B - self._matrix(particular)
 
+        # Project twice, since B may lie almost wholly along T. If the second time leaves only rounding, it all did.
+        eps, once = float(jnp.finfo(B.dtype).eps), off_trend(B)
+        twice = off_trend(once)
+        projected = jnp.where(jnp.abs(twice).max() < 100 * eps * jnp.abs(once).max(), 0, twice)
+
         def run(attempt: Attempt) -> Pair:
             rough = attempt.build()
             smooth: Operator = lambda V: on_range(rough(V))  # noqa: E731
@@ -118,7 +123,6 @@ class Saddle(NamedTuple):
             if self.intercept:
                 image, fit = self._regression(smooth)
                 precondition = lambda V: off_trend((W := smooth(V)) - image(fit(self._sums(W))))  # noqa: E731
-            projected = off_trend(off_trend(B))  # twice, since B may lie almost wholly along T
             return solve_block(
                 lambda V: off_trend(self._matrix(V)),
                 precondition,
@@ -129,7 +133,7 @@ class Saddle(NamedTuple):
             )
 
         found = run(self.attempts[0])
-        enough = jnp.maximum(2 * tol, 1e4 * float(jnp.finfo(B.dtype).eps))
+        enough = jnp.maximum(2 * tol, 1e4 * eps)
         for attempt in self.attempts[1:]:
             found = lax.cond(found[1] <= enough, lambda kept: kept, lambda _, a=attempt: run(a), found)
         offsets = regress(self._sums(B - self._matrix(found[0]))) if self.intercept else rhs[1]

@@ -85,8 +85,8 @@ def descend(
         size = jnp.where(move == 0, 0, move / _scale_of(terms, F + moves, slopes, curvature, target_size))
         size = jnp.where(residual < _FAILED_SOLVE, size, jnp.maximum(size, residual))
         # Take the full Newton step near the optimum, where rounding swamps the line search's slope.
-        first = slope(jnp.zeros_like(size))
-        searched = jnp.where((first < 0) | (size < _LOOSEST), step_length(slope, first), 0)
+        first, longest = slope(jnp.zeros_like(size)), span.longest_step(change, squared)
+        searched = jnp.where((first < 0) | (size < _LOOSEST), step_length(slope, first, longest), 0)
         length = jnp.where(size < aim, 1, searched)
         coefficients = jax.tree.map(lambda a, b: a + length * b, old.coefficients, change)
         # A loose solve need not give a direction that descends, so repeat such a step with a tighter one.

@@ -79,6 +79,13 @@ class RowSpan(Span):
     def inner(self, coefficients: Pair, other: Pair, other_values: jax.Array) -> jax.Array:
         return jnp.sum(coefficients[0] * (other_values - other[1][None]))
 
+    def longest_step(self, change: Pair, squared_norm: jax.Array) -> jax.Array:
+        """A step longer than 2 magnifies α's part in K's null space, whose rounding can swamp ‖f‖²."""
+        rounding = (
+            float(jnp.finfo(self.lam.dtype).eps) * self.largest_kernel_value() * jnp.sum(change[0] ** 2)
+        )
+        return jnp.sqrt(jnp.fmax(squared_norm / rounding, 1))
+
     def conditions(self, coefficients: Pair, slopes: jax.Array) -> Pair:
         alpha, offsets = coefficients
         return self.lam * alpha + slopes, alpha.sum(axis=0) if self.intercept else offsets

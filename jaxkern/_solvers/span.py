@@ -51,6 +51,10 @@ class Span(Pytree):
     def largest_kernel_value(self) -> jax.Array:
         raise NotImplementedError
 
+    def longest_step(self, change: Tree, squared_norm: jax.Array) -> jax.Array | float:
+        """The multiple of a Newton step past which its rounding would matter."""
+        return jnp.inf
+
     def differentiable(self) -> Self:
         """Without what it holds for speed, which carries no derivative."""
         return self
