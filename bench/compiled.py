@@ -43,8 +43,7 @@ def calls():
     """(name, function, shapes)."""
     both = []
     for (name, (solver, n)), (family, loss) in itertools.product(SOLVERS.items(), LOSSES.items()):
-        if (name, family) != ("Nystrom", "hinge"):
-            both.append((f"fit, {name}, {family}", predictions(solver=solver, loss=loss), shapes(n)))
+        both.append((f"fit, {name}, {family}", predictions(solver=solver, loss=loss), shapes(n)))
     for name, (solver, n) in SOLVERS.items():
         both.append((f"likelihood, {name}", likelihood(solver=solver), shapes(n)))
         both.append((f"variance, {name}", variances(solver), shapes(n)))

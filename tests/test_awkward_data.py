@@ -30,6 +30,7 @@ def test_an_outliers_size_does_not_matter(loss, float32):
     assert_close(expected, np.sin(Z[:, 0]), 0.35)
 
 
+@pytest.mark.slow
 def test_nor_does_it_in_tuning(float32):
     def tuned(value):
         rows, held_out = (X[:60], first_is(value)[:60]), (X[60:], first_is(value, y[60:]))

@@ -88,6 +88,7 @@ def test_preconditioner_stops_at_numerical_rank(dtype):
     assert_close(R.T @ R, X @ X.T, 1e-4)
 
 
+@pytest.mark.slow
 def test_likelihood_is_within_its_standard_error(dtype):
     @jax.jit
     @jax.vmap

@@ -64,6 +64,7 @@ def test_widely_spread_points(float32):
     assert_close(jk.parzen(X, 1.0).log_prob(X[::20] + 0.25), direct(X, X[::20] + 0.25, np.eye(5)), 1e-5)
 
 
+@pytest.mark.slow
 def test_leave_one_out_bandwidth_is_a_maximum_with_a_gradient():
     def held_out(covariance):
         return sum(direct(np.delete(X[:30, :2], i, 0), X[i, :2], covariance) for i in range(30))

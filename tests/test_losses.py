@@ -242,6 +242,7 @@ def test_refusals(arguments, message):
         jk.fit(jk.RBF(), X, **arguments)
 
 
+@pytest.mark.slow
 def test_a_quantile_covers_its_share_of_new_points(float32):
     x, noise = np.random.default_rng(0).uniform(0, 6, 6000), np.random.default_rng(1).normal(size=6000)
     y = np.sin(x) + (0.1 + x / 10) * noise

@@ -33,6 +33,7 @@ def test_components_past_the_rank_are_zero(method):
 
 @methods
 @pytest.mark.parametrize("k", [jk.RBF(0.3), jk.Polynomial(1)], ids=["rbf", "repeated zeros"])
+@pytest.mark.slow
 def test_derivatives(k, method):
     def outputs(k, X):
         pca = jk.kernel_pca(k, X, 2, method=method)

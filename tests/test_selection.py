@@ -46,6 +46,7 @@ def test_each_target_gets_its_own_lam_and_failures_are_flagged():
     assert path.best_lam.tolist() == [1e-4, 100]
 
 
+@pytest.mark.slow
 def test_derivatives_of_leave_one_out_and_of_the_path():
     def outputs(k, X, lams):
         left_out = jk.fit(k, X, Y, lams[1], WEIGHTS, True).leave_one_out()
@@ -55,6 +56,7 @@ def test_derivatives_of_leave_one_out_and_of_the_path():
     check_derivatives(outputs, (jk.RBF(0.3), X, LAMS + 0.01), order=1)
 
 
+@pytest.mark.slow
 def test_tuning_by_leave_one_out():
     def score(model):
         mean, variance = model.leave_one_out()

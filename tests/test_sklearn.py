@@ -79,6 +79,7 @@ def test_centres_are_given_in_the_datas_units():
 
 
 @pytest.mark.hard
+@pytest.mark.slow
 def test_validation_data_are_prepared_as_training_data_are():
     rng = np.random.default_rng(0)
     table = pd.DataFrame(1000 + rng.uniform(0, 6, (120, 2)) * [1, 50], columns=["a", "b"])
