@@ -59,8 +59,8 @@ def prepare(contender):
     return lambda: program(*arguments), record
 
 
-def race(contenders, repeats):
-    """For each name, a record with the median time and the answer."""
+def race(contenders, repeats, calls=1):
+    """For each name, a record with the median time and the answer. Each turn has so many `calls` in a row."""
     prepared = {name: prepare(contender) for name, contender in contenders.items()}
     for name in [name for name, (run, _) in prepared.items() if run is None]:
         print(f"skipping {name}: it needs {prepared.pop(name)[1]['bytes'] / 1e9:.0f} GB", file=sys.stderr)
@@ -70,8 +70,9 @@ def race(contenders, repeats):
             time.sleep(
                 0.2 * (jax.default_backend() == "cpu")
             )  # lets the last library's threads stop spinning
-            taken, answer = seconds(run)
-            times[name].append(taken)
+            for _ in range(calls):
+                taken, answer = seconds(run)
+                times[name].append(taken)
             record["answer"] = [np.ravel(np.asarray(part, float)) for part in jax.tree.leaves(answer)]
     return {
         name: record | {"seconds": float(np.median(times[name]))} for name, (_, record) in prepared.items()

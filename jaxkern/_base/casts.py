@@ -95,9 +95,9 @@ def _spoiled_column(values: np.ndarray, dtype: np.dtype, lengths: np.ndarray | N
     return None
 
 
-def points_to_device(rows: Tree, dtype: np.dtype, name: str) -> Tree:
+def points_to_device(rows: Tree, dtype: np.dtype, name: str, *, for_padding: bool = False) -> Tree:
     """`to_device`. Traced integers cannot be refused, so a column of them that the cast would merge becomes NaN."""
-    floats = to_device(rows, dtype, name)
+    floats = to_device(rows, dtype, name, for_padding=for_padding)
     if (
         not isinstance(rows, jax.core.Tracer)
         or is_float(rows)
@@ -119,6 +119,7 @@ def read_queries(
     name: str = "Z",
     weights: Array | None = None,
     check: Callable[[Tree], None] = lambda rows: None,
+    for_padding: bool = False,
 ) -> Tree:
     """Checked points, in the form of the points X with which they will be compared."""
     Z = beside(as_rows(Z, name), X)
@@ -134,6 +135,10 @@ def read_queries(
 
     def cast(new: Array, old: Array) -> jax.Array:
         stays_integer = old is not X and not is_float(old)
-        return to_device([new], dtype, name)[0] if stays_integer else points_to_device(new, dtype, name)
+        return (
+            to_device([new], dtype, name)[0]
+            if stays_integer
+            else points_to_device(new, dtype, name, for_padding=for_padding)
+        )
 
     return jax.tree.map(cast, Z, X)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._base.placement import beside, on_device
+from jaxkern._base.small import is_small
 from jaxkern._base.types import Array
 
 
@@ -23,8 +24,8 @@ class Extent(NamedTuple):
 
 
 def extent(array: Array, weights: Array | None = None) -> Extent:
-    """Over the rows whose weight is not zero, and computed where the array is."""
-    if on_device(array):
+    """Over the rows whose weight is not zero, and computed where the array is, unless it is small."""
+    if on_device(array) and not is_small(array):
         with jax.ensure_compile_time_eval():
             found = jax.device_get(_extent_on_device(array, beside(weights, array)))
     else:

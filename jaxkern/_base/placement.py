@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, is_traced
+from jaxkern._base.small import copied_like
 
 _EXPORT_BYTES = 63e9  # JAX's share of an 80 GB card, assumed when a CPU compiles for an accelerator
 
@@ -23,11 +24,13 @@ def devices_of(tree: Tree) -> set[jax.Device]:
     for leaf in filter(on_device, jax.tree.leaves(tree)):
         return leaf.devices()
     with jax.ensure_compile_time_eval():
-        return jnp.asarray(np.int32(0)).devices()
+        return copied_like(np.zeros((), np.float32), np.zeros(())).devices()
 
 
 def beside(tree: Tree, anchor: Tree) -> Tree:
     """`tree`, fit for one program with `anchor`. JAX refuses arrays that are committed to different devices."""
+    if not any(map(_is_committed, jax.tree.leaves(tree))):
+        return tree
     return jax.tree.map(
         lambda leaf: (
             uncommitted(leaf) if _is_committed(leaf) and leaf.devices() != devices_of(anchor) else leaf
@@ -46,9 +49,9 @@ def _is_committed(leaf: object) -> bool:
     return on_device(leaf) and leaf.committed and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def total_bytes(data: Tree) -> float:
+def total_bytes(data: Tree, statistics: dict[str, int] | None = None) -> float:
     """The memory of the device that the data are on. If it states no limit, the host's stands in."""
-    if limit := _statistics(data).get("bytes_limit"):
+    if limit := (_statistics(data) if statistics is None else statistics).get("bytes_limit"):
         return limit
     if is_traced(data) and plan().avoid_waits and jax.default_backend() == "cpu":
         return _EXPORT_BYTES
@@ -56,7 +59,8 @@ def total_bytes(data: Tree) -> float:
 
 
 def free_bytes(data: Tree) -> float:
-    return total_bytes(data) - _statistics(data).get("bytes_in_use", 0)
+    statistics = _statistics(data)
+    return total_bytes(data, statistics) - statistics.get("bytes_in_use", 0)
 
 
 def _statistics(data: Tree) -> dict[str, int]:

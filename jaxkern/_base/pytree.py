@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
+from jax.tree_util import tree_leaves
 from jax.typing import DTypeLike
 
 from jaxkern._base.types import Array
@@ -50,14 +51,21 @@ class Node:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         children = [field.name for field in fields if field.name not in fixed]
 
-        def flatten(node: Node) -> tuple[list[tuple[Hashable, Tree]], tuple[Hashable, ...]]:
-            keyed: list = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
-            return keyed, tuple(getattr(node, name) for name in fixed)
+        names, keys = fixed + children, list(map(jax.tree_util.GetAttrKey, children))
+
+        def flatten(node: Node) -> tuple[list[Tree], tuple[Hashable, ...]]:
+            return [getattr(node, name) for name in children], tuple([getattr(node, name) for name in fixed])
+
+        def flatten_with_keys(node: Node) -> tuple[list[tuple[Hashable, Tree]], tuple[Hashable, ...]]:
+            values, structure = flatten(node)
+            return list(zip(keys, values, strict=True)), structure
 
         def unflatten(structure: tuple[Hashable, ...], values: Iterable[Tree]) -> Node:
-            return cls._assembled(**dict(zip(fixed + children, (*structure, *values), strict=True)))
+            node = object.__new__(cls)
+            vars(node).update(zip(names, (*structure, *values), strict=True))
+            return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     @classmethod
     def _assembled(cls, **fields: object) -> Self:
@@ -93,7 +101,7 @@ def show(value: object) -> str:
 
 
 def is_traced(tree: Tree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+    return any([isinstance(leaf, jax.core.Tracer) for leaf in tree_leaves(tree)])
 
 
 def is_float(leaf: object) -> bool:
@@ -101,12 +109,17 @@ def is_float(leaf: object) -> bool:
 
 
 def cast_floats(tree: Tree, dtype: DTypeLike) -> Tree:
-    with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
-        return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, dtype) if is_float(leaf) else leaf, tree)
+    def cast(leaf: Tree) -> Tree:
+        if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not leaf.weak_type or not is_float(leaf):
+            return leaf
+        with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
+            return jax.numpy.asarray(leaf, dtype)
+
+    return jax.tree.map(cast, tree)
 
 
 def row_count(rows: Tree) -> int:
-    return jax.tree.leaves(rows)[0].shape[0]
+    return tree_leaves(rows)[0].shape[0]
 
 
 def take(tree: Tree, index: int | slice | tuple[int, ...] | Array) -> Tree:

@@ -1,11 +1,12 @@
 """Turns what users bring into arrays, and checks it.
 
-Host values stay in NumPy, at their full width, until they have been checked. An array on a device is checked
-there, and comes to the host only to word an error or settle a doubt. Traced values have only their shapes
+Host values stay in NumPy, at their full width, until they have been checked. A large array on a device is
+checked there, and comes to the host only to word an error or settle a doubt. Traced values have only their shapes
 checked here; a fit tests their values itself and reports through `info.ok`.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxkern._base.extents import extent
 from jaxkern._base.placement import beside, on_device
 from jaxkern._base.pytree import Tree, is_float, is_traced, row_count
+from jaxkern._base.small import bound_like, copied_like, is_small
 from jaxkern._base.types import Array, ArrayLike, Points
 
 USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
@@ -22,8 +24,10 @@ USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
 
 def as_array(value: Tree, name: str) -> Array:
     """A real array, JAX's or NumPy's, of the value's own type."""
-    if is_traced(value):
-        array: Array = jnp.asarray(value)
+    if type(value) in (np.ndarray, float):
+        array: Array = np.asarray(value)
+    elif is_traced(value):
+        array = jnp.asarray(value)
     elif on_device(value) and len(value.devices()) == 1 and jax.sharding.get_abstract_mesh().empty:
         array = value
     elif hasattr(value, "columns"):
@@ -81,7 +85,7 @@ def _is_table(value: object) -> bool:
 
 def as_rows(X: Points, name: str) -> Tree:
     """A pytree of arrays with the same number of rows. A lone vector becomes a column."""
-    rows = jax.tree_util.tree_map_with_path(
+    rows = _map_with_path(
         lambda path, leaf: as_array(leaf, name + jax.tree_util.keystr(path)), X, is_leaf=_is_table
     )
     found = [leaf.shape for leaf in jax.tree.leaves(rows)]
@@ -97,10 +101,18 @@ def as_rows(X: Points, name: str) -> Tree:
 
 
 def _reshaped(array: Array, *shape: int) -> Array:
-    with (
-        jax.ensure_compile_time_eval()
-    ):  # or under jit a concrete array would become traced, and go unchecked
+    if array.shape == shape or isinstance(array, np.ndarray):
         return array.reshape(shape)
+    # Under jit a concrete array would become traced, and go unchecked.
+    with jax.ensure_compile_time_eval():
+        return (
+            copied_like(np.asarray(array).reshape(shape), array) if _for_host(array) else array.reshape(shape)
+        )
+
+
+def _for_host(array: Array) -> bool:
+    """Whether to work on it in NumPy. On a device, each operation would compile for each shape."""
+    return not isinstance(array, jax.core.Tracer) and is_small(array)
 
 
 def as_point(x: Points, name: str) -> Tree:
@@ -166,7 +178,7 @@ def float_type(*values: Tree) -> np.dtype:
         dtype.itemsize
         for leaf in jax.tree.leaves(values)
         for dtype in (leaf.dtypes if hasattr(leaf, "columns") else [getattr(leaf, "dtype", None)])
-        if isinstance(dtype, np.dtype) and jnp.issubdtype(dtype, jnp.floating)
+        if isinstance(dtype, np.dtype) and (dtype.kind == "f" or jnp.issubdtype(dtype, jnp.floating))
     ]
     return np.dtype(jax.dtypes.canonicalize_dtype("float32" if max(widths, default=8) <= 4 else "float64"))
 
@@ -193,6 +205,8 @@ def check_range(value: ArrayLike, name: str, *, zero: bool = True) -> None:
     if is_traced(value):
         return
     array = np.asarray(value, float)
+    if not array.ndim and 0 < float(array) < math.inf:  # the usual case, in a tenth of the time
+        return
     bad = ~(np.isfinite(array) & ((array >= 0) if zero else (array > 0)))
     if bad.any():
         place = "".join(f"[{index}]" for index in np.argwhere(bad)[0]) if array.ndim else ""
@@ -205,7 +219,8 @@ def check_finite(rows: Tree, name: str, weights: Array | None = None) -> None:
     for path, leaf in jax.tree.leaves_with_path(rows):
         if is_traced((leaf, weights)) or not is_float(leaf):
             continue
-        if extent(leaf, weights).finite if on_device(leaf) else np.isfinite(leaf).all():
+        on_host = isinstance(leaf, np.ndarray) or is_small(leaf)
+        if np.isfinite(np.asarray(leaf)).all() if on_host else extent(leaf, weights).finite:
             continue
         bad = ~np.isfinite(np.asarray(leaf))
         if weights is not None:
@@ -219,27 +234,39 @@ def check_finite(rows: Tree, name: str, weights: Array | None = None) -> None:
             )
 
 
-def to_device(rows: Tree, dtype: DTypeLike, name: str) -> Tree:
-    """Cast to `dtype`. Integers inside a pytree stay integers, since they may be indices."""
+def to_device(rows: Tree, dtype: DTypeLike, name: str, *, for_padding: bool = False) -> Tree:
+    """Cast to `dtype`. Integers inside a pytree stay integers, since they may be indices.
 
-    def cast(path: tuple[object, ...], leaf: Array) -> jax.Array:
-        wanted = np.dtype(dtype if is_float(leaf) or not path else jax.dtypes.canonicalize_dtype(leaf.dtype))
-        if (
-            not is_traced(leaf)
-            and leaf.dtype != wanted
-            and leaf.dtype.itemsize >= wanted.itemsize
-            and leaf.size
-        ):
+    `for_padding` leaves copies of small arrays in NumPy, for a caller that will pad them there.
+    """
+
+    def cast(path: tuple[object, ...], leaf: Array) -> Array:
+        wanted = np.dtype(dtype if not path or is_float(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype))
+        narrows = leaf.dtype != wanted and leaf.dtype.itemsize >= wanted.itemsize
+        if narrows and leaf.size and not is_traced(leaf):
             limit = np.finfo(wanted).max if wanted.kind == "f" else np.iinfo(wanted.name).max
-            largest = extent(leaf if leaf.ndim else _reshaped(leaf, 1)).largest.max()
-            if largest > limit:
+            largest = extent(leaf).largest.max() if leaf.ndim else abs(leaf.item())
+            if float(limit) < largest < math.inf:
                 raise ValueError(
                     f"{name} holds {largest:g}, too large for {wanted}. Rescale it, or {USE_FLOAT64}."
                 )
+        if on_device(leaf) and leaf.dtype == wanted and not leaf.weak_type:
+            return leaf
+        if for_padding and _for_host(leaf):
+            return bound_like(np.array(leaf, wanted), leaf)
         with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
-            return jnp.asarray(leaf, wanted)
+            return (
+                copied_like(np.asarray(leaf, wanted), leaf) if _for_host(leaf) else jnp.asarray(leaf, wanted)
+            )
 
-    return jax.tree_util.tree_map_with_path(cast, rows)
+    return _map_with_path(cast, rows)
+
+
+def _map_with_path(
+    fn: Callable[..., Tree], tree: Tree, is_leaf: Callable[[object], bool] | None = None
+) -> Tree:
+    """Nearly every tree is one NumPy array, for which the walk would take longer than the work."""
+    return fn((), tree) if type(tree) is np.ndarray else jax.tree.map_with_path(fn, tree, is_leaf=is_leaf)
 
 
 def all_finite(tree: Tree) -> jax.Array:

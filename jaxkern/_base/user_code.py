@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxkern._base import small
 from jaxkern._base.fingerprint import fingerprint
+from jaxkern._base.literals import warn_if_numbers_change
 from jaxkern._base.platform import precision
 from jaxkern._base.pytree import Node, Pytree, Tree, static
 from jaxkern._base.reading import as_array
@@ -69,6 +71,7 @@ class UserCode(Pytree):
             closed, result = jax.make_jaxpr(run, return_shape=True)(self.fn_arrays, *arguments)
         structure = jax.tree.structure(result)
         program = _Keyed((closed.jaxpr, structure), (fingerprint(closed.jaxpr), structure))
+        warn_if_numbers_change(self.fn, closed.jaxpr)
         with jax.ensure_compile_time_eval():
             return self._replace(captured=tuple(map(jnp.asarray, closed.consts)), program=program), result
 
@@ -111,20 +114,42 @@ def one_number(dtype: DTypeLike, rule: str) -> Callable[[Tree], jax.Array]:
     return finish
 
 
+def _is_code(node: object) -> bool:
+    return isinstance(node, UserCode)
+
+
 def map_code(fn: Callable[[UserCode], Tree], tree: Tree) -> Tree:
-    return jax.tree.map(
-        lambda node: fn(node) if isinstance(node, UserCode) else node,
-        tree,
-        is_leaf=lambda node: isinstance(node, UserCode),
-    )
+    return jax.tree.map(lambda node: fn(node) if _is_code(node) else node, tree, is_leaf=_is_code)
 
 
-def compiled(fn: Callable[..., Tree], static_argnums: int | tuple[int, ...] = ()) -> Callable[..., Tree]:
-    """`jax.jit`, keyed on what bound user code computes, so that a fresh lambda does not compile again."""
-    jitted = jax.jit(fn, static_argnums=static_argnums)
+def compiled(
+    fn: Callable[..., Tree], static_argnums: int | tuple[int, ...] = (), *, short_sums: bool = False
+) -> Callable[..., Tree]:
+    """`jax.jit`, keyed on what bound user code computes, so that a fresh lambda does not compile again.
+
+    A small eager call compiles in a form of its own: see `small.quick_options`.
+    """
+
+    @functools.wraps(fn)
+    def in_small_form(*arguments: Tree) -> Tree:
+        with small.compiling_quickly(True):
+            return fn(*arguments)
+
+    @functools.cache
+    def quick() -> Callable[..., Tree]:
+        return jax.jit(
+            in_small_form, static_argnums=static_argnums, compiler_options=small.quick_options(short_sums)
+        )
+
+    usual = jax.jit(fn, static_argnums=static_argnums)
 
     @functools.wraps(fn)
     def call(*arguments: Tree) -> Tree:
+        leaves = jax.tree.leaves(arguments, is_leaf=_is_code)
+        is_quick = small.is_eager() and jax.default_backend() == "cpu" and all(map(small.is_small, leaves))
+        jitted = quick() if is_quick else usual
+        if not any(map(_is_code, leaves)):
+            return jitted(*arguments)
         skeletons: list[_Keyed] = []
 
         def hide(code: UserCode) -> UserCode:

@@ -1,5 +1,7 @@
 """The finite sum that the representer theorem promises."""
 
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jaxkern._base import casts, reading
 from jaxkern._base.columns import Labels, by_feature_name, column_labels, in_order
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree, row_count, show, static
+from jaxkern._base.small import MANY_QUERIES, at_padded_rows, is_eager, padded_size, resized
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._base.user_code import compiled
 from jaxkern._kernels.base import Kernel, KernelLike, as_given, as_kernel, prepare
@@ -77,7 +80,9 @@ class Expansion(Pytree):
 
     def __call__(self, Z: Points) -> jax.Array:
         """The values, (m,) or (m, t), at m points in the centres' form. Raises `ValueError` for NaN or other shapes."""
-        return _evaluate(self._kernel, self.centers, self.alpha, self.intercept, self._read(Z))
+        Z = self._read(Z)
+        f = self._padded_for(Z)
+        return at_padded_rows(lambda Z: _evaluate(f._kernel, f.centers, f.alpha, f.intercept, Z), Z)
 
     def norm(self) -> jax.Array:
         """‖f‖ = √(αᵀKα) in the kernel's function space. The intercept has no part in it.
@@ -100,10 +105,21 @@ class Expansion(Pytree):
             raise TypeError(f"Only Polynomial and Linear kernels have primal weights, not {self._kernel!r}.")
         return matmul(self._kernel.features(self.centers).T, self.alpha)
 
+    def _padded_for(self, Z: Tree) -> Self:
+        """The same function with centres of α zero added, if that spares compiling. It is for compiled code only."""
+        size = padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
+        if size is None:
+            return self
+        return self._replace(centers=resized(self.centers, size), alpha=resized(self.alpha, size, 0))
+
     def _read(self, Z: Points) -> Tree:
-        return read_queries(
-            self._kernel, in_order(Z, self._labels, "Z"), self.centers, np.dtype(self.alpha.dtype)
-        )
+        """Checked queries, for compiled code only."""
+        Z, dtype = in_order(Z, self._labels, "Z"), np.dtype(self.intercept.dtype)
+        return read_queries(self._kernel, Z, self._points(), dtype, for_padding=is_eager())
+
+    def _points(self) -> Tree:
+        """The centres, to check queries against."""
+        return self.centers
 
     def __repr__(self) -> str:
         return (

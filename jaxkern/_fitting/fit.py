@@ -13,7 +13,7 @@ from jaxkern._kernels.base import KernelLike
 from jaxkern._losses.base import Loss, bind_loss, log_likelihood, obeys_rules, storage_of
 from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, placed_for
+from jaxkern._solvers.choice import choose_solver, may_pad, padded_for, placed_for
 from jaxkern._solvers.problem import Problem
 
 
@@ -54,9 +54,9 @@ def fit(
     >>> print(f"{model([2.0])[0]:.1f}")
     104.0
     """
-    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
+    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept, for_padding=may_pad(solver)))
     chosen = choose_solver(solver, problem, storage_of(loss))
-    model = solve_model(problem, bind_loss(loss, problem), chosen)
+    model = solve_model(problem, bind_loss(loss, problem, chosen), chosen)
     if has_failed(model.info):
         jax.lax.stop_gradient(model).check()
     return model
@@ -126,14 +126,18 @@ def log_marginal_likelihood(
     """
     problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
     chosen = choose_solver(solver, problem, storage_of(loss, for_likelihood=True), for_likelihood=True)
-    loss = bind_loss(loss, problem)
-    value, guarded, info = _log_likelihood(problem, loss, chosen)
+    loss = bind_loss(loss, problem, chosen)
+    value, guarded, info = _log_likelihood(padded_for(chosen, problem), loss, chosen)
     if with_info:
         return value, info
     if has_failed(info):
         problem, loss, chosen, info = jax.lax.stop_gradient((problem, loss, chosen, info))
         raise explain(
-            problem, loss, chosen, info, lambda other, solver: _log_likelihood(other, loss, solver)[2].ok
+            problem,
+            loss,
+            chosen,
+            info,
+            lambda other, solver: _log_likelihood(padded_for(solver, other), loss, solver)[2].ok,
         )
     return guarded
 

@@ -4,11 +4,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxkern._base.info import RESIDUAL_LIMIT
 from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import take
+from jaxkern._base.pytree import Tree, take
+from jaxkern._base.small import bound_like, padded_size
 from jaxkern._base.user_code import compiled
 from jaxkern._linalg.direct import DirectInverse
 from jaxkern._linalg.factor import Factor
@@ -16,6 +18,23 @@ from jaxkern._linalg.systems import KernelSystem, add_to_diagonal, scaled_block
 from jaxkern._solvers.base import Fitted
 from jaxkern._solvers.exact import exact_ridge
 from jaxkern._solvers.problem import Problem
+
+
+def joined_if_small(problem: Problem, new: Problem) -> Problem | None:
+    """All the rows, joined in NumPy, if they are concrete and few enough to pad."""
+    if not all(padded_size((part.X, part.y)) for part in (problem, new)):
+        return None
+    weighted = problem.is_weighted or new.is_weighted
+
+    def by_row(part: Problem) -> Tree:
+        ones = np.ones(part.size, part.y.dtype) if weighted else None
+        return part.X, part.y, part.given_weights if part.is_weighted else ones
+
+    def join(old: jax.Array, added: jax.Array) -> Tree:
+        return bound_like(np.concatenate([np.asarray(old), np.asarray(added, old.dtype)]), old)
+
+    X, y, weights = jax.tree.map(join, by_row(problem), by_row(new))
+    return problem._replace(X=X, y=y, given_weights=weights) if padded_size((X, y)) else None
 
 
 @partial(compiled, static_argnums=2)

@@ -1,14 +1,17 @@
 """A fitted model."""
 
-from typing import Self
+from functools import partial
+from typing import TYPE_CHECKING, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._base import reading
+from jaxkern._base.extents import extent
 from jaxkern._base.info import FitError, Info
-from jaxkern._base.pytree import Tree, is_traced, show, take
+from jaxkern._base.pytree import Tree, is_traced, row_count, show, take
+from jaxkern._base.small import MANY_QUERIES, at_padded_rows, is_eager, padded_size, placed, resized
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting import growth, variances
@@ -19,10 +22,11 @@ from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._linalg.factor import Factor
 from jaxkern._losses.base import Loss, minimise, obeys_rules, storage_of
 from jaxkern._solvers.base import Fitted, Posterior, Solver
-from jaxkern._solvers.choice import choose_solver
+from jaxkern._solvers.choice import choose_solver, padded_for
 from jaxkern._solvers.problem import Problem
 
 _LONG_RUN_ROWS = 8192  # about where an iterative solve on a CPU takes long enough to want a progress bar
+_BY_ROW = ("centers", "alpha", "_problem", "_posterior")
 
 
 class Model(Expansion):
@@ -104,8 +108,10 @@ class Model(Expansion):
             ValueError: for a model that was compacted, or loaded for its mean only.
             FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
         """
+        Z = self._read(Z)
+        posterior, size = self._padded_posterior(Z)
         return self._resolved(
-            variances.variance(self._kernel, self._uncertainty(), self._read(Z), len(self.alpha))
+            at_padded_rows(lambda Z: variances.variance(self._kernel, posterior, Z, size), Z)
         )
 
     def covariance(self, Z: Points) -> jax.Array:
@@ -117,7 +123,11 @@ class Model(Expansion):
         Returns:
             (m, m). All targets share it.
         """
-        return self._resolved(variances.covariance(self._kernel, self._uncertainty(), self._read(Z)))
+        Z = self._read(Z)
+        posterior, _ = self._padded_posterior(Z)
+        return self._resolved(
+            at_padded_rows(partial(variances.covariance, self._kernel, posterior), Z, axes=2)
+        )
 
     def sample(self, key: jax.Array, Z: Points, count: int = 1) -> jax.Array:
         """Joint posterior draws of f + b. It raises as `variance` does.
@@ -143,10 +153,14 @@ class Model(Expansion):
         posterior, problem = self._uncertainty(), self._rows("leave_one_out")
         if problem.intercept and problem.size == 1:
             raise ValueError("With an intercept, leave_one_out needs at least two rows.")
-        fitted = Fitted(
-            self.centers, self.alpha.reshape(len(self.alpha), -1), self.intercept.ravel(), None, self.info
+        padded, (longer, size) = padded_for(self.solver, problem), self._padded_posterior(problem.y)
+        if padded.size != size:
+            padded, longer, size = problem, posterior, len(self.alpha)
+        centers, alpha = resized(self.centers, size), resized(self.alpha, size, 0)
+        found = variances.leave_one_out(
+            padded, longer, Fitted(centers, alpha, self.intercept, None, self.info)
         )
-        found = variances.leave_one_out(problem, posterior, fitted)
+        found = placed(resized(found, problem.size)) if padded.size > problem.size else found
         return found._replace(variance=self._resolved(found.variance))
 
     def reserve(self, capacity: int) -> Self:
@@ -187,6 +201,9 @@ class Model(Expansion):
         """
         problem, factor, first = self._rows("update"), self._factor(), self._used
         new = problem.with_rows(X_new, y_new, weights, name="the new data")
+        if first is None and self.solver._takes_padding and (joined := growth.joined_if_small(problem, new)):
+            model = solve_model(joined, self.loss, self.solver)  # the fit's own program, so nothing compiles
+            return cast(Self, model.check() if has_failed(model.info) else model)
         if first is None:
             first = jnp.int32(problem.size)
             problem, factor = growth.padded(problem, factor, problem.size + new.size)
@@ -269,8 +286,43 @@ class Model(Expansion):
             raise ValueError("This model was compacted, or loaded for its mean only, so it has no variances.")
         return self._posterior
 
+    def _padded_posterior(self, Z: Tree) -> tuple[Posterior, int]:
+        """And its number of centres."""
+        if padded := self._as_fitted(Z):
+            return padded._uncertainty(), len(padded.alpha)
+        posterior = self._uncertainty()
+        size = padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
+        longer = size and posterior.resized(size)
+        return (longer, size) if longer and size else (posterior, len(self.alpha))
+
+    def _padded_for(self, Z: Tree) -> Self:
+        return self._as_fitted(Z) or super()._padded_for(Z)
+
+    def _as_fitted(self, Z: Tree) -> Self | None:
+        """The padded model that this one was cut from, if it is at hand and suits these queries."""
+        return vars(self).get("_padded") if row_count(Z) <= MANY_QUERIES and is_eager() else None
+
+    def _points(self) -> Tree:
+        given = vars(self).get("_given")
+        return given.X if given and not given.is_weighted else self.centers
+
+    def _cut_to(self, problem: Problem) -> Self:
+        """From the model of `problem` padded. The fields with a row each are cut only once something reads them."""
+        fields = {name: value for name, value in vars(self).items() if name not in _BY_ROW}
+        return self._assembled(**fields, _padded=self, _given=problem)
+
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattr__(self, name):
+            if name in _BY_ROW and "_padded" in vars(self):
+                self._set(**_cut_fields(self._padded, self._given))
+            return object.__getattribute__(self, name)
+
+    def _replace(self, **fields: object) -> Self:
+        return self._assembled(**{name: getattr(self, name) for name in self.__dataclass_fields__} | fields)
+
     def _resolved(self, values: jax.Array) -> jax.Array:
-        if not is_traced(values) and not jnp.isfinite(values).all():
+        if not is_traced(values) and not extent(values).finite:
             self.check()
             raise FitError(f"{self.solver!r} could not resolve the variances. {self._uncertainty().cure()}")
         return values
@@ -301,13 +353,30 @@ def _solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
 
 
 _compiled_solve_model = compiled(_solve_model)
+_compiled_least_squares = compiled(_solve_model, short_sums=True)
 
 
 def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
     """A long iterative solve on concrete values compiles each step apart, to show progress between them."""
     shows_progress = problem.size >= _LONG_RUN_ROWS if solver._progress is None else solver._progress
     stepwise = loss._is_quadratic and shows_progress and not is_traced((problem, solver))
+    padded = padded_for(solver, problem)
+    if padded is not problem:
+        run = _compiled_least_squares if loss._is_quadratic else _compiled_solve_model
+        return run(padded, loss, solver)._cut_to(problem)
     return (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
+
+
+def _cut_fields(padded: Model, problem: Problem) -> dict[str, Tree]:
+    n, posterior = problem.size, padded._posterior
+    with jax.ensure_compile_time_eval():  # they may first be read inside a jitted function
+        parts = (
+            resized(padded.centers, n),
+            resized(padded.alpha, n),
+            problem,
+            posterior and posterior.resized(n),
+        )
+        return dict(zip(_BY_ROW, placed(parts), strict=True))
 
 
 @compiled

@@ -55,9 +55,12 @@ def sample(key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int) -
 @compiled
 def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> LeaveOneOut:
     k, masked = problem.kernel, problem.masked()
+    fitted = fitted._replace(
+        alpha=fitted.alpha.reshape(len(fitted.alpha), -1), offsets=fitted.offsets.ravel()
+    )
     errors, variances = posterior.leave_one_out(masked, fitted)
     mean = masked.Y - errors
-    if problem.given_weights is not None:
+    if problem.is_weighted:
         # A masked row is already left out. One that is not finite gets a stand-in's values.
         finite = [
             jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)

@@ -35,13 +35,14 @@ def read_queries(
     X_name: str = "the training data",
     name: str = "Z",
     weights: Tree = None,
+    for_padding: bool = False,
 ) -> Tree:
     """Checked points, in the form of the points X with which the bound kernel k will compare them."""
 
     def check(rows: Tree) -> None:
         check_cast(k, rows, name, dtype, weights, among=X)
 
-    return casts.read_queries(Z, X, dtype, k._lengths(), X_name, name, weights, check)
+    return casts.read_queries(Z, X, dtype, k._lengths(), X_name, name, weights, check, for_padding)
 
 
 def check_cast(

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._base.platform import matmul, plan
+from jaxkern._base.small import compiling_quickly
 from jaxkern._kernels import unrolled
 from jaxkern._kernels.profiles import Profile
 from jaxkern._kernels.unrolled import Term
@@ -12,6 +13,8 @@ from jaxkern._kernels.unrolled import Term
 # With this few features, or pairs, differences cost no more than a matrix product.
 _FEW_FEATURES = 3
 _FEW_PAIRS = 16 * 16
+# Up to here a small call writes out its sum over features, which compiles as one loop with no second route.
+_WRITTEN_OUT_FEATURES, _WRITTEN_OUT_PAIRS = 16, 256 * 256
 
 
 def square(gamma: jax.Array, difference: jax.Array) -> jax.Array:
@@ -24,10 +27,18 @@ def absolute(gamma: jax.Array, difference: jax.Array) -> jax.Array:
     return gamma * (jnp.sign(difference) * difference)
 
 
+def _is_written_out(A: jax.Array, B: jax.Array) -> bool:
+    few = A.shape[1] <= _WRITTEN_OUT_FEATURES and len(A) * len(B) <= _WRITTEN_OUT_PAIRS
+    return few and compiling_quickly.value
+
+
 def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
     """Σⱼ term(γⱼ, aⱼ − bⱼ), with no array of a value per pair and feature, under `grad` too."""
     if plan().avoid_waits:
         return unrolled.by_differences(term, gamma, A, B)
+    if _is_written_out(A, B):
+        terms = lambda g, a, b: map(term, g, unrolled.differences(a, b))  # noqa: E731
+        return jax.checkpoint(lambda *inputs: unrolled.total(terms(*inputs)))(gamma, A, B)
     if len(A) * len(B) <= _FEW_PAIRS:
         return jax.checkpoint(lambda g, a, b: term(g[None, None], a[:, None] - b[None]).sum(-1))(gamma, A, B)
 
@@ -77,7 +88,8 @@ def squared_distances(
     `then` runs inside the chosen branch, where XLA can fuse it with the product. An accelerator chooses once
     for all tiles instead, in `routes`.
     """
-    if plan().avoid_waits or A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS:
+    few = A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS
+    if plan().avoid_waits or few or _is_written_out(A, B):
         return then(by_differences(square, gamma, A, B))
     centre, safe = centre_for_product(gamma, B, slack, allowed)
     B_norms = norms(gamma, B, centre)  # the test has them already, which the branch cannot see

@@ -17,6 +17,10 @@ _SMALL_ROWS = 512  # up to here an accelerator always refines once, rather than 
 # Past this, repeated rows leave the residual small but α, and gradients in single rows, wrong.
 PIVOT_ROUNDING_LIMIT = 1 / 30
 
+_Refining = tuple[
+    Solution, jax.Array, jax.Array
+]  # the best so far, its relative residual, and whether to go on
+
 
 class DirectInverse(Inverse):
     factor: Factor
@@ -27,19 +31,23 @@ class DirectInverse(Inverse):
     def refined(self, B: jax.Array, residual: Callable[[jax.Array], jax.Array]) -> Solution:
         """Solves, then refines while the residual is large and still shrinking. `steps` counts the solves."""
 
-        def step(state: tuple[Solution, jax.Array]) -> tuple[Solution, jax.Array]:
-            old, _ = state
+        def step(state: _Refining) -> _Refining:
+            old, before, _ = state
             X = old.X + self.factor.solve(old.residual)
             new = Solution(X, residual(X), old.steps + 1)
-            before, after = relative_residual(old.residual, B), relative_residual(new.residual, B)
+            after = relative_residual(new.residual, B)
             better = (after < before) | (old.steps == 0)
-            best = jax.tree.map(lambda a, b: jnp.where(better, a, b), new, old)
-            return best, (after > _REFINE_ABOVE) & (after < 0.8 * before) & (new.steps <= _MOST_REFINEMENTS)
+            best, least = jax.tree.map(lambda a, b: jnp.where(better, a, b), (new, after), (old, before))
+            return (
+                best,
+                least,
+                (after > _REFINE_ABOVE) & (after < 0.8 * before) & (new.steps <= _MOST_REFINEMENTS),
+            )
 
-        start = Solution(jnp.zeros_like(B), B, jnp.int32(0)), jnp.array(True)
+        start = Solution(jnp.zeros_like(B), B, jnp.int32(0)), jnp.ones((), B.dtype), jnp.array(True)
         if plan().avoid_waits and len(B) <= _SMALL_ROWS:
             return step(step(start))[0]
-        return lax.while_loop(lambda state: state[1], step, start)[0]
+        return lax.while_loop(lambda state: state[2], step, start)[0]
 
     def apply(self, system: System, B: jax.Array) -> jax.Array:
         return self.factor.solve(B)

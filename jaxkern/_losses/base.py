@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jaxkern._base.info import Info
 from jaxkern._base.parameters import Parametrised, is_users
 from jaxkern._base.pytree import cast_floats, is_traced
+from jaxkern._base.small import placed
 from jaxkern._base.user_code import TracedMethod, one_number
 from jaxkern._losses import laplace, newton
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._solvers.choice import padded_for
 from jaxkern._solvers.jitter import with_jitter
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.storage import Storage
@@ -160,10 +162,11 @@ def storage_of(loss: Loss, *, for_likelihood: bool = False) -> Storage:
     return Storage(loss._matrices[for_likelihood], loss._coupled_classes)
 
 
-def bind_loss(loss: Loss, problem: Problem) -> Loss:
+def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
     """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
     if loss._is_quadratic:  # it has no parameters and no rules
         return loss
+    problem = placed(padded_for(solver, problem))
     loss = cast_floats(loss, problem.y.dtype)._bind(problem)
     check_rules(loss, problem.masked())
     return loss

@@ -73,7 +73,7 @@ def _count_classes(problem: Problem) -> int:
     """Two, if the labels are traced. If only the weights are, every label counts."""
     y, weights = jax.tree.map(
         lambda part: jax.lax.stop_gradient(part) if is_traced(part) else part,
-        (problem.y, problem.given_weights),
+        (problem.y, problem.given_weights if problem.is_weighted else None),
     )
     if is_traced(y):
         return 2

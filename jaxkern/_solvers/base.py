@@ -34,6 +34,10 @@ class Posterior(Pytree):
         """A Cholesky factor over all rows, which new rows can extend, if there is one."""
         return None
 
+    def resized(self, size: int) -> Self | None:
+        """A concrete posterior with masked rows added at its end or taken from there, if it can be."""
+        return None
+
     def cure(self) -> str:
         """What to try if a variance could not be resolved."""
         return "Raise max_steps, rank or lam."
@@ -72,6 +76,9 @@ class Solver(Pytree):
     # Options that the library applies around a solver's work, with their values for a solver that lacks them.
     jitter = cast(float | str, 0.0)
     _devices = Devices()
+    _takes_padding = (
+        False  # whether added masked rows change nothing but rounding. They would shift random draws
+    )
     _progress = cast(bool | None, False)
 
     @property

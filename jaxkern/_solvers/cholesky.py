@@ -42,10 +42,12 @@ class Cholesky(Solver):
     """
 
     jitter: float | str = static()
+    _takes_padding = True
 
     def __init__(self, jitter: float | str = 0.0) -> None:
         if not (isinstance(jitter, str) and jitter == "auto"):
-            reading.as_parameter(jitter, 'jitter (a number or "auto")')
+            if type(jitter) is not float or jitter:  # the default makes no array, and so starts no device
+                reading.as_parameter(jitter, 'jitter (a number or "auto")')
             jitter = float(jitter)
         self._set(jitter=jitter)
 

@@ -5,12 +5,14 @@ finite as weights go to zero.
 """
 
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Tree, static
+from jaxkern._base.small import resized
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
 from jaxkern._linalg.factor import Factor
@@ -58,6 +60,18 @@ class ExactPosterior(Posterior):
 
     def row_factor(self) -> Factor | None:
         return getattr(self.inverse, "factor", None)
+
+    def resized(self, size: int) -> Self | None:
+        factor, system = self.row_factor(), self.system
+        if factor is None or factor.count > 1:
+            return None
+        system = system._replace(
+            shift=resized(system.shift, size, 1),
+            rows=resized(system.rows, size),
+            scale=resized(system.scale, size, 0),
+        )
+        inverse = self.inverse._replace(factor=factor.resized(size))
+        return self._replace(system=system, inverse=inverse, solved=resized(self.solved, size, 0))
 
 
 def without_trend(diagonal: jax.Array, solved: jax.Array, trend: jax.Array | None) -> jax.Array:

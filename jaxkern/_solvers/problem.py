@@ -11,6 +11,7 @@ from jaxkern._base.columns import Labels, column_labels, in_order
 from jaxkern._base.placement import beside
 from jaxkern._base.pytree import Pytree, Tree, row_count, static, take
 from jaxkern._base.robust import median
+from jaxkern._base.small import resized
 from jaxkern._base.types import ArrayLike, Points, Scalar
 from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare
 from jaxkern._kernels.casting import check_cast, read_queries
@@ -20,7 +21,7 @@ class Problem(Pytree):
     kernel: Kernel
     X: Tree
     y: jax.Array
-    given_weights: jax.Array | None
+    given_weights: jax.Array | None  # booleans mark only the padding of a problem that had no weights
     lam: jax.Array
     intercept: bool = static()
     labels: Labels = static()  # of a DataFrame's columns
@@ -38,6 +39,7 @@ class Problem(Pytree):
         intercept: bool,
         *,
         trust_lengths: bool = True,
+        for_padding: bool = False,
     ) -> Self:
         if intercept not in (True, False):
             raise ValueError(f"intercept must be True or False, not {intercept!r}.")
@@ -49,7 +51,7 @@ class Problem(Pytree):
         weights = None if weights is None else reading.as_weights(weights, X)
         reading.check_finite(X, "X", weights)
         reading.check_finite(y, "y", weights)
-        rows = casts.points_to_device(X, dtype, "X")
+        rows = casts.points_to_device(X, dtype, "X", for_padding=for_padding)
         kernel = prepare(as_kernel(k), rows, dtype)
         lengths = as_kernel(k)._lengths() if trust_lengths else None
         casts.check_rounding(X, "X", dtype, lengths=lengths, weights=weights)
@@ -57,7 +59,10 @@ class Problem(Pytree):
             check_cast(kernel, X, "X", dtype, weights)
         if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
             casts.check_rounding(y, "y", dtype, weights=weights)
-        y, weights = reading.to_device(y, dtype, "y"), reading.to_device(weights, dtype, "weights")
+        y = reading.to_device(y, dtype, "y", for_padding=for_padding)
+        weights = (
+            None if weights is None else reading.to_device(weights, dtype, "weights", for_padding=for_padding)
+        )
         return cls(
             kernel,
             rows,
@@ -95,6 +100,13 @@ class Problem(Pytree):
         X, y, weights = take((self.X, self.y, self.given_weights), index)
         return self._replace(X=X, y=y, given_weights=weights)
 
+    def padded(self, size: int) -> Self:
+        """A concrete problem with masked rows added, for passing to a compiled function."""
+        weights = np.ones(self.size, bool) if self.given_weights is None else self.given_weights
+        return self._replace(
+            X=resized(self.X, size), y=resized(self.y, size), given_weights=resized(weights, size, 0)
+        )
+
     @property
     def size(self) -> int:
         return row_count(self.X)
@@ -105,7 +117,14 @@ class Problem(Pytree):
 
     @property
     def weights(self) -> jax.Array:
-        return jnp.ones(self.size, self.y.dtype) if self.given_weights is None else self.given_weights
+        if self.given_weights is None:
+            return jnp.ones(self.size, self.y.dtype)
+        return self.given_weights if self.is_weighted else self.given_weights.astype(self.y.dtype)
+
+    @property
+    def is_weighted(self) -> bool:
+        """If not, every row holds valid values, and has weight 1 or is padding."""
+        return self.given_weights is not None and self.given_weights.dtype != bool
 
     @property
     def counted_weights(self) -> jax.Array:
@@ -118,9 +137,9 @@ class Problem(Pytree):
         return self.weights / jnp.where(total > 0, total, 1)
 
     def masked(self) -> Self:
-        if self.given_weights is None:
+        if not self.is_weighted:
             return self
-        X, y = fill_masked((self.X, self.y), self.given_weights)
+        X, y = fill_masked((self.X, self.y), self.weights)
         return self._replace(X=X, y=y)
 
     def centred(self) -> tuple[jax.Array, jax.Array]:
@@ -139,7 +158,7 @@ class Problem(Pytree):
 
     def evened(self) -> Self:
         """With the few weights that are far above the rest lowered, for choosing scales."""
-        if self.given_weights is None:
+        if not self.is_weighted:
             return self
         usual = median(self.weights[:, None], self.weights != 0)[0]
         return self._replace(given_weights=jnp.minimum(self.weights, 100 * usual))

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxkern._base import reading
 from jaxkern._base.info import RESIDUAL_LIMIT, FitError, Info, nan_unless
-from jaxkern._base.platform import matmul
+from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree, is_traced
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._base.user_code import compiled
@@ -144,34 +144,36 @@ def _path(problem: Problem, lams: jax.Array) -> LambdaPath:
     resolved = shifted[:, 0] > 10 * float(jnp.finfo(K.dtype).eps) * values[-1]
     gains = 1 / jnp.where(resolved[:, None], shifted, 1)
 
-    def one(lam: jax.Array, gains: jax.Array, diagonal: jax.Array) -> tuple[Tree, ...]:
+    usable = resolved & (lams >= 0) & problem.valid()
+
+    def one(member: tuple[jax.Array, ...]) -> tuple[Tree, ...]:
+        lam, gains, diagonal, usable = member
         solution = implicit.solve(
             MatrixSystem(jnp.full(len(K), lam), K), _Spectral(vectors, gains), with_trend(Y, trend)
         )
         beta, _, offsets = remove_trend(solution.X, Y, trend)
         residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
+        info = Info.of(residual, RESIDUAL_LIMIT, solution.steps)._requiring(usable)
         scaled_errors = jnp.where(active, beta / without_trend(diagonal, solution.X, trend)[:, None], 0)
         errors = jnp.sum(scaled_errors**2, axis=0) / problem.weights.sum()
-        return (
-            system.scale[:, None] * beta,
-            means + offsets,
-            errors,
-            Info.of(residual, RESIDUAL_LIMIT, solution.steps),
-        )
+        parts = system.scale[:, None] * beta, means + offsets, errors
+        return *(jnp.where(info.ok, part, jnp.nan) for part in parts), info
 
-    *fits, info = jax.vmap(one)(lams, gains, _inverse_diagonals(K, lams, vectors, gains))
-    info = info._requiring(resolved & (lams >= 0) & problem.valid())
+    # With many targets, a few λ at a time fill the products, and all at once would hold five values a row for each.
+    members = lams, gains, _inverse_diagonals(K, lams, vectors, gains), usable
+    together = max(1, 4 * plan().kernel_entries // Y.size)
+    together = next(count for count in range(min(together, len(lams)), 0, -1) if len(lams) % count == 0)
+    *fits, info = (
+        jax.vmap(one)(members)
+        if together == len(lams)
+        else lax.map(jax.checkpoint(one, prevent_cse=False), members, batch_size=together)
+    )
     best = jnp.argmin(jnp.where(info.ok[:, None], fits[2], jnp.inf), axis=0)
     shape, targets = problem.y.shape[1:], jnp.arange(Y.shape[1])
     alpha, offsets, best_lam = (
         nan_unless(info.ok.any(), part).reshape(*part.shape[:-1], *shape)
         for part in (fits[0][best, :, targets].T, fits[1][best, targets], lams[best])
     )
-    alphas, intercepts, errors = (
-        jax.vmap(lambda ok, part: jnp.where(ok, part, jnp.nan))(info.ok, part).reshape(
-            *part.shape[:-1], *shape
-        )
-        for part in fits
-    )
+    alphas, intercepts, errors = (part.reshape(*part.shape[:-1], *shape) for part in fits)
     chosen = Expansion._of(problem, problem.X, alpha, offsets)
     return LambdaPath(lams, alphas, intercepts, errors, best_lam, chosen, info)

@@ -18,15 +18,36 @@ from jaxkern._linalg.implicit import implicit_root
 
 Objective = Callable[[jax.Array], jax.Array]  # and a pytree
 
+MEMORY, LINE_SEARCH_STEPS = 20, 12
 LBFGS = optax.lbfgs(
-    memory_size=20,
-    linesearch=optax.scale_by_zoom_linesearch(max_linesearch_steps=12, initial_guess_strategy="one"),
+    memory_size=MEMORY,
+    linesearch=optax.scale_by_zoom_linesearch(
+        max_linesearch_steps=LINE_SEARCH_STEPS, initial_guess_strategy="one"
+    ),
 )
 
 # After a stalled step, a gradient within this many tolerances has converged. A larger one clears the optimiser's
 # memory. If a step down the gradient itself stalls too, only a slope that rounding can explain has converged.
 _FLAT = 100
 _NOISY_SLOPE = 0.03
+
+
+def has_stalled(before: Tree, after: Tree, tol: float) -> Tree:
+    """A search that gains next to nothing has reached a flat or the objective's own rounding, or has failed."""
+    return (before - after > tol / 100) ^ True  # as `not`, for numbers and traced arrays alike
+
+
+def is_minimum(slope: Tree, stalled: Tree, restarted: Tree, tol: float) -> Tree:
+    nearly_flat = (restarted & (slope <= _NOISY_SLOPE)) | ((restarted ^ True) & (slope <= _FLAT * tol))
+    return (slope <= tol) | (stalled & nearly_flat)
+
+
+class Outcome(NamedTuple):
+    position: Tree  # the best seen
+    value: Tree
+    history: Tree  # the last value fills the steps not taken
+    steps: Tree
+    converged: Tree
 
 
 class Search(NamedTuple):
@@ -36,7 +57,7 @@ class Search(NamedTuple):
     optimizer_state: optax.OptState
     best_position: jax.Array
     best_value: jax.Array
-    history: jax.Array  # the last value fills the steps not taken
+    history: jax.Array
     steps: jax.Array
     converged: jax.Array
     running: jax.Array
@@ -108,14 +129,14 @@ def _advance(
     if value is None or gradient is None:  # the optimiser has no line search
         (value, gradient), stalled = evaluate(objective, position), jnp.array(False)
     else:
-        # A search that gains next to nothing has reached a flat or the objective's own rounding, or has failed.
-        stalled = ~(old.value - value > tol / 100)
+        stalled = has_stalled(old.value, value, tol)
         position, value, gradient = _choose(
             value <= old.value, (position, value, gradient), (old.position, old.value, old.gradient)
         )
         state = _choose(stalled, optimizer.init(position), state)
-    slope, flat = jnp.abs(gradient).max(initial=0), jnp.where(old.restarted, _NOISY_SLOPE, _FLAT * tol)
-    converged = jnp.isfinite(value) & ((slope <= tol) | (stalled & (slope <= flat)))
+    converged = jnp.isfinite(value) & is_minimum(
+        jnp.abs(gradient).max(initial=0), stalled, old.restarted, tol
+    )
     better = value < old.best_value
     return Search(
         position,
@@ -139,19 +160,20 @@ def _choose(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
 def minimise(
     objective: Objective,
     position: jax.Array,
-    optimizer: optax.GradientTransformation,
     max_steps: int,
     tol: float,
-    report: Callable[[jax.Array], None],
-) -> Search:
+    report: Callable[[float], None],
+    optimizer: optax.GradientTransformation,
+) -> Outcome:
     def step(search: Search) -> Search:
         search = _advance(optimizer, objective, search, tol)
         if not is_traced(search):
-            report(search.best_value)
+            report(float(search.best_value))
         return search
 
     search = _begin(optimizer, max_steps, position, *evaluate(objective, position), tol)
-    return repeat(lambda search: search.running, step, search) if position.size else search
+    search = repeat(lambda search: search.running, step, search) if position.size else search
+    return Outcome(search.best_position, search.best_value, search.history, search.steps, search.converged)
 
 
 @jax.custom_jvp

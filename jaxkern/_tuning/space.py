@@ -7,6 +7,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
@@ -59,9 +60,9 @@ class Space(Pytree):
     free: Mask = static()
     floor: jax.Array  # over the mean of wᵢ k(xᵢ, xᵢ)
 
-    def origin(self) -> jax.Array:
+    def origin(self) -> np.ndarray:
         size = sum(leaf.size for leaf in select((self.start.kernel, self.start.lam), self.free))
-        return jnp.zeros(size)
+        return np.zeros(size, jax.dtypes.canonicalize_dtype(float))
 
     def positive(self) -> list[bool]:
         flags = map_positive(lambda _: True, jax.tree.map(lambda _: False, self.start.kernel))
@@ -90,7 +91,7 @@ class Space(Pytree):
         return (
             ravel_pytree(spreads)[0] * jax.random.normal(key, origin.shape, origin.dtype)
             if starts
-            else origin
+            else jnp.asarray(origin)
         )
 
 

@@ -1,30 +1,34 @@
 """Chooses a kernel's parameters and λ."""
 
+import functools
 from collections.abc import Collection
-from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from jaxkern._base import reading
 from jaxkern._base.loops import progress_bar, repeat
 from jaxkern._base.pytree import Pytree, Tree, is_traced
+from jaxkern._base.small import copied_like, placed
 from jaxkern._base.types import ArrayLike, Points, Scalar
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting.failures import has_failed
 from jaxkern._fitting.model import Model, solve_model
-from jaxkern._kernels.base import KernelLike, as_given
+from jaxkern._kernels.base import Kernel, KernelLike, as_given
 from jaxkern._losses.base import Loss, bind_loss, storage_of
 from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, placed_for
+from jaxkern._solvers.choice import choose_solver, padded_for, placed_for
 from jaxkern._solvers.problem import Problem
 from jaxkern._tuning import rows
+from jaxkern._tuning.host_search import minimise_on_host
 from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
-from jaxkern._tuning.search import LBFGS, Search, at_minimum, evaluate, minimise
-from jaxkern._tuning.space import Space, free_parameters, space_for
+from jaxkern._tuning.search import LBFGS, Outcome, at_minimum, evaluate, minimise
+from jaxkern._tuning.space import free_parameters, space_for
 
 # Multiples of the γ that the data's spread suggests. Too smooth a start reads a wiggly signal as noise.
 _SHARPNESS = (1.0, 10.0, 100.0, 1000.0)
@@ -119,17 +123,24 @@ def tune(
     )
     free = free_parameters(problem.kernel, freeze)
     final_solver = choose_solver(solver, problem, storage_of(loss))
-    loss = bind_loss(loss, problem)
+    loss = bind_loss(loss, problem, final_solver)
     kind = _objective_kind(objective, loss, validation)
 
-    subset_key, split_key, restart_key = jax.random.split(jax.random.key(0) if key is None else key, 3)
-    sample = rows.subset_of(problem, subset, subset_key)
+    @functools.cache
+    def keys() -> jax.Array:
+        """For the subset, the split and the restarts. Most calls need none, and so compile nothing for them."""
+        return jax.random.split(jax.random.key(0) if key is None else key, 3)
+
+    if key is not None:
+        keys()  # which refuses what is no key
+    sample = problem if subset is None else rows.subset_of(problem, subset, keys()[0])
     held_out: list[Problem] = []
     if kind is Validation:
-        sample, *held_out = placed_for(solver, rows.split_for_validation(sample, validation, loss, split_key))
+        sample, *held_out = placed_for(solver, rows.split_for_validation(sample, validation, loss, keys()[1]))
     solver = choose_solver(
         solver, sample, storage_of(loss, for_likelihood=kind is Likelihood), for_likelihood=kind is Likelihood
     )
+    sample, *held_out = (placed(padded_for(solver, part)) for part in (sample, *held_out))
     spaces = [
         space_for(sample, loss, free, problem.size, sharpness)
         for sharpness in (_SHARPNESS if start == "data" else (None,))
@@ -140,18 +151,36 @@ def tune(
     criterion = _lowest(candidates, [evaluate(lax.stop_gradient(one), origin)[0] for one in candidates])
 
     frozen = lax.stop_gradient(criterion)
-    starts = [origin, *(frozen.space.scatter(jax.random.fold_in(restart_key, i)) for i in range(restarts))]
-    search = _best_run(frozen, starts, optimizer or LBFGS, max_steps, tol, progress)
-    position = at_minimum(criterion, search.best_position, search.converged)
-    tuned, on_floor = _tuned(problem, criterion.space, position)
+    starts = [origin, *(frozen.space.scatter(jax.random.fold_in(keys()[2], i)) for i in range(restarts))]
+    outcome = _best_run(frozen, starts, optimizer, max_steps, tol, progress)
+    position = (
+        at_minimum(criterion, outcome.position, outcome.converged)
+        if is_traced(criterion)
+        else outcome.position
+    )
+    kernel, tuned_lam, on_floor, history = _tuned(criterion, position, outcome.history)
+    tuned = problem._replace(kernel=kernel, lam=tuned_lam)
     model = (_fit_raising_lam if free[-1] else solve_model)(tuned, loss, final_solver)
     if start == "data" and not is_traced(tuned):  # only now are the lengthscales known
         Problem.read(as_given(tuned.kernel), X, y, 1.0, weights, intercept)
     if has_failed(model.info):
         lax.stop_gradient(model).check()
-    history = frozen.reported(search.history.astype(problem.lam.dtype))
-    history = history if is_traced(history) else history[: int(search.steps) + 1]
-    return model, Trace(history, search.steps, search.converged, on_floor | (model.lam > tuned.lam))
+    return model, _trace(
+        outcome._replace(history=history), on_floor, *lax.stop_gradient((tuned.lam, model.lam))
+    )
+
+
+def _trace(outcome: Outcome, on_floor: jax.Array, tuned_lam: jax.Array, fitted_lam: jax.Array) -> Trace:
+    if is_traced((outcome.history, on_floor, tuned_lam, fitted_lam)):
+        return Trace(outcome.history, outcome.steps, outcome.converged, on_floor | (fitted_lam > tuned_lam))
+    at_bound = bool(on_floor) or float(fitted_lam) > float(tuned_lam)
+    history = np.asarray(outcome.history)[: int(outcome.steps) + 1]
+    return Trace(
+        *(
+            copied_like(np.asarray(part), on_floor)
+            for part in (history, outcome.steps, outcome.converged, at_bound)
+        )
+    )
 
 
 def _objective_kind(objective: str | None, loss: Loss, validation: rows.HeldOut | None) -> type[Criterion]:
@@ -167,38 +196,51 @@ def _objective_kind(objective: str | None, loss: Loss, validation: rows.HeldOut 
 
 def _best_run(
     criterion: Criterion,
-    starts: list[jax.Array],
-    optimizer: optax.GradientTransformation,
+    starts: list[Tree],
+    optimizer: optax.GradientTransformation | None,
     max_steps: int,
     tol: float,
     progress: bool | None,
-) -> Search:
+) -> Outcome:
     with progress_bar("tune", max_steps * len(starts), progress and not is_traced(criterion)) as bar:
 
-        def report(value: jax.Array) -> None:
+        def report(value: float) -> None:
             if not bar.disable:
-                bar.set_postfix(
-                    loss=float(criterion.reported(value.astype(criterion.space.floor.dtype))), refresh=False
-                )
+                bar.set_postfix(loss=float(_reported(criterion, value)), refresh=False)
             bar.update()
 
-        run = partial(minimise, criterion, optimizer=optimizer, max_steps=max_steps, tol=tol, report=report)
-        searches = [run(start) for start in starts]
-    return _lowest(searches, [search.best_value for search in searches])
+        if optimizer is None and not is_traced((criterion, starts, tol)):
+            outcomes = [
+                minimise_on_host(criterion, np.asarray(one), max_steps, float(tol), report) for one in starts
+            ]
+        else:
+            outcomes = [
+                minimise(criterion, one, max_steps, tol, report, optimizer or LBFGS) for one in starts
+            ]
+    return _lowest(outcomes, [outcome.value for outcome in outcomes])
 
 
 def _lowest(candidates: list[Tree], values: list[jax.Array]) -> Tree:
-    best = jnp.argmin(jnp.stack(values))
-    if is_traced(best):
+    if is_traced(values):
+        best = jnp.argmin(jnp.stack(values))
         return jax.tree.map(lambda *leaves: jnp.stack(leaves)[best], *candidates)
-    return candidates[int(best)]
+    return candidates[np.argmin(jax.device_get(values))]
 
 
 @compiled
-def _tuned(problem: Problem, space: Space, position: jax.Array) -> tuple[Problem, jax.Array]:
+def _reported(criterion: Criterion, values: jax.Array) -> jax.Array:
+    return lax.stop_gradient(criterion).reported(values.astype(criterion.space.floor.dtype))
+
+
+@compiled
+def _tuned(
+    criterion: Criterion, position: jax.Array, history: jax.Array
+) -> tuple[Kernel, jax.Array, jax.Array, jax.Array]:
+    """The kernel, λ, whether λ is on its floor, and the history as it is reported."""
+    space = criterion.space
     best = space.at(position)
     on_floor = space.free[-1] & (best.lam < 2 * space.floor * best.kernel_scale())
-    return problem._replace(kernel=best.kernel, lam=best.lam), on_floor
+    return best.kernel, best.lam, on_floor, _reported(criterion, history)
 
 
 def _fit_raising_lam(problem: Problem, loss: Loss, solver: Solver) -> Model:
@@ -211,8 +253,10 @@ def _fit_raising_lam(problem: Problem, loss: Loss, solver: Solver) -> Model:
     def again(state: tuple[Model, jax.Array]) -> tuple[Model, jax.Array]:
         return fit(2 * state[0].lam), 2 * state[1]
 
-    start = fit(frozen.lam), jnp.ones_like(frozen.lam)
-    model, factor = repeat(lambda state: ~state[0].info.ok & (state[1] < 4096), again, start)
+    model, factor = fit(frozen.lam), cast(jax.Array, 1)
+    if is_traced(model.info.ok) or not model.info.ok:
+        start = model, jnp.ones_like(frozen.lam)
+        model, factor = repeat(lambda state: ~state[0].info.ok & (state[1] < 4096), again, start)
     if is_traced((problem, loss, solver)):
         return solve_model(problem._replace(lam=factor * problem.lam), loss, solver)
     return model

@@ -163,13 +163,13 @@ class _HeldOutLoss(Pytree):
 def _cross_validated(density: Parzen) -> Parzen:
     objective = _HeldOutLoss(density)
     search = minimise(
-        lax.stop_gradient(objective), jnp.zeros(len(density._root)), LBFGS, 100, 1e-5, lambda _: None
+        lax.stop_gradient(objective), jnp.zeros(len(density._root)), 100, 1e-5, lambda _: None, LBFGS
     )
-    collapsed = search.best_position <= -_REACH + 1
+    collapsed = search.position <= -_REACH + 1
     if not is_traced(collapsed) and collapsed.any():
         raise ValueError(
             f"Column {collapsed.argmax()} of X repeats its values, so the leave-one-out likelihood grows without "
             'limit as the bandwidth shrinks. Use bandwidth="scott", or numbers.'
         )
-    density = objective.at(at_minimum(objective, search.best_position, search.converged))
+    density = objective.at(at_minimum(objective, search.position, search.converged))
     return density._replace(_root=nan_unless(~collapsed.any(), density._root))

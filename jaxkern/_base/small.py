@@ -1,0 +1,109 @@
+"""Small concrete calls, whose time is nearly all compiling. They compile quickly, and for a few sizes only."""
+
+from collections.abc import Callable
+from typing import cast
+
+import jax
+import numpy as np
+from jax.extend.core import find_top_trace
+
+from jaxkern._base.platform import plan
+from jaxkern._base.pytree import Tree, row_count
+from jaxkern._base.types import Array
+
+SMALL_ROWS = 1024
+_SMALL_VALUES = SMALL_ROWS**2
+MANY_QUERIES = 2**16  # past here, the work of padded centres may cost more than compiling
+
+compiling_quickly = jax.make_user_context(False)
+
+with jax.core.eval_context():
+    _NO_TRANSFORMATION = find_top_trace(())
+
+
+def quick_options(short_sums: bool) -> dict[str, Tree]:
+    """For XLA on a CPU. They shorten compiling, and do not slow programs of this size.
+
+    `short_sums` adds in one pass and not in a tree, which is accurate only for sums over rows, not over pairs.
+    """
+    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
+    options: dict[str, Tree] = {
+        "xla_backend_optimization_level": level,
+        "xla_llvm_disable_expensive_passes": True,
+    }
+    if short_sums:
+        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    if jax.__version_info__ < (0, 11):  # later versions have only the slower way to emit code
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1 + level}
+    return options
+
+
+def is_eager() -> bool:
+    """Whether no transformation is under way. Inside `jit`, even concrete arguments give traced results."""
+    return find_top_trace(()) is _NO_TRANSFORMATION
+
+
+def is_small(leaf: object) -> bool:
+    shape = getattr(leaf, "shape", ())
+    return not shape or (shape[0] <= SMALL_ROWS and getattr(leaf, "size", 0) <= _SMALL_VALUES)
+
+
+def padded_size(rows: Tree) -> int | None:
+    """16, 32, 64, 80, 96, 112, 128, 160, …, or None for rows that are not to be padded."""
+    n = row_count(rows)
+    if not (n and is_eager() and all(map(is_small, jax.tree.leaves(rows)))):
+        return None
+    power = 1 << (n - 1).bit_length()
+    step = max(power, 16) if n <= 64 else min(power // 8, 64)
+    size = -(-n // step) * step
+    return size if size <= plan().whole_rows else None
+
+
+def resized(rows: Tree, size: int, fill: float | None = None) -> Tree:
+    """Cut or lengthened in NumPy, which compiles nothing. New rows hold `fill`, or else copy the first row.
+
+    A compiled function takes the results as they are. Any that a user will hold must go through `placed`.
+    """
+
+    def resize(leaf: Array) -> Array:
+        if len(leaf) == size:
+            return leaf
+        old = np.asarray(leaf)
+        new = np.empty((size, *old.shape[1:]), old.dtype)
+        new[: len(old)], new[len(old) :] = old[:size], old[0] if fill is None else fill
+        return bound_like(new, leaf)
+
+    return jax.tree.map(resize, rows)
+
+
+def at_padded_rows(fn: Callable[[Tree], jax.Array], rows: Tree, axes: int = 1) -> jax.Array:
+    """`fn(rows)`, for a compiled function whose result's leading `axes` run over the rows."""
+    size, n = padded_size(rows), row_count(rows)
+    if size is None or size == n:
+        return fn(rows)
+    values = fn(resized(rows, size))
+    return copied_like(np.asarray(values)[(slice(n),) * axes], values)
+
+
+def bound_like(values: np.ndarray, original: Array) -> Tree:
+    """On the original's device if that is committed to one, and else still in NumPy."""
+    committed = isinstance(original, jax.Array) and original.committed and len(original.devices()) == 1
+    return jax.device_put(values, *cast(jax.Array, original).devices()) if committed else values
+
+
+def placed(tree: Tree) -> Tree:
+    """With JAX's arrays for NumPy's, whose memory they may share. `jnp.asarray` would compile for each shape."""
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([leaf for leaf in leaves if isinstance(leaf, np.ndarray)]))
+    return jax.tree.unflatten(
+        structure, [next(moved) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    )
+
+
+def copied_like(values: np.ndarray, original: Array) -> jax.Array:
+    """A JAX array that later changes to `values` do not reach."""
+    copy = bound_like(np.array(values, order="C"), original)
+    return copy if isinstance(copy, jax.Array) else jax.device_put(copy) if copy.ndim else _scalar(copy)
+
+
+_scalar = jax.jit(lambda value: value)  # a fifth of `device_put`'s time
