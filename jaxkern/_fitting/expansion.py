@@ -81,8 +81,8 @@ class Expansion(Pytree):
     def __call__(self, Z: Points) -> jax.Array:
         """The values, (m,) or (m, t), at m points in the centres' form. Raises `ValueError` for NaN or other shapes."""
         Z = self._read(Z)
-        f = self._padded_for(Z)
-        return at_padded_rows(lambda Z: _evaluate(f._kernel, f.centers, f.alpha, f.intercept, Z), Z)
+        f, embedded = self._padded_for(Z), vars(self).get("_embedded")
+        return at_padded_rows(lambda Z: _evaluate(f._kernel, f.centers, f.alpha, f.intercept, Z, embedded), Z)
 
     def norm(self) -> jax.Array:
         """‖f‖ = √(αᵀKα) in the kernel's function space. The intercept has no part in it.
@@ -128,8 +128,10 @@ class Expansion(Pytree):
 
 
 @compiled
-def _evaluate(k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree) -> jax.Array:
-    B, V = k._embed(centers), alpha.reshape(len(alpha), -1)
+def _evaluate(
+    k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree, embedded: Tree
+) -> jax.Array:
+    B, V = k._embed(centers) if embedded is None else embedded, alpha.reshape(len(alpha), -1)
 
     def on_route(routed: Kernel) -> jax.Array:
         return map_rows(

@@ -364,7 +364,12 @@ def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
     if padded is not problem:
         run = _compiled_least_squares if loss._is_quadratic else _compiled_solve_model
         return run(padded, loss, solver)._cut_to(problem)
-    return (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
+    model = (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
+    if model._posterior and is_traced(embedded := model._posterior.embedded_centers()):
+        # So that a gradient through the fit and its predictions passes a network once. It is no field, so a model
+        # that is itself differentiated or changed loses it.
+        model._set(_embedded=embedded)
+    return model
 
 
 def _cut_fields(padded: Model, problem: Problem) -> dict[str, Tree]:

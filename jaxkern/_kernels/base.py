@@ -21,7 +21,7 @@ from jaxkern._kernels.casting import check_cast
 Point: TypeAlias = Tree  # one row of X, as JAX arrays: a vector, or a dict or tuple like X
 _ONE_NUMBER = "A kernel must give one number for two points"
 # These are faster forms of one class's `evaluate`, so a subclass with another `evaluate` must not inherit them.
-_FAST_FORMS = ("_pair", "_block", "_diagonal", "_values_per_pair", "_by_products")
+_FAST_FORMS = ("_pair", "_block", "_diagonal", "_values_per_pair", "_by_products", "_factors")
 
 
 class Kernel(Parametrised):
@@ -124,6 +124,10 @@ class Kernel(Parametrised):
     def _by_products(self, B: Tree) -> tuple["Kernel", list[jax.Array]]:
         """For tiles against rows of B: this kernel with distances by matrix products, and when that is accurate."""
         return self, []
+
+    def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
+        """F and G for which `_block` is F Gᵀ, if they cost nothing to make."""
+        return None
 
     def _diagonal(self, A: Tree) -> jax.Array:
         return jax.vmap(lambda a: self._pair(a, a))(A)
@@ -282,6 +286,9 @@ class On(Kernel):
 
     def _values_per_pair(self, B: Tree) -> int:
         return self.kernel._values_per_pair(B)
+
+    def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
+        return self.kernel._factors(A, B)
 
     def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
         kernel, conditions = self.kernel._by_products(B)

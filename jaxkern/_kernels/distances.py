@@ -1,18 +1,24 @@
 """Weighted distances between all rows of two tiles, accurate wherever the rows lie."""
 
+from functools import partial
+from itertools import compress
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.small import compiling_quickly
 from jaxkern._kernels import unrolled
-from jaxkern._kernels.profiles import Profile
 from jaxkern._kernels.unrolled import Term
 
-# With this few features, or pairs, differences cost no more than a matrix product.
-_FEW_FEATURES = 3
-_FEW_PAIRS = 16 * 16
+Inputs = tuple[jax.Array, ...]  # γ, A and B, or for A against itself only γ and A
+Moves = tuple[jax.Array | None, ...]  # their tangents
+
+# With this few features, or terms in all, differences cost no more than a matrix product.
+_FEW_FEATURES, _FEW_TERMS = 3, 512
+_FEW_PAIRS = 16 * 16  # up to here they need no loop
 # Up to here a small call writes out its sum over features, which compiles as one loop with no second route.
 _WRITTEN_OUT_FEATURES, _WRITTEN_OUT_PAIRS = 16, 256 * 256
 
@@ -41,19 +47,20 @@ def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> 
         return jax.checkpoint(lambda *inputs: unrolled.total(terms(*inputs)))(gamma, A, B)
     if len(A) * len(B) <= _FEW_PAIRS:
         return jax.checkpoint(lambda g, a, b: term(g[None, None], a[:, None] - b[None]).sum(-1))(gamma, A, B)
+    return _by_feature(term, gamma, A, B)
 
+
+def _by_feature(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
     # XLA's CPU back end vectorises one feature at a time well, and a fused sum over features badly.
     feature = jax.checkpoint(lambda g, a, b: term(g, a[:, None] - b[None, :]), prevent_cse=False)
     start = jnp.zeros((len(A), len(B)), A.dtype)
     return lax.scan(lambda total, column: (total + feature(*column), None), start, (gamma, A.T, B.T))[0]
 
 
-def by_product(
-    gamma: jax.Array, A: jax.Array, B: jax.Array, centre: jax.Array, B_norms: jax.Array
-) -> jax.Array:
+def by_product(gamma: jax.Array, A: jax.Array, B: jax.Array, centre: jax.Array) -> jax.Array:
     """Σⱼ γⱼ (aⱼ − bⱼ)² by a matrix product. Rounding may leave a sum just below 0."""
     cross = matmul(A - centre, (-2 * gamma[None] * (B - centre)).T)
-    return norms(gamma, A, centre)[:, None] + B_norms[None, :] + cross
+    return norms(gamma, A, centre)[:, None] + norms(gamma, B, centre)[None, :] + cross
 
 
 def centre_for_product(
@@ -76,28 +83,72 @@ def norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
 
 
 def squared_distances(
-    gamma: jax.Array,
-    A: jax.Array,
-    B: jax.Array,
-    then: Profile = lambda distances: distances,
-    slack: int = 1,
-    allowed: jax.Array | bool = True,
+    gamma: jax.Array, A: jax.Array, B: jax.Array, slack: int = 1, allowed: jax.Array | bool = True
 ) -> jax.Array:
-    """then(Σⱼ γⱼ (aⱼ − bⱼ)²), by a matrix product where that is safe and a branch costs nothing.
+    """Σⱼ γⱼ (aⱼ − bⱼ)², by a matrix product where that is safe and a branch costs nothing.
 
-    `then` runs inside the chosen branch, where XLA can fuse it with the product. An accelerator chooses once
-    for all tiles instead, in `routes`.
+    An accelerator chooses once for all tiles instead, in `routes`.
     """
-    few = A.shape[1] <= _FEW_FEATURES or len(A) * len(B) <= _FEW_PAIRS
+    few = A.shape[1] <= _FEW_FEATURES or len(A) * len(B) * A.shape[1] <= _FEW_TERMS
     if plan().avoid_waits or few or _is_written_out(A, B):
-        return then(by_differences(square, gamma, A, B))
-    centre, safe = centre_for_product(gamma, B, slack, allowed)
-    B_norms = norms(gamma, B, centre)  # the test has them already, which the branch cannot see
-    return lax.cond(
-        safe,
-        lambda: then(by_product(gamma, A, B, centre, B_norms)),
-        lambda: then(by_differences(square, gamma, A, B)),
-    )
+        return by_differences(square, gamma, A, B)
+    centre, safe = centre_for_product(*lax.stop_gradient((gamma, B)), slack, allowed)
+    return _by_either(safe, centre, (gamma, A) if A is B else (gamma, A, B))
+
+
+@jax.custom_jvp
+def _by_either(safe: jax.Array, centre: jax.Array, inputs: Inputs) -> jax.Array:
+    """The branch holds the bare product, so that XLA fuses the norms with what follows and shares the rest."""
+    gamma, A, B = inputs[0], inputs[1], inputs[-1]
+    left, right = A - centre, -2 * gamma[None] * (B - centre)
+    cross = lax.cond(safe, lambda: matmul(left, right.T), lambda: _by_feature(square, gamma, A, B))
+    first, second = (jnp.where(safe, norms(gamma, rows, centre), 0) for rows in (A, B))
+    return first[:, None] + second[None] + cross
+
+
+@partial(_by_either.defjvp, symbolic_zeros=True)
+def _by_either_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """JAX's own rule for a branch would store the intermediate values of both sides."""
+    safe, centre, inputs = primals
+    moves = tuple(None if isinstance(move, SymbolicZero) else move for move in tangents[2])
+    routes = partial(_change_by_product, centre), _change_by_differences
+    branches = (jax.checkpoint(route, prevent_cse=False) for route in routes)
+    return _by_either(*primals), lax.cond(safe, *branches, inputs, moves)
+
+
+def _change_by_differences(inputs: Inputs, moves: Moves) -> jax.Array:
+    mask = tuple(move is not None for move in moves)
+
+    def distances(moved: list[jax.Array]) -> jax.Array:
+        values = iter(moved)
+        gamma, *sides = (next(values) if moving else part for part, moving in zip(inputs, mask, strict=True))
+        return _by_feature(square, gamma, sides[0], sides[-1])
+
+    return jax.jvp(distances, (list(compress(inputs, mask)),), (list(compress(moves, mask)),))[1]
+
+
+def _change_by_product(centre: jax.Array, inputs: Inputs, moves: Moves) -> jax.Array:
+    """Σⱼ (aⱼ − bⱼ)(pⱼ − qⱼ), with p = dγ a + 2γ da and q likewise. Its transpose takes one product a moving side."""
+    gamma, d_gamma = inputs[0][None], moves[0]
+    a, b = inputs[1] - centre, inputs[-1] - centre
+
+    def share(own: jax.Array, move: jax.Array | None, other: jax.Array) -> jax.Array:
+        p = unrolled.total(
+            ([] if d_gamma is None else [d_gamma[None] * own]) + ([] if move is None else [2 * gamma * move])
+        )
+        return (own * p).sum(axis=1)[:, None] + matmul(-p, other.T)
+
+    if moves[1] is None and moves[-1] is None:
+        assert d_gamma is not None
+        return by_product(d_gamma, inputs[1], inputs[-1], centre)
+    if len(inputs) == 2:
+        half = share(a, moves[1], a)
+        return half + half.T
+    parts = [] if d_gamma is None and moves[1] is None else [share(a, moves[1], b)]
+    if d_gamma is not None or moves[2] is not None:
+        # The barrier keeps XLA from merging the transpose into a product, which is twice as slow on a CPU.
+        parts.append(lax.optimization_barrier(share(b, moves[2], a)).T)
+    return unrolled.total(parts)
 
 
 @jax.custom_batching.custom_vmap

@@ -119,6 +119,9 @@ class Linear(VectorKernel):
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         return self.variance * matmul(A, B.T)
 
+    def _factors(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.variance * A, B
+
     def _scaled_to(self, A: jax.Array, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
         sizes = jnp.sum(share[:, None] * A**2, axis=0)
         return self._replace(variance=variance * inverse_size(self.variance, sizes))

@@ -134,7 +134,7 @@ class Stationary(VectorKernel):
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         if self._allows_products():
-            return distances.squared_distances(*self._measured(A, B), self._at, allowed=self._is_gentle())
+            return self._at(distances.squared_distances(*self._measured(A, B), allowed=self._is_gentle()))
         return self._at(distances.by_differences(self._term, *self._measured(A, B)))
 
     def _by_products(self, B: jax.Array) -> tuple[Kernel, list[jax.Array]]:
@@ -169,9 +169,7 @@ class _ByProduct(Kernel):
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         gamma, A, B = self.kernel._measured(A, B)
-        return self.kernel._at(
-            distances.by_product(gamma, A, B, self.centre, distances.norms(gamma, B, self.centre))
-        )
+        return self.kernel._at(distances.by_product(gamma, A, B, self.centre))
 
     def _values_per_pair(self, B: Tree) -> int:
         return self.kernel._values_per_pair(B)

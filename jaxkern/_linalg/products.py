@@ -40,6 +40,8 @@ def kernel_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
 
 def product_on_route(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
     """`kernel_product` for use in a loop, outside which the route was chosen."""
+    if factors := k._factors(A, B):
+        return matmul(factors[0], matmul(V.T, factors[1]).T)
     product = fused.product_for(k, A, B, V)
     return _fused_product(product, k, A, B, V) if product else _stored_product(k, A, B, V)
 

@@ -34,6 +34,10 @@ class Posterior(Pytree):
         """A Cholesky factor over all rows, which new rows can extend, if there is one."""
         return None
 
+    def embedded_centers(self) -> Tree:
+        """The centres as the solve embedded them, or None."""
+        return None
+
     def resized(self, size: int) -> Self | None:
         """A concrete posterior with masked rows added at its end or taken from there, if it can be."""
         return None

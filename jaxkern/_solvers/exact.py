@@ -61,6 +61,9 @@ class ExactPosterior(Posterior):
     def row_factor(self) -> Factor | None:
         return getattr(self.inverse, "factor", None)
 
+    def embedded_centers(self) -> Tree:
+        return self.system.rows
+
     def resized(self, size: int) -> Self | None:
         factor, system = self.row_factor(), self.system
         if factor is None or factor.count > 1:
@@ -96,7 +99,10 @@ def exact_ridge(
     system = arrange(system)
     held = system.held_if_small()
     inverse = invert(jax.lax.stop_gradient(held))
-    solution = implicit.solve(held, inverse, with_trend(Y, trend))
+    B = with_trend(Y, trend)
+    # A kernel's factors give the derivative's product for less than the derivative of a held matrix costs.
+    moving = system if system.kernel._factors(system.rows, system.rows) else held
+    solution = implicit.attach(moving, inverse, B, inverse.solve(*jax.lax.stop_gradient((held, B))))
     beta, _, offsets = remove_trend(solution.X, Y, trend)
     residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
     posterior = ExactPosterior(system, inverse, solution.X, problem.intercept)
