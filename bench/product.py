@@ -64,6 +64,7 @@ def run(n, repeats=3):
     contenders = {
         "jaxkern, in CG": (in_cg, (X, v)),
         "jaxkern, matvec": (lambda X, v: jk.matvec(jk.RBF(GAMMA), X, X, v), (X, v)),
+        "jaxkern, matvec of two sets": (lambda X, Z, v: jk.matvec(jk.RBF(GAMMA), X, Z, v), (X, X.copy(), v)),
     }
     on_cpu = jax.default_backend() == "cpu"
     tilings = (

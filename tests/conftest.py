@@ -34,6 +34,7 @@ _SMALL = dict(
     whole_rows=16,
     factor_tile=(16, 16),
     query_rows=32,
+    one_call_rows=0,
 )
 ROUTES = {
     "whole": None,

@@ -80,22 +80,22 @@ def test_eigendecompositions_past_cusolvers_limit_are_refused(call):
         jax.eval_shape(call, jax.ShapeDtypeStruct((25_000,), "float32"))
 
 
-def test_device_arrays_are_not_copied_to_the_host(monkeypatch):
-    X, y, _ = data(200)
-    rows, targets, weights = (jnp.asarray(part, "float32") for part in (X, y, uneven_weights(200)))
+def test_large_device_arrays_are_not_copied_to_the_host(monkeypatch):
+    X, y, _ = data(1100)
+    rows, targets, weights = (jnp.asarray(part, "float32") for part in (X, y, uneven_weights(1100)))
     as_array = np.asarray
 
     def guarded(value, *arguments, **options):
-        assert not (isinstance(value, jax.Array) and value.size >= 200)
+        assert not (isinstance(value, jax.Array) and value.size >= 1100)
         return as_array(value, *arguments, **options)
 
     with monkeypatch.context() as patch:
         patch.setattr(np, "asarray", guarded)
         model = jk.fit(jk.RBF(0.3), rows.at[0].set(np.nan), targets, 0.1, weights, intercept=True)
         found = [model(queries) for queries in (X, rows, jnp.asarray(X))]
-        jk.matvec(jk.Linear(), jnp.arange(200), rows[:, 0], targets)
+        jk.matvec(jk.Linear(), jnp.arange(1100), rows[:, 0], targets)
         jk.Expansion(jk.Linear(), rows, targets)(X)
-    assert_close(found, [gaussian_process(X, y, X, 0.1, uneven_weights(200), True)[0]] * 3, 2e-4)
+    assert_close(found, [gaussian_process(X, y, X, 0.1, uneven_weights(1100), True)[0]] * 3, 2e-4)
 
 
 @pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit])

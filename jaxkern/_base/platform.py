@@ -20,6 +20,7 @@ class Plan(NamedTuple):
     query_rows: int  # queries handled at once
     avoid_waits: bool  # the host waits for a device at each branch, and each turn of a loop of unknown length
     eigh_rows: float = math.inf  # the largest matrix that the platform's `eigh` takes
+    one_call_rows: int = 0  # up to here a tiled factor still comes from one library call
     fused_columns: int = 0  # up to here a product computes the kernel for each column, and stores none of it
     fused_entries: int = 0  # kernel values in one launch of such a product
     mosaic: bool = False  # whether products use the Mosaic GPU kernel, unless `fused_products` says otherwise
@@ -28,7 +29,7 @@ class Plan(NamedTuple):
 # CPU tiles fit the cache. Accelerator tiles are large enough to hide the cost of a launch.
 _ACCELERATOR = Plan(2**25, 1, 2**26, 8192, (1024, 8192), 2**17, avoid_waits=True)
 PLANS = {
-    "cpu": Plan(2**18, 3, 2**19, 1024, (256, 1024), 2**13, avoid_waits=False),
+    "cpu": Plan(2**18, 4, 2**19, 1024, (256, 1024), 2**13, avoid_waits=False, one_call_rows=8192),
     # cuSOLVER's eigh is reported to fail from about 25,000 rows.
     "gpu": _ACCELERATOR._replace(eigh_rows=24_576, fused_columns=2, fused_entries=2**28),
     "tpu": _ACCELERATOR,

@@ -5,13 +5,18 @@ import numpy as np
 
 from jaxkern._base import casts, reading
 from jaxkern._base.columns import column_labels, in_order
+from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._base.user_code import compiled
 from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare
 from jaxkern._kernels.casting import check_cast, read_queries
 from jaxkern._kernels.routes import on_one_route
-from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.products import kernel_matrix, kernel_product, product_entries
+from jaxkern._linalg.symmetric import symmetric_product
+
+_MANY_TILES = 16  # with fewer, those on the diagonal leave little for symmetry to save
 
 
 def gram(k: KernelLike, X: Points, Z: Points | None = None) -> jax.Array:
@@ -40,7 +45,7 @@ def matvec(k: KernelLike, X: Points, Z: Points, V: ArrayLike) -> jax.Array:
     Args:
         k: a kernel, or a function of two points.
         X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
-        Z: m points in the same form.
+        Z: m points in the same form. If it is X itself, a CPU computes each pair once.
         V: (m,) or (m, t).
 
     Returns:
@@ -53,7 +58,7 @@ def matvec(k: KernelLike, X: Points, Z: Points, V: ArrayLike) -> jax.Array:
     [3.0, 6.0]
     """
     dtype = reading.float_type(X, Z, V)
-    k, X, Z = _read(k, X, Z, dtype)
+    k, X, Z = _read(k, X, None if Z is X else Z, dtype)
     V = reading.as_columns(V, "V", X if Z is None else Z, "Z")
     reading.check_finite(V, "V")
     return _matvec(k, X, Z, reading.to_device(V, dtype, "V"))
@@ -87,4 +92,9 @@ def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
 
 @compiled
 def _matvec(k: Kernel, X: Tree, Z: Tree, V: jax.Array) -> jax.Array:
-    return kernel_product(k, *_embed(k, X, Z), V.reshape(len(V), -1)).reshape(-1, *V.shape[1:])
+    (A, B), columns = _embed(k, X, Z), V.reshape(len(V), -1)
+    by_halves = (
+        Z is None and not plan().avoid_waits and len(V) ** 2 > _MANY_TILES * product_entries(k, A, B, columns)
+    )
+    product = symmetric_product(k, A, columns, Devices()) if by_halves else kernel_product(k, A, B, columns)
+    return product.reshape(-1, *V.shape[1:])

@@ -18,7 +18,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._base.small import bound_like, resized
-from jaxkern._linalg.systems import System, add_to_diagonal
+from jaxkern._linalg.systems import System, TileAt, add_to_diagonal
 from jaxkern._linalg.tiles import Index, even_size, merge, pick, place, split
 
 State = TypeVar("State")
@@ -257,6 +257,9 @@ def cholesky(system: System) -> Factor:
 
     rows, columns = map(jnp.asarray, np.tril_indices(len(shifts)))
 
+    if isinstance(count, int) and n <= plan().one_call_rows:
+        return _by_one_call(tile_at, shifts, n)
+
     def fill(slot: jax.Array, L: jax.Array) -> jax.Array:
         return place(L, slot, tile_at(pick(rows, slot), pick(columns, slot)))
 
@@ -282,3 +285,25 @@ def cholesky(system: System) -> Factor:
     factor = _outer_loop(0, count, column, Factor(tiles, shifts))
     parts = factor.tiles, merge(factor.pivots, n)
     return Factor(*parts) if isinstance(count, int) else _LeadingFactor(*parts, count)
+
+
+def _by_one_call(tile_at: TileAt, shifts: jax.Array, n: int) -> Factor:
+    """LAPACK on the whole matrix, which is then cut into tiles. For that moment it holds one matrix more.
+
+    Between its calls on single tiles, LAPACK's idle threads spin and halve the speed of XLA's products.
+    """
+    count, size = shifts.shape
+    numbers, (rows, columns) = np.arange(count), np.tril_indices(count)
+
+    def transposed(index: tuple[jax.Array, jax.Array]) -> jax.Array:
+        i, j = index
+        return add_to_diagonal(tile_at(j, i), jnp.where(i == j, pick(shifts, i), 0))
+
+    # LAPACK works by columns, and reads only these upper tiles. One gather each way makes no other copy.
+    filled = lax.map(transposed, (jnp.asarray(rows), jnp.asarray(columns)))
+    slots = _slot(np.maximum(numbers[None], numbers[:, None]), numbers[:, None])
+    upper = filled[slots].swapaxes(1, 2).reshape(shifts.size, shifts.size)
+    L = lax.linalg.cholesky(upper.T, symmetrize_input=False)
+    tiles = L.reshape(count, size, count, size)[rows, :, columns, :]
+    slots, within = _slot(numbers, numbers)[:, None], np.arange(size)[None]
+    return Factor(tiles, merge(tiles[slots, within, within], n))

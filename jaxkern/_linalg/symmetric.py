@@ -28,14 +28,16 @@ class MatrixFreeSystem(KernelSystem):
 
     @compiled
     def kernel_times(self, V: jax.Array) -> jax.Array:
-        return self.devices.run(partial(_product, devices=self.devices))(self.kernel, self.rows, V)
+        return self.devices.run(partial(symmetric_product, devices=self.devices))(self.kernel, self.rows, V)
 
     def held_if_small(self) -> System:
         return self
 
 
-def _product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
-    if fused.product_for(k, rows, rows, V):  # computing a pair twice is quicker than storing it
+def symmetric_product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
+    if k._factors(rows, rows) or fused.product_for(
+        k, rows, rows, V
+    ):  # neither stores a tile, so none is shared
         own = take(rows, devices.own(len(V))[0]) if devices.mesh else rows
         return devices.join(product_on_route(k, own, rows, V), len(V))
     return devices.sum(on_one_route(lambda k: _each_pair_once(k, rows, V, devices), k, rows))
