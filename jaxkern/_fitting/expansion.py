@@ -105,9 +105,12 @@ class Expansion(Pytree):
             raise TypeError(f"Only Polynomial and Linear kernels have primal weights, not {self._kernel!r}.")
         return matmul(self._kernel.features(self.centers).T, self.alpha)
 
+    def _padded_size(self, Z: Tree) -> int | None:
+        return padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
+
     def _padded_for(self, Z: Tree) -> Self:
         """The same function with centres of α zero added, if that spares compiling. It is for compiled code only."""
-        size = padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
+        size = self._padded_size(Z)
         if size is None:
             return self
         return self._replace(centers=resized(self.centers, size), alpha=resized(self.alpha, size, 0))

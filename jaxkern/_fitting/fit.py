@@ -13,7 +13,7 @@ from jaxkern._kernels.base import KernelLike
 from jaxkern._losses.base import Loss, bind_loss, log_likelihood, obeys_rules, storage_of
 from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, may_pad, padded_for, placed_for
+from jaxkern._solvers.choice import choose_solver, may_pad, placed_for
 from jaxkern._solvers.problem import Problem
 
 
@@ -127,7 +127,7 @@ def log_marginal_likelihood(
     problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
     chosen = choose_solver(solver, problem, storage_of(loss, for_likelihood=True), for_likelihood=True)
     loss = bind_loss(loss, problem, chosen)
-    value, guarded, info = _log_likelihood(padded_for(chosen, problem), loss, chosen)
+    value, guarded, info = _log_likelihood(chosen.padded(problem), loss, chosen)
     if with_info:
         return value, info
     if has_failed(info):
@@ -137,7 +137,7 @@ def log_marginal_likelihood(
             loss,
             chosen,
             info,
-            lambda other, solver: _log_likelihood(padded_for(solver, other), loss, solver)[2].ok,
+            lambda other, solver: _log_likelihood(solver.padded(other), loss, solver)[2].ok,
         )
     return guarded
 

@@ -1,7 +1,7 @@
 """A fitted model."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Self, cast
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ import numpy as np
 from jaxkern._base import reading
 from jaxkern._base.extents import extent
 from jaxkern._base.info import FitError, Info
-from jaxkern._base.pytree import Tree, is_traced, row_count, show, take
-from jaxkern._base.small import MANY_QUERIES, at_padded_rows, is_eager, padded_size, placed, resized
+from jaxkern._base.pytree import Tree, is_traced, show, take
+from jaxkern._base.small import at_padded_rows, placed, resized
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting import growth, variances
+from jaxkern._fitting.cutting import CutOnDemand
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.failures import explain, has_failed
 from jaxkern._fitting.variances import LeaveOneOut
@@ -22,14 +23,13 @@ from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._linalg.factor import Factor
 from jaxkern._losses.base import Loss, minimise, obeys_rules, storage_of
 from jaxkern._solvers.base import Fitted, Posterior, Solver
-from jaxkern._solvers.choice import choose_solver, padded_for
+from jaxkern._solvers.choice import choose_solver
 from jaxkern._solvers.problem import Problem
 
 _LONG_RUN_ROWS = 8192  # about where an iterative solve on a CPU takes long enough to want a progress bar
-_BY_ROW = ("centers", "alpha", "_problem", "_posterior")
 
 
-class Model(Expansion):
+class Model(CutOnDemand):
     """What `fit` and `tune` return: an expansion, with what is needed for variances, updates and errors.
 
     Call it on m points for the values f + b, of shape (m,) or (m, t). Points take the form that X had.
@@ -153,7 +153,7 @@ class Model(Expansion):
         posterior, problem = self._uncertainty(), self._rows("leave_one_out")
         if problem.intercept and problem.size == 1:
             raise ValueError("With an intercept, leave_one_out needs at least two rows.")
-        padded, (longer, size) = padded_for(self.solver, problem), self._padded_posterior(problem.y)
+        padded, (longer, size) = self.solver.padded(problem), self._padded_posterior(problem.y)
         if padded.size != size:
             padded, longer, size = problem, posterior, len(self.alpha)
         centers, alpha = resized(self.centers, size), resized(self.alpha, size, 0)
@@ -290,36 +290,9 @@ class Model(Expansion):
         """And its number of centres."""
         if padded := self._as_fitted(Z):
             return padded._uncertainty(), len(padded.alpha)
-        posterior = self._uncertainty()
-        size = padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
+        posterior, size = self._uncertainty(), self._padded_size(Z)
         longer = size and posterior.resized(size)
         return (longer, size) if longer and size else (posterior, len(self.alpha))
-
-    def _padded_for(self, Z: Tree) -> Self:
-        return self._as_fitted(Z) or super()._padded_for(Z)
-
-    def _as_fitted(self, Z: Tree) -> Self | None:
-        """The padded model that this one was cut from, if it is at hand and suits these queries."""
-        return vars(self).get("_padded") if row_count(Z) <= MANY_QUERIES and is_eager() else None
-
-    def _points(self) -> Tree:
-        given = vars(self).get("_given")
-        return given.X if given and not given.is_weighted else self.centers
-
-    def _cut_to(self, problem: Problem) -> Self:
-        """From the model of `problem` padded. The fields with a row each are cut only once something reads them."""
-        fields = {name: value for name, value in vars(self).items() if name not in _BY_ROW}
-        return self._assembled(**fields, _padded=self, _given=problem)
-
-    if not TYPE_CHECKING:  # or any name would pass for an attribute
-
-        def __getattr__(self, name):
-            if name in _BY_ROW and "_padded" in vars(self):
-                self._set(**_cut_fields(self._padded, self._given))
-            return object.__getattribute__(self, name)
-
-    def _replace(self, **fields: object) -> Self:
-        return self._assembled(**{name: getattr(self, name) for name in self.__dataclass_fields__} | fields)
 
     def _resolved(self, values: jax.Array) -> jax.Array:
         if not is_traced(values) and not extent(values).finite:
@@ -360,7 +333,7 @@ def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
     """A long iterative solve on concrete values compiles each step apart, to show progress between them."""
     shows_progress = problem.size >= _LONG_RUN_ROWS if solver._progress is None else solver._progress
     stepwise = loss._is_quadratic and shows_progress and not is_traced((problem, solver))
-    padded = padded_for(solver, problem)
+    padded = solver.padded(problem)
     if padded is not problem:
         run = _compiled_least_squares if loss._is_quadratic else _compiled_solve_model
         return run(padded, loss, solver)._cut_to(problem)
@@ -370,18 +343,6 @@ def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
         # that is itself differentiated or changed loses it.
         model._set(_embedded=embedded)
     return model
-
-
-def _cut_fields(padded: Model, problem: Problem) -> dict[str, Tree]:
-    n, posterior = problem.size, padded._posterior
-    with jax.ensure_compile_time_eval():  # they may first be read inside a jitted function
-        parts = (
-            resized(padded.centers, n),
-            resized(padded.alpha, n),
-            problem,
-            posterior and posterior.resized(n),
-        )
-        return dict(zip(_BY_ROW, placed(parts), strict=True))
 
 
 @compiled

@@ -37,7 +37,7 @@ def stored_entries(n: int) -> int:
     return _slot(-(-n // size), 0) * size**2
 
 
-def _slot(i: Index, j: Index) -> Tree:
+def _slot(i: Index | np.ndarray, j: Index | np.ndarray) -> Tree:
     """Where lower tile (i, j) is stored: an integer for integers, and else an array."""
     return (i * (i + 1) >> 1) + j
 

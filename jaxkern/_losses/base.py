@@ -13,7 +13,6 @@ from jaxkern._base.user_code import TracedMethod, one_number
 from jaxkern._losses import laplace, newton
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Fitted, Solver
-from jaxkern._solvers.choice import padded_for
 from jaxkern._solvers.jitter import with_jitter
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.storage import Storage
@@ -166,7 +165,7 @@ def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
     """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
     if loss._is_quadratic:  # it has no parameters and no rules
         return loss
-    problem = placed(padded_for(solver, problem))
+    problem = placed(solver.padded(problem))
     loss = cast_floats(loss, problem.y.dtype)._bind(problem)
     check_rules(loss, problem.masked())
     return loss

@@ -7,6 +7,7 @@ from jax.sharding import Mesh
 
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Pytree, Tree
+from jaxkern._base.small import padded_size
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.devices import Devices
@@ -116,6 +117,11 @@ class Solver(Pytree):
     def bind(self, problem: Problem, *, settle: bool = False) -> Self:
         """The solver checked against a problem. `settle` also fixes choices that would jump with the kernel."""
         return self
+
+    def padded(self, problem: Problem) -> Problem:
+        """A small concrete problem at the next of a few sizes, so that one more row seldom compiles."""
+        size = padded_size((problem.X, problem.y)) if self._takes_padding else None
+        return problem if size is None else problem.padded(size)
 
     def suspects(self, info: Info) -> list[Suspect]:
         return []

@@ -5,7 +5,7 @@ import warnings
 from jaxkern._base.info import FitError
 from jaxkern._base.placement import free_bytes, uncommitted
 from jaxkern._base.pytree import Tree
-from jaxkern._base.small import is_eager, padded_size, placed
+from jaxkern._base.small import is_eager, placed
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
@@ -46,9 +46,3 @@ def placed_for(solver: Solver | None, tree: Tree) -> Tree:
 
 def may_pad(solver: Solver | None) -> bool:
     return is_eager() and getattr(_CHOLESKY if solver is None else solver, "_takes_padding", False)
-
-
-def padded_for(solver: Solver, problem: Problem) -> Problem:
-    """A small concrete problem at the next of a few sizes, so that one more row seldom compiles."""
-    size = padded_size((problem.X, problem.y)) if solver._takes_padding else None
-    return problem if size is None else problem.padded(size)

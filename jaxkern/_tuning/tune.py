@@ -22,7 +22,7 @@ from jaxkern._kernels.base import Kernel, KernelLike, as_given
 from jaxkern._losses.base import Loss, bind_loss, storage_of
 from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, padded_for, placed_for
+from jaxkern._solvers.choice import choose_solver, placed_for
 from jaxkern._solvers.problem import Problem
 from jaxkern._tuning import rows
 from jaxkern._tuning.host_search import minimise_on_host
@@ -140,7 +140,7 @@ def tune(
     solver = choose_solver(
         solver, sample, storage_of(loss, for_likelihood=kind is Likelihood), for_likelihood=kind is Likelihood
     )
-    sample, *held_out = (placed(padded_for(solver, part)) for part in (sample, *held_out))
+    sample, *held_out = (placed(solver.padded(part)) for part in (sample, *held_out))
     spaces = [
         space_for(sample, loss, free, problem.size, sharpness)
         for sharpness in (_SHARPNESS if start == "data" else (None,))

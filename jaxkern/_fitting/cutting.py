@@ -1,0 +1,60 @@
+"""Hides the padding of a small eager fit.
+
+Cutting every array back to the user's rows takes longer than the fit, and predictions would only pad them again.
+So a new model keeps the padded one, and cuts the fields that have a row each when something first reads them.
+"""
+
+from typing import TYPE_CHECKING, Self
+
+import jax
+
+from jaxkern._base.pytree import Tree, row_count
+from jaxkern._base.small import MANY_QUERIES, is_eager, placed, resized
+from jaxkern._fitting.expansion import Expansion
+from jaxkern._solvers.problem import Problem
+
+_BY_ROW = ("centers", "alpha", "_problem", "_posterior")
+
+
+class CutOnDemand(Expansion):
+    """`_padded` and `_given` are no fields, so a copy, a pickle or a transformed model has only the cut arrays."""
+
+    def _cut_to(self, problem: Problem) -> Self:
+        """From the model of `problem` padded."""
+        fields = {name: value for name, value in vars(self).items() if name not in _BY_ROW}
+        return self._assembled(**fields, _padded=self, _given=problem)
+
+    def _as_fitted(self, Z: Tree) -> Self | None:
+        """The padded model, if it is at hand and suits these queries."""
+        return vars(self).get("_padded") if row_count(Z) <= MANY_QUERIES and is_eager() else None
+
+    def _padded_for(self, Z: Tree) -> Self:
+        return self._as_fitted(Z) or super()._padded_for(Z)
+
+    def _points(self) -> Tree:
+        given = vars(self).get("_given")
+        return given.X if given and not given.is_weighted else self.centers
+
+    def _cut(self) -> None:
+        padded, problem = vars(self)["_padded"], vars(self)["_given"]
+        # The first read may be inside a jitted function, or outside the block that allowed float64.
+        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+            centers, alpha = resized((padded.centers, padded.alpha), problem.size)
+            posterior = padded._posterior and padded._posterior.resized(problem.size)
+            self._set(**dict(zip(_BY_ROW, placed((centers, alpha, problem, posterior)), strict=True)))
+
+    if not TYPE_CHECKING:  # or any name would pass for an attribute
+
+        def __getattr__(self, name: str) -> Tree:
+            if name in _BY_ROW and "_padded" in vars(self):
+                self._cut()
+            return object.__getattribute__(self, name)
+
+    def __dir__(self) -> set[str]:
+        return {*super().__dir__(), *_BY_ROW}
+
+    def __getstate__(self) -> dict[str, Tree]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def _replace(self, **fields: object) -> Self:
+        return self._assembled(**self.__getstate__() | fields)
