@@ -89,6 +89,12 @@ def test_a_model_first_read_inside_jit_keeps_no_tracer():
     assert_close(rbf(Z, model.centers) @ model.alpha, expected[0])
 
 
+def test_a_float64_model_first_read_with_float64_off_is_whole():
+    model = jk.fit(K, X[:21], y[:21], 0.1)
+    with jax.enable_x64(False):
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {"float64", "int32", "bool"}
+
+
 def test_later_changes_to_the_inputs_do_not_reach_a_model():
     # JAX would share the memory of an array that is aligned to 64 bytes.
     memory = np.empty(64 * 5 + 8)

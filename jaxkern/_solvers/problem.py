@@ -86,13 +86,13 @@ class Problem(Pytree):
         X = beside(reading.as_rows(X, "X"), self.X)
         reading.check_not_empty(X, name)
         y = reading.as_columns(y, "y", X)
-        if y.size // len(y) != self.Y.shape[1]:
+        if y.size // len(y) != self.y.size // self.size:
             raise ValueError(f"y has shape {y.shape} in {name}, but {self.y.shape} in the training data.")
         weights = None if weights is None else reading.as_weights(weights, X, may_vanish=True)
         reading.check_finite(y, "y", weights)
         X = read_queries(self.kernel, X, self.X, dtype, name="X", weights=weights)
         if self.intercept:
-            casts.check_rounding(y.reshape(len(y), -1), "y", dtype, weights=weights, among=self.Y)
+            casts.check_rounding(y, "y", dtype, weights=weights, among=self.y)
         y = reading.to_device(y, dtype, "y").reshape(len(y), *self.y.shape[1:])
         return self._replace(X=X, y=y, given_weights=reading.to_device(weights, dtype, "weights"))
 

@@ -20,10 +20,8 @@ class Storage(NamedTuple):
         # XLA copies a whole factor, or on an accelerator a batch of them, into another order.
         copies = 2 if whole or (self.factors > 1 and plan().avoid_waits) else 1
         factors = self.factors * (copies * stored_entries(n) + _VECTORS * n)
-        factors += (
-            self.factors
-            * (-(-n // tile_size(n)) * tile_size(n)) ** 2
-            * (not whole and n <= plan().one_call_rows)
-        )
         working = (_WORKING_MATRICES if whole else _WORKING_TILES) * tile_size(n) ** 2
+        working += (
+            (-(-n // tile_size(n)) * tile_size(n)) ** 2 if not whole and n <= plan().one_call_rows else 0
+        )
         return int((self.matrices * n**2 + factors + working) * itemsize)
