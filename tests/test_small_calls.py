@@ -157,12 +157,10 @@ def test_a_changing_python_number_warns_once_and_an_array_compiles_nothing(caplo
 
 _CACHED = """
 import collections, sys, jax, numpy as np
-jax.config.update("jax_compilation_cache_dir", sys.argv[1])
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 import jaxkern as jk
 events = collections.Counter()
 jax.monitoring.register_event_listener(lambda event, **_: events.update([event.split("/")[-1]]))
-x = np.linspace(0, 6, int(sys.argv[2]))
+x = np.linspace(0, 6, int(sys.argv[1]))
 model = jk.tune(jk.RBF().on(lambda x: 2 * x), x, np.sin(x) + np.cos(99 * x) / 9)[0]
 model(x), model.variance(x)
 print(events["cache_hits"], events["cache_misses"])
@@ -172,8 +170,11 @@ print(events["cache_hits"], events["cache_misses"])
 @pytest.mark.slow
 def test_a_second_process_finds_every_program_in_the_persistent_cache(tmp_path):
     def run(rows):
-        command = [sys.executable, "-c", _CACHED, str(tmp_path), str(rows)]
-        settings = os.environ | {"JAX_PLATFORMS": "cpu"}
+        command = [sys.executable, "-c", _CACHED, str(rows)]
+        settings = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
         return [
             *map(int, subprocess.run(command, env=settings, capture_output=True, check=True).stdout.split())
         ]

@@ -188,6 +188,8 @@ class Model(CutOnDemand):
     def update(self, X_new: Points, y_new: ArrayLike, weights: ArrayLike | None = None) -> Self:
         """Refit with more rows. With the squared loss and `Cholesky`, each costs O(n²).
 
+        Up to 1,024 rows, an eager call without `reserve` solves afresh, which is quicker than compiling.
+
         Args:
             X_new: r points, in the form that X had.
             y_new: (r,) or (r, t).

@@ -27,7 +27,7 @@ _LIKELIHOOD_RESIDUAL = (
 
 
 class Cholesky(Solver):
-    """Exact, in n³/3 operations and a little over n²/2 values of memory.
+    """Exact, in n³/3 operations and a little over n²/2 values of memory, or on a CPU up to 8,192 rows, 3n²/2.
 
     Args:
         jitter: a number to add to λ, or "auto" for the least on a tenfold ladder that makes the fit `ok`.
