@@ -90,6 +90,7 @@ def test_a_traced_model_is_still_differentiable_in_its_own_centres():
 def test_matvec_of_points_with_themselves(route):
     X, V, _ = data(190, targets=(2,))
     assert_close(jk.matvec(jk.RBF(0.3), X, X, V), rbf(X, X) @ V)
+    assert_close(jk.matvec(lambda x, z: x[0] - z[0], X, X, V), (X[:, :1] - X[:, 0]) @ V)
     assert_close(jk.matvec(jk.Linear(2.0), X, X, V), 2 * X @ X.T @ V)
     check_derivatives(lambda X: jnp.sum(jk.matvec(jk.RBF(0.3), X, X, V) ** 2), (X,), order=1)
 

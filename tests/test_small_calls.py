@@ -112,15 +112,43 @@ def test_later_changes_to_the_inputs_do_not_reach_a_model():
     assert_close(models[1].update(X[21:], y[21:])(Z), gaussian_process(X, y, Z, 0.1)[0])
 
 
+def test_a_model_shares_no_buffer_with_its_inputs():
+    k, rows, targets = jk.RBF(0.3), jnp.array(X[:21]), jnp.array(y[:21])
+    jax.jit(lambda model: model, donate_argnums=0)(jk.fit(k, rows, targets, 0.1))
+    model = jk.fit(k, rows, targets, 0.1)
+    rows.delete(), targets.delete(), k.gamma.delete()
+    assert_close(model(Z), gaussian_process(X[:21], y[:21], Z, 0.1)[0])
+    assert_close(model.update(X[21:], y[21:])(Z), gaussian_process(X, y, Z, 0.1)[0])
+
+
+def test_without_jit_and_under_a_transfer_guard():
+    mean, covariance, _ = gaussian_process(X[:5], y[:5], Z, 0.1)
+    with jax.disable_jit():
+        assert_close(jk.fit(K, X[:5], y[:5], 0.1)(Z), mean)
+    model, queries = jk.fit(K, X[:5], y[:5], 0.1), jnp.array(Z)
+    with jax.transfer_guard("disallow"):
+        found = model(queries), model.variance(queries)
+    assert_close(np.array(found), np.array([mean, np.diag(covariance)]))
+    assert model.covariance(Z[:0]).shape == (0, 0)
+
+
+def test_padding_does_not_count_as_rows_for_classes():
+    with pytest.raises(ValueError, match="labels of 4 classes"):
+        jk.fit(K, X[:3], [0, 1, 10], loss=jk.Hinge())
+    with pytest.raises(ValueError, match=r"y has shape \(3, 2\)"):
+        jk.fit(K, X[:3], np.ones((3, 2)), loss=jk.Softmax(3))
+
+
 def test_one_more_row_compiles_nothing(caplog):
     labels = y > 0
     model, classifier = jk.fit(K, X[:40], y[:40], 0.1), jk.fit(K, X[:40], labels[:40], loss=jk.Logistic())
-    model(Z), jk.tune(K, X[:40], y[:40])
+    model(Z), classifier.predict(Z), classifier.predict_proba(Z), jk.tune(K, X[:40], y[:40])
     with nothing_compiles(caplog):
         for n in range(41, 45):
             model = model.update(X[n - 1 : n], y[n - 1 : n])
             assert_close(model(Z), gaussian_process(X[:n], y[:n], Z, 0.1)[0])
         assert jk.tune(K, X[:41], y[:41])[0].alpha.shape == (41,)
+        assert (classifier.predict(Z[:3]).shape, classifier.predict_proba(Z[:3]).shape) == ((3,), (3, 2))
         assert classifier.update(X[40:41], labels[40:41]).alpha.shape == (41,)
         assert jk.fit(K, X[:42], labels[:42], loss=jk.Logistic()).alpha.shape == (42,)
 

@@ -1,5 +1,6 @@
 """Notices a user's function whose Python numbers keep changing. They are part of a program, so each compiles."""
 
+import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,7 +15,9 @@ _seen: weakref.WeakKeyDictionary[CodeType, dict[int, set[int]] | None] = weakref
 
 
 def warn_if_numbers_change(fn: Callable[..., object], jaxpr: Jaxpr) -> None:
-    inner = getattr(fn, "func", fn)  # of a `partial`
+    inner = inspect.unwrap(
+        getattr(fn, "func", fn)
+    )  # of a `partial`, or of a wrapper such as `jax.checkpoint`
     code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
     if code is None or (by_operations := _seen.setdefault(code, {})) is None:
         return

@@ -39,8 +39,9 @@ def quick_options(short_sums: bool) -> dict[str, Tree]:
 
 
 def is_eager() -> bool:
-    """Whether no transformation is under way. Inside `jit`, even concrete arguments give traced results."""
-    return find_top_trace(()) is _NO_TRANSFORMATION
+    """Whether calls run compiled, now, and may take NumPy's arrays. In `jit` even concrete ones give tracers."""
+    guarded = jax.config.jax_transfer_guard_host_to_device not in (None, "allow")  # type: ignore[attr-defined]
+    return find_top_trace(()) is _NO_TRANSFORMATION and not (guarded or jax.config.jax_disable_jit)  # type: ignore[attr-defined]
 
 
 def is_small(leaf: object) -> bool:
@@ -103,7 +104,9 @@ def placed(tree: Tree) -> Tree:
 def copied_like(values: np.ndarray, original: Array) -> jax.Array:
     """A JAX array that later changes to `values` do not reach."""
     copy = bound_like(np.array(values, order="C"), original)
-    return copy if isinstance(copy, jax.Array) else jax.device_put(copy) if copy.ndim else _scalar(copy)
+    if isinstance(copy, jax.Array):
+        return copy
+    return _scalar(copy) if not copy.ndim and is_eager() else jax.device_put(copy)
 
 
 _scalar = jax.jit(lambda value: value)  # a fifth of `device_put`'s time

@@ -7,22 +7,22 @@ So a new model keeps the padded one, and cuts the fields that have a row each wh
 from typing import TYPE_CHECKING, Self
 
 import jax
+import numpy as np
 
 from jaxkern._base.pytree import Tree, row_count
 from jaxkern._base.small import MANY_QUERIES, is_eager, placed, resized
 from jaxkern._fitting.expansion import Expansion
-from jaxkern._solvers.problem import Problem
 
 _BY_ROW = ("centers", "alpha", "_problem", "_posterior")
 
 
 class CutOnDemand(Expansion):
-    """`_padded` and `_given` are no fields, so a copy, a pickle or a transformed model has only the cut arrays."""
+    """`_padded` and `_size` are no fields, so a copy, a pickle or a transformed model has only the cut arrays."""
 
-    def _cut_to(self, problem: Problem) -> Self:
-        """From the model of `problem` padded."""
+    def _cut_to(self, size: int) -> Self:
+        """From a model whose rows past `size` are padding."""
         fields = {name: value for name, value in vars(self).items() if name not in _BY_ROW}
-        return self._assembled(**fields, _padded=self, _given=problem)
+        return self._assembled(**fields, _padded=self, _size=size)
 
     def _as_fitted(self, Z: Tree) -> Self | None:
         """The padded model, if it is at hand and suits these queries."""
@@ -31,17 +31,24 @@ class CutOnDemand(Expansion):
     def _padded_for(self, Z: Tree) -> Self:
         return self._as_fitted(Z) or super()._padded_for(Z)
 
-    def _points(self) -> Tree:
-        given = vars(self).get("_given")
-        return given.X if given and not given.is_weighted else self.centers
+    def _points(self) -> tuple[Tree, np.dtype]:
+        if "centers" in vars(self):
+            return super()._points()
+        centers, dtype = vars(self)["_padded"]._points()
+        return resized(centers, vars(self)["_size"]), dtype
 
     def _cut(self) -> None:
-        padded, problem = vars(self)["_padded"], vars(self)["_given"]
+        padded, size = vars(self)["_padded"], vars(self)["_size"]
         # The first read may be inside a jitted function, or outside the block that allowed float64.
         with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            centers, alpha = resized((padded.centers, padded.alpha), problem.size)
-            posterior = padded._posterior and padded._posterior.resized(problem.size)
-            self._set(**dict(zip(_BY_ROW, placed((centers, alpha, problem, posterior)), strict=True)))
+            centers, alpha = resized((padded.centers, padded.alpha), size)
+            parts = (
+                centers,
+                alpha,
+                padded._problem.cut(size),
+                padded._posterior and padded._posterior.resized(size),
+            )
+            self._set(**dict(zip(_BY_ROW, placed(parts), strict=True)))
 
     if not TYPE_CHECKING:  # or any name would pass for an attribute
 

@@ -117,12 +117,13 @@ class Expansion(Pytree):
 
     def _read(self, Z: Points) -> Tree:
         """Checked queries, for compiled code only."""
-        Z, dtype = in_order(Z, self._labels, "Z"), np.dtype(self.intercept.dtype)
-        return read_queries(self._kernel, Z, self._points(), dtype, for_padding=is_eager())
+        return read_queries(
+            self._kernel, in_order(Z, self._labels, "Z"), *self._points(), for_padding=is_eager()
+        )
 
-    def _points(self) -> Tree:
-        """The centres, to check queries against."""
-        return self.centers
+    def _points(self) -> tuple[Tree, np.dtype]:
+        """The centres and the float type, to check queries against."""
+        return self.centers, np.dtype(self.alpha.dtype)
 
     def __repr__(self) -> str:
         return (

@@ -45,7 +45,7 @@ def matvec(k: KernelLike, X: Points, Z: Points, V: ArrayLike) -> jax.Array:
     Args:
         k: a kernel, or a function of two points.
         X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
-        Z: m points in the same form. If it is X itself, a CPU computes each pair once.
+        Z: m points in the same form. If it is X itself, a CPU computes a built-in kernel once a pair.
         V: (m,) or (m, t).
 
     Returns:
@@ -93,8 +93,8 @@ def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
 @compiled
 def _matvec(k: Kernel, X: Tree, Z: Tree, V: jax.Array) -> jax.Array:
     (A, B), columns = _embed(k, X, Z), V.reshape(len(V), -1)
-    by_halves = (
-        Z is None and not plan().avoid_waits and len(V) ** 2 > _MANY_TILES * product_entries(k, A, B, columns)
-    )
+    many = len(V) ** 2 > _MANY_TILES * product_entries(k, A, B, columns)
+    # A user's function may be no kernel, but a kernel's derivative, say, which is not symmetric.
+    by_halves = Z is None and many and k._takes_vectors() and not plan().avoid_waits
     product = symmetric_product(k, A, columns, Devices()) if by_halves else kernel_product(k, A, B, columns)
     return product.reshape(-1, *V.shape[1:])

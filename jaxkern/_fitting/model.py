@@ -10,6 +10,7 @@ import numpy as np
 from jaxkern._base import reading
 from jaxkern._base.extents import extent
 from jaxkern._base.info import FitError, Info
+from jaxkern._base.parameters import is_users
 from jaxkern._base.pytree import Tree, is_traced, show, take
 from jaxkern._base.small import at_padded_rows, placed, resized
 from jaxkern._base.types import ArrayLike, Points
@@ -78,7 +79,11 @@ class Model(CutOnDemand):
         Returns:
             (m,) or (m, t). Labels have the form in which they were given.
         """
-        return self.loss.predict(self(Z))
+        if (
+            is_users(self.loss.predict) or self.loss._is_quadratic
+        ):  # a user's may look at all the rows together
+            return self.loss.predict(self(Z))
+        return at_padded_rows(lambda f: self.loss.predict(placed(f)), self(Z))
 
     def predict_proba(self, Z: Points) -> jax.Array:
         """The probability of each class at the fitted f. It ignores f's uncertainty, so it is overconfident.
@@ -92,7 +97,7 @@ class Model(CutOnDemand):
         Raises:
             TypeError: for any loss but `Logistic` and `Softmax`.
         """
-        return self.loss._probabilities(self(Z))
+        return at_padded_rows(lambda f: self.loss._probabilities(placed(f)), self(Z))
 
     def variance(self, Z: Points) -> jax.Array:
         """The posterior variance of f + b, without the noise λ/w.
@@ -338,7 +343,7 @@ def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
     padded = solver.padded(problem)
     if padded is not problem:
         run = _compiled_least_squares if loss._is_quadratic else _compiled_solve_model
-        return run(padded, loss, solver)._cut_to(problem)
+        return run(padded, loss, solver)._cut_to(problem.size)
     model = (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
     if model._posterior and is_traced(embedded := model._posterior.embedded_centers()):
         # So that a gradient through the fit and its predictions passes a network once. It is no field, so a model

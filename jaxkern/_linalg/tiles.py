@@ -23,7 +23,7 @@ def even_size(n: int, largest: int) -> int:
 
 def tile_shape(entries: int, A: Tree, B: Tree) -> tuple[int, int]:
     """Square tiles, stretched when one side has few rows."""
-    height = even_size(row_count(A), max(math.isqrt(entries), entries // row_count(B)))
+    height = even_size(row_count(A), max(math.isqrt(entries), entries // max(1, row_count(B))))
     return height, even_size(row_count(B), max(1, entries // max(1, height)))
 
 

@@ -87,6 +87,10 @@ class Loss(Parametrised):
             Terms.of(self, problem), self._minimise(problem, solver), problem, solver
         )
 
+    def _with_classes(self, problem: Problem) -> Self:
+        """The loss with its number of classes, which is read before any padding."""
+        return self
+
     def _bind(self, problem: Problem) -> Self:
         """The loss with what it learns from the targets' form, and with any user code traced."""
         if not is_users(self.evaluate):
@@ -165,7 +169,7 @@ def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
     """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
     if loss._is_quadratic:  # it has no parameters and no rules
         return loss
-    problem = placed(solver.padded(problem))
+    loss, problem = loss._with_classes(problem), placed(solver.padded(problem))
     loss = cast_floats(loss, problem.y.dtype)._bind(problem)
     check_rules(loss, problem.masked())
     return loss

@@ -5,10 +5,11 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
+from jaxkern._base.extents import extent
 from jaxkern._base.pytree import derived, is_traced, static
 from jaxkern._base.reading import as_count
 from jaxkern._losses.base import Loss, Rule
-from jaxkern._solvers.problem import Problem, fill_masked
+from jaxkern._solvers.problem import Problem
 
 
 class Classifier(Loss):
@@ -29,14 +30,17 @@ class Classifier(Loss):
     def _binary(self) -> bool:
         return self.classes == 2
 
-    def _bind(self, problem: Problem) -> Self:
-        y, found = problem.masked().y, self.classes or _count_classes(problem)
-        loss = self._replace(classes=found, _boolean=problem.boolean)
-        if not loss._binary and problem.Y.shape[1] > 1:
+    def _with_classes(self, problem: Problem) -> Self:
+        loss = self._replace(classes=self.classes or _count_classes(problem), _boolean=problem.boolean)
+        if not loss._binary and problem.y.size > problem.size:
             raise ValueError(
-                f"y has shape {y.shape}, but must hold one class label a row, from 0. Use y.argmax(1)."
+                f"y has shape {problem.y.shape}, but must hold one class label a row, from 0. Use y.argmax(1)."
             )
-        return loss._replace(_lowest=-(jnp.any(y == -1) & (loss.classes == 2)).astype(y.dtype))
+        return loss
+
+    def _bind(self, problem: Problem) -> Self:
+        y = problem.masked().y
+        return self._replace(_lowest=-(jnp.any(y == -1) & (self.classes == 2)).astype(y.dtype))
 
     def _targets(self, problem: Problem) -> jax.Array:
         """+1 for a row's class and −1 for the others."""
@@ -73,10 +77,9 @@ def _count_classes(problem: Problem) -> int:
     """Two, if the labels are traced. If only the weights are, every label counts."""
     y, weights = jax.tree.map(
         lambda part: jax.lax.stop_gradient(part) if is_traced(part) else part,
-        (problem.y, problem.given_weights if problem.is_weighted else None),
+        (problem.y, problem.given_weights),
     )
     if is_traced(y):
         return 2
-    with jax.ensure_compile_time_eval():
-        labels = y if weights is None or is_traced(weights) else fill_masked(y, weights)
-        return max(2, min(int(jnp.where(jnp.isfinite(labels), labels, 0).max()) + 1, problem.size + 1))
+    highest = extent(y, None if is_traced(weights) else weights).highest.max(initial=0)
+    return max(2, min(int(highest) + 1, problem.size + 1))

@@ -21,7 +21,7 @@ from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
 from jaxkern._linalg.tiles import even_size, split
 
-_HIGHER_ORDERS = 3  # the jitter's whole effect over its first order, as set against float64 on `bench.sweep`
+HIGHER_ORDERS = 3  # the jitter's whole effect over its first order, as set against float64 on `bench.sweep`
 ERROR_LIMIT = 1e-2  # of f's spread: the accuracy that `ok` promises
 
 
@@ -114,7 +114,7 @@ class Features(Pytree):
         f, df = matmul(K, alpha) + offsets[None], matmul(K, moves) + moved[None]
         rounding = float(jnp.finfo(K.dtype).eps) * jnp.sqrt(matmul(K**2, alpha**2).max(axis=0))
         spread = jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 30)
-        errors = _HIGHER_ORDERS * jnp.quantile(jnp.abs(df), 0.9, axis=0) + rounding
+        errors = HIGHER_ORDERS * jnp.quantile(jnp.abs(df), 0.9, axis=0) + rounding
         return jnp.max(jnp.where(errors == 0, 0, jnp.nan_to_num(errors / spread, nan=jnp.inf)))
 
     def penalty(self) -> jax.Array:

@@ -29,7 +29,7 @@ from jaxkern._linalg.systems import KernelSystem, MatrixSystem
 from jaxkern._solvers.base import Fitted, Posterior, Solver, Stored
 from jaxkern._solvers.center_span import CenterSpan
 from jaxkern._solvers.determinants import likelihood_constant, uncoupled_log_determinant
-from jaxkern._solvers.features import ERROR_LIMIT, Features, FeatureSystem
+from jaxkern._solvers.features import ERROR_LIMIT, HIGHER_ORDERS, Features, FeatureSystem
 from jaxkern._solvers.nystrom_posterior import NystromPosterior
 from jaxkern._solvers.problem import Problem
 
@@ -229,7 +229,9 @@ def solve_normal_equations(
     solution = inverse.refined(B, residual)
     info = Info.of(implicit.relative_residual(solution.residual, B), ERROR_LIMIT, solution.steps)
     U = solution.X
-    change = inverse.apply(held, lam * features.jitter_gradient(U) + margin[:, None] * U + solution.residual)
+    # The residual's first order is its whole effect. It is mostly rounding, so a factor on it would refuse by luck.
+    shifts = lam * features.jitter_gradient(U) + margin[:, None] * U
+    change = inverse.apply(held, shifts + solution.residual / HIGHER_ORDERS)
     error = features.relative_error(U, change)
     return inverse, U, info._requiring(inverse.resolves(held) & (error <= ERROR_LIMIT))
 

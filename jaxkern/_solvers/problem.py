@@ -107,6 +107,11 @@ class Problem(Pytree):
             X=resized(self.X, size), y=resized(self.y, size), given_weights=resized(weights, size, 0)
         )
 
+    def cut(self, size: int) -> Self:
+        """The reverse of `padded`."""
+        X, y, weights = resized((self.X, self.y, self.given_weights if self.is_weighted else None), size)
+        return self._replace(X=X, y=y, given_weights=weights)
+
     @property
     def size(self) -> int:
         return row_count(self.X)
