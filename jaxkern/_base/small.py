@@ -77,9 +77,9 @@ def resized(rows: Tree, size: int, fill: float | None = None) -> Tree:
     return jax.tree.map(resize, rows)
 
 
-def at_padded_rows(fn: Callable[[Tree], jax.Array], rows: Tree, axes: int = 1) -> jax.Array:
-    """`fn(rows)`, for a compiled function whose result's leading `axes` run over the rows."""
-    size, n = padded_size(rows), row_count(rows)
+def at_padded_rows(fn: Callable[[Tree], jax.Array], rows: Tree, centers: int = 0, axes: int = 1) -> jax.Array:
+    """`fn(rows)`, whose result's leading `axes` run over the rows. Against many `centers`, padding costs too much."""
+    size, n = padded_size(rows) if centers <= SMALL_ROWS else None, row_count(rows)
     if size is None or size == n:
         return fn(rows)
     values = fn(resized(rows, size))

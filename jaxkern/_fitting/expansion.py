@@ -82,7 +82,9 @@ class Expansion(Pytree):
         """The values, (m,) or (m, t), at m points in the centres' form. Raises `ValueError` for NaN or other shapes."""
         Z = self._read(Z)
         f, embedded = self._padded_for(Z), vars(self).get("_embedded")
-        return at_padded_rows(lambda Z: _evaluate(f._kernel, f.centers, f.alpha, f.intercept, Z, embedded), Z)
+        return at_padded_rows(
+            lambda Z: _evaluate(f._kernel, f.centers, f.alpha, f.intercept, Z, embedded), Z, len(f.alpha)
+        )
 
     def norm(self) -> jax.Array:
         """‖f‖ = √(αᵀKα) in the kernel's function space. The intercept has no part in it.

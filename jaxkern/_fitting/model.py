@@ -116,7 +116,7 @@ class Model(CutOnDemand):
         Z = self._read(Z)
         posterior, size = self._padded_posterior(Z)
         return self._resolved(
-            at_padded_rows(lambda Z: variances.variance(self._kernel, posterior, Z, size), Z)
+            at_padded_rows(lambda Z: variances.variance(self._kernel, posterior, Z, size), Z, size)
         )
 
     def covariance(self, Z: Points) -> jax.Array:
@@ -129,9 +129,9 @@ class Model(CutOnDemand):
             (m, m). All targets share it.
         """
         Z = self._read(Z)
-        posterior, _ = self._padded_posterior(Z)
+        posterior, size = self._padded_posterior(Z)
         return self._resolved(
-            at_padded_rows(partial(variances.covariance, self._kernel, posterior), Z, axes=2)
+            at_padded_rows(partial(variances.covariance, self._kernel, posterior), Z, size, axes=2)
         )
 
     def sample(self, key: jax.Array, Z: Points, count: int = 1) -> jax.Array:
