@@ -79,9 +79,8 @@ class Model(CutOnDemand):
         Returns:
             (m,) or (m, t). Labels have the form in which they were given.
         """
-        if (
-            is_users(self.loss.predict) or self.loss._is_quadratic
-        ):  # a user's may look at all the rows together
+        # A user's `predict` may look at all the rows together, so it gets no padding.
+        if is_users(self.loss.predict) or self.loss._is_quadratic:
             return self.loss.predict(self(Z))
         return at_padded_rows(lambda f: self.loss.predict(placed(f)), self(Z))
 

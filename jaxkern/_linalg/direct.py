@@ -17,9 +17,8 @@ _SMALL_ROWS = 512  # up to here an accelerator always refines once, rather than 
 # Past this, repeated rows leave the residual small but α, and gradients in single rows, wrong.
 PIVOT_ROUNDING_LIMIT = 1 / 30
 
-_Refining = tuple[
-    Solution, jax.Array, jax.Array
-]  # the best so far, its relative residual, and whether to go on
+# The best solution so far, its relative residual, and whether to go on.
+_Refining = tuple[Solution, jax.Array, jax.Array]
 
 
 class DirectInverse(Inverse):

@@ -254,11 +254,10 @@ def cholesky(system: System) -> Factor:
     tile_at = system.tiles(size)
     shifts = jnp.pad(system.shift, (0, -n % size), constant_values=1).reshape(-1, size)
     count = system.tiles_in_use(size)
-
-    rows, columns = map(jnp.asarray, np.tril_indices(len(shifts)))
-
     if isinstance(count, int) and n <= plan().one_call_rows:
         return _by_one_call(tile_at, shifts, n)
+
+    rows, columns = map(jnp.asarray, np.tril_indices(len(shifts)))
 
     def fill(slot: jax.Array, L: jax.Array) -> jax.Array:
         return place(L, slot, tile_at(pick(rows, slot), pick(columns, slot)))

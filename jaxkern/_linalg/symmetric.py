@@ -35,9 +35,8 @@ class MatrixFreeSystem(KernelSystem):
 
 
 def symmetric_product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
-    if k._factors(rows, rows) or fused.product_for(
-        k, rows, rows, V
-    ):  # neither stores a tile, so none is shared
+    # These two store no tile, so have none to share between a pair's rows.
+    if k._factors(rows, rows) or fused.product_for(k, rows, rows, V):
         own = take(rows, devices.own(len(V))[0]) if devices.mesh else rows
         return devices.join(product_on_route(k, own, rows, V), len(V))
     return devices.sum(on_one_route(lambda k: _each_pair_once(k, rows, V, devices), k, rows))

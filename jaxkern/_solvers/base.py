@@ -81,9 +81,7 @@ class Solver(Pytree):
     # Options that the library applies around a solver's work, with their values for a solver that lacks them.
     jitter = cast(float | str, 0.0)
     _devices = Devices()
-    _takes_padding = (
-        False  # whether added masked rows change nothing but rounding. They would shift random draws
-    )
+    _takes_padding = False  # masked rows would shift a solver's random draws
     _progress = cast(bool | None, False)
 
     @property

@@ -13,7 +13,6 @@ from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.storage import Storage
 
 _DEFAULT_SHARE = 0.7  # of the free memory. The rest is for the libraries' workspaces and the user's program
-_CHOLESKY = Cholesky()
 
 
 def choose_solver(
@@ -23,7 +22,7 @@ def choose_solver(
         raise TypeError(f"solver must be None or a solver such as jk.Cholesky(), not {solver!r}.")
     needed, free = storage.bytes_for(problem.size, problem.y.dtype.itemsize), free_bytes(problem.X)
     if solver is None:
-        solver = _CHOLESKY if needed <= _DEFAULT_SHARE * free else CG()
+        solver = Cholesky() if needed <= _DEFAULT_SHARE * free else CG()
         if for_likelihood and isinstance(solver, CG):
             warnings.warn(
                 f"{problem.size:,} rows are too many for a Cholesky factor here, so the likelihood is a stochastic "
@@ -45,4 +44,4 @@ def placed_for(solver: Solver | None, tree: Tree) -> Tree:
 
 
 def may_pad(solver: Solver | None) -> bool:
-    return is_eager() and getattr(_CHOLESKY if solver is None else solver, "_takes_padding", False)
+    return is_eager() and (solver is None or getattr(solver, "_takes_padding", False))

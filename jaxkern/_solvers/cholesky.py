@@ -46,7 +46,7 @@ class Cholesky(Solver):
 
     def __init__(self, jitter: float | str = 0.0) -> None:
         if not (isinstance(jitter, str) and jitter == "auto"):
-            if type(jitter) is not float or jitter:  # the default makes no array, and so starts no device
+            if type(jitter) is not float or jitter:  # most fits build the default, which needs no check
                 reading.as_parameter(jitter, 'jitter (a number or "auto")')
             jitter = float(jitter)
         self._set(jitter=jitter)

@@ -60,9 +60,7 @@ class Problem(Pytree):
         if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
             casts.check_rounding(y, "y", dtype, weights=weights)
         y = reading.to_device(y, dtype, "y", for_padding=for_padding)
-        weights = (
-            None if weights is None else reading.to_device(weights, dtype, "weights", for_padding=for_padding)
-        )
+        weights = reading.to_device(weights, dtype, "weights", for_padding=for_padding)
         return cls(
             kernel,
             rows,
