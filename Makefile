@@ -2,19 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Beside another worker, OpenBLAS's spinning threads make small factors twenty times slower.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2
+
 .PHONY: demo test test-long lint notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/python notebooks/demo.py
 
 test: lint
-	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 	@echo "make test-long runs the tests marked slow."
 
 # The second run compiles as a user does, since XLA's optimisations change the rounding.
 test-long: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 -m "slow and not hard"
-	JAXKERN_TEST_OPTIMISED=1 $(BIN)/python -m pytest -q -n 2 -m hard
+	$(PYTEST) -m "slow and not hard"
+	JAXKERN_TEST_OPTIMISED=1 $(PYTEST) -m hard
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

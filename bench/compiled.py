@@ -1,10 +1,12 @@
 """Every main call, compiled for an H100 in float32: its memory, and how often the host waits for the card."""
 
 import argparse
+import functools
 import itertools
 import time
 
 import jax
+import jax.numpy as jnp
 
 import jaxkern as jk
 from bench import h100
@@ -28,6 +30,44 @@ def variances(solver):
 
 def product(gamma, X, V):
     return jk.matvec(jk.RBF(gamma), X, X, V)
+
+
+def of_slopes(solver):
+    def run(gamma, X, y):
+        slopes = jk.at(X, lambda f, x: jax.grad(f)(x))
+        return jk.fit(jk.RBF(gamma), slopes, y[:, None] * X, 0.1, solver=solver)(X[:1024]).sum()
+
+    return run
+
+
+def draws(gamma, X, y):
+    return jk.fit(jk.RBF(gamma), X[:4096], y[:4096], 0.1).sample_functions(jax.random.key(0), 16)(X).sum()
+
+
+def ntk(gamma):
+    return jk.NTK(3, gamma[0])
+
+
+def convolutional(gamma):
+    return jk.ConvNTK(3, gamma[0], readout="average").on(lambda x: x.reshape(8, -1))
+
+
+def spectral(gamma):
+    return jk.SpectralMixture(4, gamma=gamma[:4])
+
+
+def tangent(gamma):
+    """Of a million parameters."""
+    layers = [gamma[0] * jnp.ones(shape) for shape in [(len(gamma), 1000), (1000, 1000), (1000, 1)]]
+    return jk.tangent_kernel(lambda ws, x: functools.reduce(lambda h, w: jnp.tanh(h @ w), ws, x), layers)
+
+
+def mmd(gamma, X, y):
+    return jk.mmd(jk.RBF(gamma), X, X + y[:, None])
+
+
+def hsic(gamma, X, y):
+    return jk.hsic(jk.RBF(gamma), jk.RBF(), X, y)
 
 
 def gradient(fn):
@@ -56,11 +96,30 @@ def calls():
         ("256 vmapped fits", jax.vmap(predictions(), (None, 0, 0)), ((8,), (256, 64, 8), (256, 64))),
         ("matvec, 64 γs", product, shapes(16_384, 64)),
         ("matvec, large", product, shapes(10**6)),
+        ("fit, 50,000 centres", predictions(solver=jk.Nystrom(50_000)), shapes(10**8, 9)),
+        (
+            "fit, 50,000 centres, logistic",
+            predictions(solver=jk.Nystrom(50_000), loss=jk.Logistic()),
+            shapes(10**8, 9),
+        ),
+        ("fit, StateSpace", predictions(jk.Matern, solver=jk.StateSpace()), shapes(10**6, 1)),
+        ("likelihood, StateSpace", likelihood(jk.Matern, solver=jk.StateSpace()), shapes(10**6, 1)),
+        ("slopes, Cholesky", of_slopes(jk.Cholesky()), shapes(512)),
+        ("slopes, CG", of_slopes(jk.CG()), shapes(12_500)),
+        ("16 draws", draws, shapes(10**6)),
+        ("NTK", predictions(ntk), shapes(4096, 784)),
+        ("ConvNTK", predictions(convolutional), shapes(4096, 64)),
+        ("SpectralMixture", likelihood(spectral), shapes(4096)),
+        ("tangent kernel, CG", predictions(tangent, solver=jk.CG()), shapes(10**4)),
+        ("mmd", mmd, shapes(10**5, 16)),
+        ("hsic", hsic, shapes(10**5, 16)),
     ]
     for name, fn, sizes in both:
         yield name, fn, sizes
         yield f"{name}, gradient", gradient(fn), sizes
     yield "CG's product", lambda gamma, X, v: in_cg(X, v), shapes(10**6, 32)
+    yield "two-sample test", lambda gamma, X, y: jk.two_sample_test(X, 2 * X).p_value, shapes(10**4)
+    yield "independence test", lambda gamma, X, y: jk.independence_test(X, y).p_value, shapes(4096)
     yield "tune", lambda gamma, X, y: jk.tune(jk.Matern(gamma), X, y)[0].alpha, shapes(2000)
 
 

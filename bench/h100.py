@@ -46,9 +46,8 @@ _CARD = {
 class Compiled(NamedTuple):
     temporary_bytes: int
     result_bytes: int
-    waits: (
-        int  # branches, and loops of unknown length. The host waits at each, and at each turn of such a loop
-    )
+    # Branches, and loops of unknown length. The host waits at each, and at each turn of such a loop.
+    waits: int
     text: str
 
 

@@ -13,9 +13,18 @@ from jaxkern._fitting.rounding import rounding_error
 from jaxkern._fitting.solve import solve
 from jaxkern._kernels.base import Constant, Kernel
 from jaxkern._kernels.constraints import constrain, unconstrain
+from jaxkern._kernels.convolutions import ConvNNGP, ConvNTK
+from jaxkern._kernels.cosine import Cosine
 from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.function import kernel
+from jaxkern._kernels.networks import NNGP, NTK
+from jaxkern._kernels.observations import at
+from jaxkern._kernels.precomputed import Precomputed
+from jaxkern._kernels.spectral import SpectralMixture
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic, Stationary
+from jaxkern._kernels.tangent import tangent_kernel
+from jaxkern._kernels.tanimoto import Tanimoto
+from jaxkern._kernels.tasks import Tasks
 from jaxkern._losses.base import Loss
 from jaxkern._losses.function import loss
 from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
@@ -26,6 +35,9 @@ from jaxkern._saving.archive import load, save
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.nystrom import Nystrom
+from jaxkern._solvers.state_space import StateSpace
+from jaxkern._statistics.discrepancies import hsic, mmd
+from jaxkern._statistics.permutations import PermutationTest, independence_test, two_sample_test
 from jaxkern._tuning.path import LambdaPath, lambda_path
 from jaxkern._tuning.tune import Trace, tune
 from jaxkern._unsupervised.bandwidths import nadaraya_watson, parzen
@@ -38,6 +50,9 @@ __all__ = [
     "CG",
     "Cholesky",
     "Constant",
+    "ConvNNGP",
+    "ConvNTK",
+    "Cosine",
     "Diagnosis",
     "EpsilonInsensitive",
     "Expansion",
@@ -54,20 +69,29 @@ __all__ = [
     "Loss",
     "Matern",
     "Model",
+    "NNGP",
+    "NTK",
     "Nystrom",
     "Parzen",
     "Periodic",
+    "PermutationTest",
     "Poisson",
     "Polynomial",
+    "Precomputed",
     "Quantile",
     "RBF",
     "RationalQuadratic",
     "Smoother",
     "Softmax",
+    "SpectralMixture",
     "Squared",
     "SquaredHinge",
+    "StateSpace",
     "Stationary",
+    "Tanimoto",
+    "Tasks",
     "Trace",
+    "at",
     "constrain",
     "diagnose",
     "fit",
@@ -75,6 +99,8 @@ __all__ = [
     "fourier_features",
     "fused_products",
     "gram",
+    "hsic",
+    "independence_test",
     "kernel",
     "kernel_pca",
     "lambda_path",
@@ -83,6 +109,7 @@ __all__ = [
     "loss",
     "matmul_precision",
     "matvec",
+    "mmd",
     "nadaraya_watson",
     "parzen",
     "positive",
@@ -90,8 +117,10 @@ __all__ = [
     "save",
     "solve",
     "static",
+    "tangent_kernel",
     "target_platform",
     "taylor_features",
     "tune",
+    "two_sample_test",
     "unconstrain",
 ]

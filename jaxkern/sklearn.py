@@ -1,5 +1,6 @@
 """scikit-learn estimators. They take NumPy arrays and DataFrames, and need none of JAX's settings changed."""
 
+import numbers
 from collections.abc import Callable, Mapping
 from typing import Self
 
@@ -7,17 +8,19 @@ import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 import jaxkern as jk
-from jaxkern._base import reading
+from jaxkern._base import reading, sparse
 from jaxkern._base.columns import Labels, column_labels, in_order
 from jaxkern._base.pytree import Tree
 from jaxkern._base.robust import winsorised
 from jaxkern._base.types import ArrayLike
-from jaxkern._kernels.base import KernelLike
+from jaxkern._kernels.base import KernelLike, Product, Sum, as_kernel
+from jaxkern._kernels.precomputed import in_row_order
 from jaxkern._losses.base import Loss
 from jaxkern._losses.labels import Classifier
 from jaxkern._saving.encoding import decode, encode
@@ -34,6 +37,7 @@ _KERNELS: dict[str, Callable[..., jk.Kernel]] = {
     "linear": jk.Linear,
 }
 _Rows = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # X, y and the weights
+_Prepared = tuple[KernelLike, Tree, Solver | None, dict[str, Tree] | None]  # the last is for `jk.tune`
 
 
 def _times_as_seconds(X: Tree) -> Tree:
@@ -48,6 +52,9 @@ def _times_as_seconds(X: Tree) -> Tree:
             X = X.copy()
             X[label] = seconds(X[label])
     return X
+
+
+_AS_GIVEN = jk.Tanimoto, jk.Precomputed, jk.Tasks  # kernels of bits and ids, which must not be standardised
 
 
 class _Estimator(BaseEstimator):
@@ -95,12 +102,19 @@ class _Estimator(BaseEstimator):
         return self
 
     def _counted_rows(self, X: Tree, y: Tree, weights: Tree = None, **options: bool) -> _Rows:
-        X, y = validate_data(self, _times_as_seconds(X), y, dtype=np.float64, **options)
+        y = reading.as_array(y, "y") if sparse.is_sparse(y) else y
+        X, y = validate_data(self, _times_as_seconds(X), y, accept_sparse="csr", dtype=np.float64, **options)
         if weights is None:
             return X, y, None
+        weights = np.full(len(y), weights) if isinstance(weights, numbers.Real) else weights
         weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
         weights = reading.as_weights(weights, X)
+        if self._is_precomputed():  # a row's place is its name
+            return X, y, weights
         return X[weights > 0], y[weights > 0], weights[weights > 0]
+
+    def _is_precomputed(self) -> bool:
+        return isinstance(self.kernel, str) and self.kernel == "precomputed"
 
     def _tune_options(self) -> dict[str, Tree] | None:
         """The keywords for `jk.tune`, with validation data prepared as the training data were."""
@@ -117,7 +131,7 @@ class _Estimator(BaseEstimator):
                 in_order(held_out[1], self._target_labels, "y in the validation data"),
             )
             X, y, weights = self._counted_rows(X, y, *held_out[2:], reset=False, multi_output=True)
-            options["validation"] = self.scaler_.transform(X), self._encoded(y), weights
+            options["validation"] = self._scaled(X), self._encoded(y), weights
         return options
 
     def _in_order(self, X: Tree) -> Tree:
@@ -135,48 +149,109 @@ class _Estimator(BaseEstimator):
                 raise ValueError("gamma is for a kernel given by name. Set it in the kernel object instead.")
             return self.kernel
         if self.kernel not in _KERNELS:
-            raise ValueError(f"kernel must be a kernel or one of {list(_KERNELS)}, not {self.kernel!r}.")
+            raise ValueError(
+                f"kernel must be a kernel or one of {[*_KERNELS, 'precomputed']}, not {self.kernel!r}."
+            )
         gamma = 1 / features if self.gamma is None else self.gamma
         return jk.Linear() if self.kernel == "linear" else _KERNELS[self.kernel](gamma=gamma)
 
     def _training_rows(self, X: Tree, y: Tree, weights: Tree, **options: bool) -> _Rows:
         for stale in ("model_", "trace_"):
             self.__dict__.pop(stale, None)
+        X = in_row_order(X) if self._is_precomputed() else X
         self._labels, self._target_labels = column_labels(X), column_labels(y)
         return self._counted_rows(X, y, weights, **options)
 
     def _fit(self, X: np.ndarray, y: np.ndarray, weights: Tree, loss: Loss) -> Self:
         if self.dtype not in ("float32", "float64"):
             raise ValueError(f'dtype must be "float32" or "float64", not {self.dtype!r}.')
-        self.scaler_ = StandardScaler(with_mean=self.standardize, with_std=self.standardize)
-        X = self.scaler_.set_output(transform="default").fit_transform(X, sample_weight=weights)
         with jax.enable_x64(self.dtype == "float64"):
-            solver = self.solver
-            if isinstance(solver, jk.Nystrom) and not isinstance(solver.centers, int):
-                solver = solver._replace(_points=self.scaler_.transform(solver._points_for(self._labels)))
-            arguments = (
-                self._kernel(X.shape[1]),
-                X,
-                self._encoded(y),
-                self.lam,
-                weights,
-                self.intercept,
-                loss,
-                solver,
+            k, X, solver, options = (
+                self._table(X) if self._is_precomputed() else self._standardised(X, weights)
             )
-            if (options := self._tune_options()) is None:
+            arguments = k, X, self._encoded(y), self.lam, weights, self.intercept, loss, solver
+            if options is None:
                 self.model_ = jk.fit(*arguments)
             else:
                 self.model_, self.trace_ = jk.tune(*arguments, **options)
         return self
 
+    def _standardised(self, X: Tree, weights: Tree) -> _Prepared:
+        k, solver = self._kernel(X.shape[1]), self.solver
+        # Centring would make sparse rows dense, so it is left out where it changes no prediction.
+        scale = bool(self.standardize) and not any(
+            isinstance(part, _AS_GIVEN) for part in as_kernel(k)._walk()
+        )
+        centre = scale and not (sparse.is_worth_keeping(X) and self._ignores_origin(k))
+        self.scaler_: Tree = StandardScaler(with_mean=centre, with_std=scale)
+        X = self._dense_if_centred(X)
+        X = self.scaler_.set_output(transform="default").fit_transform(X, sample_weight=weights)
+        if isinstance(solver, jk.Nystrom) and not isinstance(solver.centers, int):
+            points = self._scaled(solver._points_for(self._labels))
+            solver = solver._replace(_points=reading.as_rows(points, "centers", may_be_sparse=True))
+        return k, X, solver, self._tune_options()
+
+    def _table(self, K: Tree) -> _Prepared:
+        """For a precomputed kernel, whose rows are numbers. Validation rows follow the training rows."""
+        if self.gamma is not None:
+            raise ValueError("A precomputed kernel has no gamma.")
+        if K.shape[0] != K.shape[1]:
+            raise ValueError(f"A precomputed kernel must be a square matrix, but X has shape {K.shape}.")
+        K, n, self.scaler_ = reading.as_array(K, "X"), K.shape[0], None
+        options = self._tune_options()
+        if options and isinstance(options.get("validation"), tuple):
+            cross, *rest = options["validation"]
+            K = np.block([[K, cross.T], [cross, np.zeros((len(cross), len(cross)))]])
+            options["validation"] = np.arange(n, len(K)), *rest
+        return jk.Precomputed(K), np.arange(n), self.solver, options
+
+    def _ignores_origin(self, k: KernelLike) -> bool:
+        if type(k) is jk.Linear:
+            return self.intercept and not isinstance(self.solver, jk.Nystrom)
+        parts = as_kernel(k)._walk()
+        return all(isinstance(part, Sum | Product | jk.Constant | jk.Stationary) for part in parts)
+
+    def _dense_if_centred(self, X: Tree) -> Tree:
+        if self.scaler_.with_mean and sparse.is_sparse(X):
+            return sparse.densified(X, "X, which standardize=True would centre,")
+        return X.tocsr() if sparse.is_sparse(X) else X
+
+    def _scaled(self, X: Tree) -> Tree:
+        return (
+            reading.as_array(X, "X")
+            if self.scaler_ is None
+            else self.scaler_.transform(self._dense_if_centred(X))
+        )
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        tags.input_tags.pairwise = self._is_precomputed()
+        return tags
+
     def _ask(self, method: str, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self, "model_")
-        X = self.scaler_.transform(
-            validate_data(self, _times_as_seconds(self._in_order(X)), dtype=np.float64, reset=False)
-        )
+        X = _times_as_seconds(self._in_order(X))
+        X = self._scaled(validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False))
         with jax.enable_x64(self.model_.alpha.itemsize == 8):
+            if self.scaler_ is None:
+                return self._from_table(method, X)
             return np.array(getattr(self.model_, method)(X))
+
+    def _from_table(self, method: str, cross: np.ndarray) -> np.ndarray:
+        """`cross` holds a precomputed kernel's values between the queries and the training rows."""
+        if method == "variance":
+            raise ValueError(
+                "A deviation needs each query's kernel value with itself, which a precomputed X lacks. Use "
+                "jk.fit with jk.Precomputed, whose K covers the queries too."
+            )
+        model: Tree = self.model_
+        parts = zip((model.alpha, model.intercept), model._remainders or (0, 0), strict=True)
+        alpha, intercept = (np.asarray(part, float) + np.asarray(rest) for part, rest in parts)
+        columns = np.asarray(model.centers, int).ravel()
+        f = jax.numpy.asarray(float(model.kernel.variance) * cross[:, columns] @ alpha + intercept)
+        answers = {"predict": "predict", "predict_proba": "_probabilities"}
+        return np.array(getattr(model.loss, answers[method])(f) if method in answers else f)
 
     # JAX would unpickle float64 as float32, and cannot pickle traced code, so the model goes in saved form.
     def __getstate__(self) -> dict[str, Tree]:
@@ -198,7 +273,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     """Kernel ridge regression, or regression under another `loss`.
 
     Args:
-        kernel: a kernel, a function of two points, or "rbf", "matern", "laplacian", "polynomial" or "linear".
+        kernel: a kernel, a function of two points, or "rbf", "matern", "laplacian", "polynomial" or "linear". With
+            "precomputed", X is the kernel's matrix: (n, n) to fit, and (m, n) to predict. It is never standardised.
         gamma: for a kernel given by name; 1/features by default.
         lam, loss, solver, intercept: as for `jk.fit`.
         tune: True to choose the kernel's parameters and λ by `jk.tune`, or a dict of its keywords. Validation
@@ -209,7 +285,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     Attributes:
         model_: the `jk.Model`, in standardised units.
-        scaler_: the `StandardScaler` of X.
+        scaler_: the `StandardScaler` of X, or None for a precomputed kernel.
 
     >>> from jaxkern.sklearn import KernelRegressor
     >>> times = 1.8e9 + np.arange(50.0)[:, None]
@@ -221,9 +297,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         """Fit the model.
 
         Args:
-            X: (n, d), as an array or a DataFrame. Dates and durations count as seconds.
+            X: (n, d), as an array, a DataFrame or a sparse matrix. Dates and durations count as seconds.
             y: (n,) or (n, t).
-            sample_weight: (n,), not negative.
+            sample_weight: (n,) or one number, not negative.
 
         Returns:
             The estimator itself.
@@ -291,9 +367,9 @@ class KernelClassifier(ClassifierMixin, _Estimator):
         """Fit the model.
 
         Args:
-            X: (n, d), as an array or a DataFrame. Dates and durations count as seconds.
+            X: (n, d), as an array, a DataFrame or a sparse matrix. Dates and durations count as seconds.
             y: (n,) labels of any type.
-            sample_weight: (n,), not negative.
+            sample_weight: (n,) or one number, not negative.
 
         Returns:
             The estimator itself.

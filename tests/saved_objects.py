@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 import jaxkern as jk
 
@@ -32,11 +33,37 @@ def soft(y, f):
     return jnp.sqrt(1 + (y - f) ** 2)
 
 
-FUNCTIONS = {"own": [embed, pair, Scales(0), lambda x, z: x @ z, soft]}
+def network(params, x):
+    return jnp.sum(jnp.tanh(params["weights"] * x))
+
+
+def as_image(x):
+    return jnp.outer(x, x + 1)
+
+
+def as_number(x):
+    return jnp.sum(x > 0)
+
+
+def shifted(f, x):
+    return f(x + 1) - f(x)
+
+
+FUNCTIONS = {
+    "own": [embed, pair, Scales(0), lambda x, z: x @ z, soft],
+    "networks": [as_image, network],
+    "tables": [as_number],
+    "series": [jnp.sum],
+    "observed": [jnp.sum, shifted],
+}
 
 
 def _fit(targets=y, k=None, **options):
     return jk.fit(k or jk.RBF(), X, targets, 0.1, WEIGHTS, True, **options)
+
+
+def _as_words(points):
+    return scipy.sparse.csr_array(np.pad(points, ((0, 0), (2000, 0))))
 
 
 def _every_kernel():
@@ -47,6 +74,22 @@ def _every_kernel():
 def _own():
     k = jk.RBF().on(embed) + jk.kernel(pair, Scales(0.5)) + FUNCTIONS["own"][3]
     return _fit(k=k, loss=jk.loss(soft))
+
+
+def _networks():
+    images = jk.ConvNNGP(1) + jk.ConvNTK(2, readout="average")
+    real = jk.tangent_kernel(network, {"weights": np.float32([1, 2])}, variance=0.5)
+    return _fit(k=jk.NNGP(2, activation="erf") + jk.NTK(1, 1.5, 0.1) + images.on(as_image) + real)
+
+
+def _tables():
+    tables = jk.Tasks(3, 1) + jk.Precomputed(np.eye(3) + 1, 0.5)
+    return _fit(k=tables.on(as_number) * jk.SpectralMixture(2) + jk.Tanimoto(2.0))
+
+
+def _observed():
+    groups = [jk.at(X, lambda f, x: jax.grad(f)(x)), jk.at(X, shifted)]
+    return jk.fit(jk.RBF(), groups, [X, y], 0.1, mean=jnp.sum)
 
 
 def _losses():
@@ -69,6 +112,14 @@ MAKERS = {
     "compact": lambda: _fit().compact(),
     "tuned": lambda: jk.tune(jk.RBF(), X, y, max_steps=2),
     "own": _own,
+    "named": lambda: _fit(k=jk.RBF().named("trend") + (2 * jk.Periodic()).named("season")),
+    "sparse": lambda: jk.fit(jk.RBF(), _as_words(X), y),
+    "widened": lambda: jk.fit(jk.Linear(), X + 3000, LABELS > 0, intercept=True, loss=jk.Hinge()),
+    "series": lambda: _fit(k=(jk.Matern() * jk.Cosine(3.0)).on(jnp.sum), solver=jk.StateSpace()),
+    "iterative": lambda: _fit(solver=jk.Nystrom(X[:5], tol=1e-4, iterative=True)),
+    "networks": _networks,
+    "tables": _tables,
+    "observed": _observed,
     "losses": _losses,
     "others": lambda: {
         "expansion": jk.Expansion(jk.RBF(), X, y, 2.0),
@@ -87,9 +138,10 @@ def answers(thing):
     if isinstance(thing, tuple | list | dict):
         parts = map(answers, thing.values() if isinstance(thing, dict) else thing)
     elif isinstance(thing, jk.Model):
-        parts = [thing(Z), thing.predict(Z), thing.lam, thing.info.ok]
+        points = _as_words(Z) if hasattr(thing.centers, "tocsr") else Z
+        parts = [thing(points), thing.predict(points), thing.lam, thing.info.ok]
         if thing._posterior:
-            parts.append(thing.covariance(Z))
+            parts.append(thing.covariance(points))
         if thing._posterior and thing._problem:
             parts.append(thing.leave_one_out().mean)
     elif isinstance(thing, jk.Kernel):

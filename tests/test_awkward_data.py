@@ -21,6 +21,7 @@ def first_is(value, rest=y):
 
 
 @pytest.mark.parametrize("loss", [jk.Huber(0.2), jk.Quantile(0.33), jk.EpsilonInsensitive()], ids=repr)
+@pytest.mark.slow
 def test_an_outliers_size_does_not_matter(loss, float32):
     expected, *found = (
         jk.fit(jk.RBF(0.5), X, first_is(value), 0.1, intercept=True, loss=loss)(Z)
@@ -56,6 +57,7 @@ def test_one_heavy_weight_in_tuning(float32):
 
 
 @pytest.mark.parametrize("weight", [1.0, 1e9])
+@pytest.mark.slow
 def test_a_nearly_separable_softmax_reaches_its_optimum(weight):
     labels, weights = np.searchsorted([-0.5, 0.5], y), first_is(weight, np.ones(200))
     model = jk.fit(jk.RBF(0.3), X, labels, 1e-4, weights, True, jk.Softmax(3))

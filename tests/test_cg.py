@@ -63,6 +63,7 @@ def test_stopping_early_is_reported_with_the_true_residual(dtype):
         jk.fit(jk.RBF(0.3), X, Y[:, 0], 1e-6, solver=solver)
 
 
+@pytest.mark.slow
 def test_solves_with_no_info_of_their_own_fail_loudly():
     solver = jk.CG(max_steps=2, rank=2)
     with pytest.raises(jk.FitError, match="variances"):
@@ -70,6 +71,7 @@ def test_solves_with_no_info_of_their_own_fail_loudly():
     assert np.isnan(jax.grad(lambda Y: jk.fit(jk.RBF(0.3), X, Y, 0.1, solver=solver)(Z).sum())(0 * Y)).all()
 
 
+@pytest.mark.slow
 def test_warm_start_and_progress(capsys):
     def fit(**options):
         return jk.fit(jk.RBF(0.3), X, Y, 0.1, WEIGHTS, intercept=True, solver=jk.CG(rank=8, **options))
@@ -103,6 +105,7 @@ def test_likelihood_is_within_its_standard_error(dtype):
     assert 0.7 < errors.std() / info.standard_error.mean() < 1.4
 
 
+@pytest.mark.slow
 def test_likelihood_gradient_and_curvature():
     def derivatives(solver):
         def evidence(p):
@@ -133,9 +136,25 @@ def test_default_solver_changes_with_memory_and_the_answer_does_not(monkeypatch,
         jax.eval_shape(jk.log_marginal_likelihood, jk.RBF(0.3), X, Y)
 
 
+@pytest.mark.slow
 def test_memory_grows_linearly(float32):
     def bytes_at(n):
         gradient = jax.grad(lambda k, X, y: jk.fit(k, X, y, solver=jk.CG(rank=256))(X[:5]).sum(), (0, 1))
         return temporary_bytes(gradient, jk.Matern(), jnp.zeros((n, 8)), jnp.zeros(n))
 
     assert bytes_at(300_000) < 11 * bytes_at(30_000)
+
+
+@pytest.mark.parametrize("route", ["tiled"], indirect=True)
+@pytest.mark.parametrize("hold", [False, True])
+def test_holding_k_changes_only_the_memory(route, hold):
+    X, y, Z = data()
+    mean, covariance, _ = gaussian_process(X, y, Z, 0.1)
+    model = jk.fit(jk.RBF(0.3), X, y, 0.1, solver=jk.CG(tol=1e-11, rank=8, hold=hold))
+    assert_close(model(Z), mean)
+    assert_close(model.variance(Z), np.diag(covariance))
+    rows = jax.ShapeDtypeStruct((2000, 4), float)
+    used = temporary_bytes(
+        lambda X: jk.fit(jk.RBF(), X, X[:, 0], solver=jk.CG(rank=8, hold=hold)).alpha, rows
+    )
+    assert (used > 4 * 2000**2) == hold

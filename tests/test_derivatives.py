@@ -23,6 +23,7 @@ def test_mean_and_variance_to_second_order(route):
 
 
 @every_route
+@pytest.mark.slow
 def test_likelihood_to_second_order(route):
     check_derivatives(lambda *inputs: jk.log_marginal_likelihood(*inputs, intercept=True), INPUTS)
 
@@ -111,3 +112,28 @@ def test_a_network_trains(through, float32):
     for _ in range(200):
         layers, state = step(layers, state)
     assert error(layers, slice(160, None)) < before / 5
+
+
+@pytest.mark.parametrize(
+    "solver", [None, pytest.param(jk.CG(tol=1e-11), marks=pytest.mark.slow)], ids=["dense", "cg"]
+)
+def test_second_derivatives_through_a_users_loop(solver):
+    points = np.linspace(0, 3, 8)
+    targets = np.stack([np.sin(points), np.cos(points)])
+
+    def one(gamma, stretch, y):
+        arguments = jk.RBF(gamma), points + y, y, 0.1
+        model, evidence = (
+            jk.fit(*arguments, solver=solver),
+            jk.log_marginal_likelihood(*arguments, solver=solver),
+        )
+        return stretch * (model(stretch * points).sum() + model.variance(points).sum() + evidence)
+
+    def derivatives(over):
+        def total(gamma, stretch):
+            return over(lambda y: one(gamma, stretch, y), targets).sum()
+
+        # In the second, the first derivative does not pass through the fit.
+        return jax.jit(lambda: [jax.jacfwd(jax.grad(total, inner))(0.7, 1.0) for inner in (0, 1)])()
+
+    assert_close(derivatives(jax.lax.map), derivatives(lambda fn, rows: jax.vmap(fn)(rows)), 1e-7)

@@ -1,3 +1,4 @@
+import re
 import socket
 import subprocess
 import sys
@@ -52,6 +53,33 @@ def test_the_mesh_may_also_be_set_for_the_whole_program(mesh):
     assert_close(found, gaussian_process(X, y, Z, 0.1)[0], 1e-7)
 
 
+@pytest.mark.parametrize("iterative", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_sharded_rows_are_never_gathered(iterative):
+    mesh, (X, y, Z) = jax.sharding.Mesh(jax.devices(), ("rows",)), data(1203)
+    rows = jax.device_put((X, y, uneven_weights(1203)), jax.NamedSharding(mesh, jax.P("rows")))
+
+    def run(X, y, weights, mesh=mesh):
+        return jk.fit(jk.RBF(0.3), X, y, 0.1, weights, True, solver=jk.Nystrom(20, mesh, iterative=iterative))
+
+    model = run(*rows)
+    assert [shard.data.shape for shard in model._problem.X.addressable_shards] == [(401, 4)] * 3
+    assert_close(model(Z), run(X, y, uneven_weights(1203), None)(Z), 1e-6)
+    assert not re.search(
+        r"f\d\d\[120\d", jax.jit(lambda *rows: run(*rows)(Z)).lower(*rows).compile().as_text()
+    )
+
+
+@pytest.mark.slow
+def test_another_loss_iterates_on_sharded_rows():
+    mesh, (X, y, Z) = jax.sharding.Mesh(jax.devices(), ("rows",)), data(303)
+    rows = jax.device_put((X, y > 0), jax.NamedSharding(mesh, jax.P("rows")))
+    found = jk.fit(jk.RBF(0.3), *rows, 0.1, loss=jk.Logistic(), solver=jk.Nystrom(20, mesh, iterative=True))
+    assert_close(
+        found(Z), jk.fit(jk.RBF(0.3), X, y > 0, 0.1, loss=jk.Logistic(), solver=jk.Nystrom(20))(Z), 1e-5
+    )
+
+
 WORKER = """
 import sys, jax, numpy as np
 address, number, folder = sys.argv[1:]
@@ -63,6 +91,14 @@ import jaxkern as jk
 X, y, Z = np.load(f"{folder}/data.npz").values()
 mesh = jax.make_mesh((2,), ("rows",))
 models = [jk.fit(jk.RBF(0.3), X, y, 0.1, solver=s) for s in (jk.CG(rank=8, mesh=mesh), jk.Nystrom(X, mesh))]
+X, y = np.vstack([X, X[:1]]), np.append(y, np.nan)
+mine = slice(21 * int(number), 21 * int(number) + 21)
+by_rows = jax.NamedSharding(mesh, jax.P("rows"))
+X, y, w = (jax.make_array_from_process_local_data(by_rows, a[mine]) for a in (X, y, 1.0 * (np.arange(42) < 41)))
+for iterative in (False, True):
+    models.append(jk.fit(jk.RBF(0.3), X, y, 0.1, w, solver=jk.Nystrom(41, mesh, tol=1e-10, iterative=iterative)))
+jk.save(f"{folder}/{number}.npz", models[-1].compact())
+models.append(jk.load(f"{folder}/{number}.npz"))
 np.save(f"{folder}/{number}.npy", [model(Z) for model in models])
 """
 
@@ -79,4 +115,4 @@ def test_two_processes_on_loopback(tmp_path):
         for worker in workers:
             worker.kill()
     for number in "01":
-        assert_close(np.load(tmp_path / f"{number}.npy"), [gaussian_process(X, y, Z, 0.1)[0]] * 2, 1e-7)
+        assert_close(np.load(tmp_path / f"{number}.npy"), [gaussian_process(X, y, Z, 0.1)[0]] * 5, 1e-7)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxkern as jk
 from bench import h100
-from bench.compiled import gradient, likelihood, predictions, product, shapes
+from bench.compiled import convolutional, gradient, likelihood, mmd, ntk, predictions, product, shapes
 from bench.h100 import compile_for_h100
 from bench.product import in_cg
 from jaxkern._losses.base import storage_of
@@ -107,3 +107,34 @@ def test_product_algorithms_compile(name):
 def test_instructions_a_pair():
     arithmetic = 3 * 8 + 16
     assert arithmetic < h100.instructions_a_pair(product, *shapes(16_384, 8, 16)) <= 45
+
+
+def test_a_hundred_million_rows_with_50_000_centres_fit_the_card():
+    def checked(gamma, X, y):
+        model = jk.fit(jk.RBF(gamma), X, y, 0.1, solver=jk.Nystrom(50_000))
+        return model(X[:1024]), model.info.ok
+
+    found = compile_for_h100(checked, *shapes(10**8, 9))
+    assert found.temporary_bytes <= 40e9
+    # The jitter's ladder, and the stopping tests of the fit and of the solve for the jitter's effect.
+    assert found.waits == 3
+
+
+def test_a_long_series_never_waits():
+    def both(gamma, X, y):
+        model = jk.fit(jk.Matern(gamma), X, y, 0.1)
+        return likelihood(jk.Matern)(gamma, X, y) + (model(X) * model.variance(X)).sum()
+
+    found = compile_for_h100(both, *shapes(10**6, 1))
+    assert found.temporary_bytes <= 1e9
+    assert found.waits == 1  # whether to refine the solve
+
+
+@pytest.mark.parametrize(
+    ("fn", "n", "d"),
+    [(mmd, 10**5, 16), (predictions(ntk), 4096, 784), (predictions(convolutional), 4096, 64)],
+)
+def test_network_kernels_and_mmd_hold_tiles_only(fn, n, d):
+    found = compile_for_h100(gradient(fn), *shapes(n, d))
+    assert found.temporary_bytes <= 2e9
+    assert found.waits <= 1

@@ -110,6 +110,7 @@ def test_unix_times(dtype):
                     call(jk.RBF(), times)
 
 
+@pytest.mark.slow
 def test_nan_in_a_masked_row_reaches_nothing(route, dtype):
     weights = uneven_weights()
     kept = weights > 0

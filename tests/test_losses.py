@@ -90,6 +90,7 @@ def test_the_representer_theorem(name, dtype):
 @pytest.mark.parametrize(
     ("solver", "centers"), [(jk.CG(rank=4), None), (jk.Nystrom(X[:6]), 6)], ids=["CG", "Nystrom"]
 )
+@pytest.mark.slow
 def test_every_solver_serves_every_loss(name, solver, centers, route):
     loss, y, _ = LOSSES[name]
     assert_close(
@@ -132,6 +133,7 @@ def test_agrees_with_scikit_learn():
     assert_close(model.predict_proba(Z), peer.predict_proba(Z), 1e-6)
 
 
+@pytest.mark.slow
 def test_one_against_the_rest_and_no_free_rows():
     model = jk.fit(jk.RBF(0.3), X, CLASSES, 30.0, intercept=True, loss=jk.Hinge())
     peers = [SVC(C=1 / 30, gamma=0.3, tol=1e-9).fit(X, label == CLASSES) for label in range(3)]
@@ -173,6 +175,7 @@ def test_kinked_derivatives_with_only_the_free_rows_factored(route):
 
 
 @pytest.mark.parametrize("loss", [jk.Logistic(), jk.Hinge()])
+@pytest.mark.slow
 def test_under_vmap_with_a_bad_member(loss):
     labels = np.stack([SIGNS, SIGNS > 0, CLASSES]).astype(int)
     models = jax.jit(jax.vmap(lambda y: jk.fit(jk.RBF(), X, y, 0.1, intercept=True, loss=loss)))(labels)
@@ -217,6 +220,7 @@ def test_huber_with_no_row_in_its_quadratic_part_at_first(dtype):
     assert abs(alpha.sum()) < 1e-3
 
 
+@pytest.mark.slow
 def test_one_class():
     ones = np.ones(41)
     assert (jk.fit(jk.RBF(), X, ones, loss=jk.Logistic()).predict(X) == 1).all()

@@ -52,12 +52,39 @@ def densities(gamma, X, y):
     return density(X), density.sample(KEY, 3), jk.nadaraya_watson(X, y, gamma, window="epanechnikov")(X)
 
 
+def networks(gamma, X, y):
+    real = jk.tangent_kernel(lambda w, x: jnp.tanh(w @ x) @ w[:, 0], X[:3])
+    images = jk.ConvNTK(2, gamma, readout="average").on(lambda x: x[None])
+    k = jk.NTK(2, gamma).on(lambda x: jnp.tile(x, 2)) + images + jk.Tanimoto() * jk.SpectralMixture(2)
+    return jk.fit(k + real, X, y)(X), jk.matvec(real, X, X, y)
+
+
+def series(gamma, X, y):
+    k, t = jk.Matern(gamma) + jk.Cosine(), X[:, 0]
+    return jk.fit(k, t, y)(t), jk.gram(k, t[:9]), jk.log_marginal_likelihood(k, t, y)
+
+
+def statistics(gamma, X, y):
+    tests = jk.two_sample_test(X, 2 * X), jk.independence_test(X[:99], y[:99])
+    return jk.mmd(RBF(gamma), X, 2 * X), jk.hsic(RBF(gamma), RBF(), X, y), [test.statistic for test in tests]
+
+
+def observations(gamma, X, y):
+    model = jk.fit(RBF(gamma), jk.at(X[:2000], lambda f, x: jax.grad(f)(x)), X[:2000], mean=lambda x: x @ x)
+    return model.variance(X), model.sample_functions(KEY, 2)(X)
+
+
 COMPUTATIONS = {
+    "networks": networks,
+    "statistics": statistics,
+    "observations": observations,
     "kernels": every_kernel,
     "cholesky": asked_everything(jk.Cholesky("auto")),
     "small": lambda gamma, X, y: asked_everything(None)(gamma, X[:50], y[:50]),
     "cg": asked_everything(jk.CG()),
     "nystrom": asked_everything(jk.Nystrom(100, method="pivoted")),
+    "iterative": lambda gamma, X, y: jk.fit(RBF(gamma), X, y, solver=jk.Nystrom(100, iterative=True))(X),
+    "series": series,
     "logistic": under(jk.Logistic(), jk.Nystrom(100), evidence=True),
     "softmax": under(jk.Softmax(3), evidence=True),
     "poisson": under(jk.Poisson(), jk.CG()),

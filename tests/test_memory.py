@@ -9,6 +9,7 @@ import jaxkern as jk
 pytestmark = pytest.mark.hard
 
 
+@pytest.mark.slow
 def test_a_million_queries(float32):
     X, y, _ = data(500)
     model = jk.fit(jk.RBF(0.3), X, y, 0.1)

@@ -64,6 +64,7 @@ def test_derivatives_to_second_order():
 
 
 @pytest.mark.hard
+@pytest.mark.slow
 def test_float32_with_many_rows_and_dependent_centres():
     X, y, Z = data(30_000, 2)
     for lam in (1e-2, 1e-4):

@@ -13,6 +13,7 @@ LOSSES = pytest.mark.parametrize("loss", [jk.Huber(0.1), jk.Quantile(0.3)], ids=
 
 
 @LOSSES
+@pytest.mark.slow
 def test_jitter_adds_to_lam(loss):
     model = jk.fit(K, X, y, 0.1, loss=loss, solver=jk.Cholesky(jitter=10.0))
     assert_close(model(Z), jk.fit(K, X, y, 10.1, loss=loss)(Z), 1e-7)
@@ -25,6 +26,7 @@ def test_jitter_reaches_all_of_laplaces_approximation():
 
 
 @LOSSES
+@pytest.mark.slow
 def test_tol_and_start(loss):
     exact = jk.fit(K, X, y, 0.01, intercept=True, loss=loss)
     loose, warm = (
@@ -36,6 +38,7 @@ def test_tol_and_start(loss):
     assert np.abs(warm(Z) - exact(Z)).max() < np.abs(loose(Z) - exact(Z)).max()
 
 
+@pytest.mark.slow
 def test_too_few_steps_are_blamed():
     X, y, _ = data(200, 2)
     with pytest.raises(jk.FitError, match="CG stopped after 2 steps.*max_steps"):

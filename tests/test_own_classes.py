@@ -77,6 +77,7 @@ def probit_optimum(lam):
 @pytest.mark.parametrize(
     "solver", [jk.Cholesky(), jk.CG(rank=8), jk.Nystrom(X)], ids=["Cholesky", "CG", "Nystrom"]
 )
+@pytest.mark.slow
 def test_with_every_solver_and_through_a_file(solver, tmp_path):
     models = jk.fit(BOTH, X, y, 0.1, solver=solver), jk.fit(BOTH, X, SIGNS, 0.5, loss=Probit(), solver=solver)
     jk.save(path := tmp_path / "models", models)

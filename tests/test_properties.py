@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -10,15 +11,26 @@ import jaxkern as jk
 X, y, Z = data()
 gammas = st.floats(1e-3, 30)
 numbers = st.floats(-20, 20, width=32, allow_subnormal=False)
+MAKERS = {name: make for name, (make, _) in KERNELS.items()} | {
+    "nngp": lambda gamma: jk.NNGP(2, gamma),
+    "ntk": lambda gamma: jk.NTK(2, gamma),
+    "gelu": lambda gamma: jk.NTK(2, gamma, activation="gelu"),
+    "convolutional": lambda gamma: jk.ConvNNGP(2, gamma, readout="average").on(lambda x: x[None]),
+    "tangent": lambda gamma: jk.tangent_kernel(lambda w, x: jnp.sin(w * x).sum(), gamma),
+    "cosine": jk.Cosine,
+    "tanimoto": jk.Tanimoto,
+    "spectral": lambda gamma: jk.SpectralMixture(2, gamma=gamma),
+}
 
 
-@pytest.mark.parametrize("name", KERNELS)
-@pytest.mark.parametrize("d", [1, 2, 5])
+@pytest.mark.parametrize(
+    ("name", "d"), [(name, d) for name in MAKERS for d in ((1, 2, 5) if name in KERNELS else (2,))]
+)
 @given(gamma=gammas, points=arrays("float32", (40, 5), elements=numbers), seed=st.integers(0, 99))
 @pytest.mark.hard
 def test_gram_is_symmetric_and_positive_semi_definite(name, d, gamma, points, seed):
     for rows in (points[:, :d], data(40, d, seed=seed)[0].astype("float32")):
-        K = np.asarray(jk.gram(KERNELS[name][0](gamma), rows), float)
+        K = np.asarray(jk.gram(MAKERS[name](gamma), rows), float)
         assert_close(K, K.T, 1e-5)
         assert np.linalg.eigvalsh(K)[0] >= -1e-6 * np.trace(K)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from conftest import ROUTES
 from reference import assert_close, data
-from saved_objects import FOLDER, FUNCTIONS, MAKERS, X, Z, answers, embed, y
+from saved_objects import FOLDER, FUNCTIONS, X, Z, answers, embed, y
 
 import jaxkern as jk
 from jaxkern._base.platform import chosen_plan
@@ -26,8 +26,10 @@ def rewrite_header(path, change):
         np.savez(file, **members | {"jaxkern": np.frombuffer(header.encode(), np.uint8)})
 
 
-@pytest.mark.parametrize("name", MAKERS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(
+    "version, name",
+    [(one, name) for one in range(1, FORMAT_VERSION + 1) for name in np.load(FOLDER / f"v{one}/answers.npz")],
+)
 def test_files_of_every_version_open_whole_and_save_again(version, name, path, float32):
     folder, functions = FOLDER / f"v{version}", FUNCTIONS.get(name, ())
     loaded = jk.load(folder / f"{name}.npz", functions)

@@ -57,6 +57,7 @@ def test_timestamps_and_prices_in_float32():
     assert_close(found - 1e8, KernelRegressor().fit(X, y).predict(X), 1e-4)
 
 
+@pytest.mark.slow
 def test_string_labels_and_the_hinge():
     iris = load_iris()
     names = iris.target_names[iris.target]

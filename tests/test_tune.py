@@ -10,7 +10,7 @@ from reference import assert_close, data
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import jaxkern as jk
-from jaxkern._tuning import tune as tune_module
+from jaxkern._tuning import runs
 
 x = np.linspace(0, 6, 40)
 y = np.sin(x) + 0.1 * np.random.default_rng(0).normal(size=40)
@@ -75,7 +75,9 @@ def test_any_optimiser_and_the_best_model_seen():
 
 def test_restarts_leave_a_poor_start():
     stuck = dict(k=jk.RBF(0.05, 0.01), X=x, y=np.sin(4 * x) + y - np.sin(x), lam=0.5, start="given")
-    assert jk.tune(**stuck, restarts=10)[1].loss.min() < jk.tune(**stuck)[1].loss.min() - 10
+    with pytest.warns(UserWarning, match="nothing to explain"):
+        alone = jk.tune(**stuck)[1]
+    assert jk.tune(**stuck, restarts=10)[1].loss.min() < alone.loss.min() - 10
 
 
 def test_a_subset_tunes_and_all_rows_are_fitted():
@@ -112,14 +114,14 @@ def test_progress_bar_only_on_request_outside_a_terminal(capsys):
 
 
 def test_ctrl_c_stops_between_steps(monkeypatch):
-    steps, make_bar = [], tune_module.progress_bar
+    steps, make_bar = [], runs.progress_bar
 
     def interrupting_bar(*arguments):
         bar = make_bar(*arguments)
         bar.update = lambda: (steps.append(1), os.kill(os.getpid(), signal.SIGINT))
         return bar
 
-    monkeypatch.setattr(tune_module, "progress_bar", interrupting_bar)
+    monkeypatch.setattr(runs, "progress_bar", interrupting_bar)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         jk.tune(jk.RBF(), x, y)

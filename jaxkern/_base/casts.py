@@ -9,12 +9,21 @@ import numpy as np
 
 from jaxkern._base.extents import extent
 from jaxkern._base.placement import beside, on_device
-from jaxkern._base.pytree import Tree, is_float, is_traced
-from jaxkern._base.reading import USE_FLOAT64, as_rows, check_alike, check_distinct, check_finite, to_device
+from jaxkern._base.pytree import Tree, is_float, is_traced, take
+from jaxkern._base.reading import (
+    USE_FLOAT64,
+    as_rows_like,
+    check_alike,
+    check_distinct,
+    check_finite,
+    to_device,
+)
+from jaxkern._base.sparse import SparseRows
 from jaxkern._base.types import Array
 
 # A cast may move a value by this fraction of the scale at which it matters.
 _ROUNDING_LIMIT = 1e-3
+_LARGE, _MOST_COLUMNS = 2**10, 256
 ONE_MERGE_IN = 100  # where the kernel is unknown, rarer merges count as rounding like any other
 
 
@@ -32,6 +41,8 @@ def check_rounding(
     A move is judged against the kernel's `lengths` if it has them, else against the column's spread.
     `among` holds other points with which these will be compared.
     """
+    if isinstance(rows, SparseRows):
+        return _check_sparse(rows, name, dtype, lengths, weights, among)
     others = [] if is_traced(among) else jax.tree.leaves(among)
     weights = None if is_traced(weights) else weights
     for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(rows)):
@@ -53,11 +64,34 @@ def check_rounding(
             values = np.concatenate([values, np.asarray(others[index], float).reshape(-1, values.shape[1])])
         column = _spoiled_column(values, dtype, None if path else lengths) if len(values) > 1 else None
         if column is not None:
-            raise ValueError(
-                f"{dtype} cannot tell nearby values of {name}{jax.tree_util.keystr(path)} apart: column "
-                f"{column} runs from {values[:, column].min():.12g} to {values[:, column].max():.12g}. "
-                f"Subtract an offset before passing it, or {USE_FLOAT64}."
-            )
+            raise _spoiled(name + jax.tree_util.keystr(path), dtype, column, values[:, column])
+
+
+def _spoiled(name: str, dtype: np.dtype, column: int, values: np.ndarray) -> ValueError:
+    return ValueError(
+        f"{dtype} cannot tell nearby values of {name} apart: column {column} runs from {values.min():.12g} to "
+        f"{values.max():.12g}. Subtract an offset before passing it, or {USE_FLOAT64}."
+    )
+
+
+def _check_sparse(
+    rows: SparseRows,
+    name: str,
+    dtype: np.dtype,
+    lengths: np.ndarray | None,
+    weights: Array | None,
+    among: Tree,
+) -> None:
+    """Only the columns of large values are judged, such as a time beside word counts."""
+    if is_traced(rows) or dtype in (rows.dtype, np.float64):
+        return
+    counted = rows if weights is None or is_traced(weights) else take(rows, np.asarray(weights) != 0)
+    columns = np.unique(np.asarray(counted.indices)[np.abs(counted.values) > _LARGE])[:_MOST_COLUMNS]
+    parts = [counted, *([] if among is None or is_traced(among) else [among])]
+    if len(columns):
+        values = np.concatenate([part.tocsr()[:, columns].toarray() for part in parts])
+        if (column := _spoiled_column(values, dtype, lengths)) is not None:
+            raise _spoiled(name, dtype, columns[column], values[:, column])
 
 
 def _surely_kept(
@@ -122,7 +156,7 @@ def read_queries(
     for_padding: bool = False,
 ) -> Tree:
     """Checked points, in the form of the points X with which they will be compared."""
-    Z = beside(as_rows(Z, name), X)
+    Z = beside(as_rows_like(Z, name, X), X)
     check_alike(Z, name, X, X_name)
     check_finite(Z, name, weights)
     check_rounding(Z, name, dtype, lengths=lengths, weights=weights, among=X)

@@ -17,7 +17,8 @@ _seen: weakref.WeakKeyDictionary[CodeType, dict[int, set[int]] | None] = weakref
 def warn_if_numbers_change(fn: Callable[..., object], jaxpr: Jaxpr) -> None:
     inner = inspect.unwrap(getattr(fn, "func", fn))  # inside a `partial`, or a wrapper like `jax.checkpoint`
     code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
-    if code is None or (by_operations := _seen.setdefault(code, {})) is None:
+    is_ours = str(getattr(inner, "__module__", "")).startswith("jaxkern.")
+    if is_ours or code is None or (by_operations := _seen.setdefault(code, {})) is None:
         return
     operations, numbers = zip(("", ""), *_steps(jaxpr), strict=True)
     versions = by_operations.setdefault(hash(operations), set())

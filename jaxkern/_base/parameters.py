@@ -145,6 +145,12 @@ def map_parts(fn: Callable[[Parametrised], Parametrised], tree: Tree) -> Tree:
     return jax.tree.map(visit, tree, is_leaf=_is_part)
 
 
+def positive_flags(tree: Tree) -> list[bool]:
+    """For each leaf, whether it is a positive parameter."""
+    unset = jax.tree.map(lambda _: False, tree)
+    return jax.tree.leaves(map_parts(lambda part: part._map_positive(lambda _: True), unset))
+
+
 def default_of(field: dataclasses.Field) -> Tree:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
 

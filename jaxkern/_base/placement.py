@@ -7,12 +7,20 @@ from typing import TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, is_traced
-from jaxkern._base.small import copied_like
+from jaxkern._base.small import copied_like, is_sharded
 
 _EXPORT_BYTES = 63e9  # JAX's share of an 80 GB card, assumed when a CPU compiles for an accelerator
+
+
+class Shards:
+    """An array that is not to be gathered."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self.array, self.dtype, self.ndim = array, array.dtype, array.ndim
 
 
 def on_device(value: object) -> TypeGuard[jax.Array]:
@@ -46,7 +54,21 @@ def uncommitted(tree: Tree) -> Tree:
 
 
 def _is_committed(leaf: object) -> bool:
-    return on_device(leaf) and leaf.committed and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    """To one place. What is still sharded was left so on purpose."""
+    is_data = on_device(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return is_data and leaf.committed and not is_sharded(leaf)  # type: ignore[attr-defined]
+
+
+def with_shards_kept(tree: Tree, mesh: Mesh) -> Tree:
+    """Sharded arrays, spread by rows over all of the mesh with automatic axes, and marked for reading to leave so."""
+    by_rows = NamedSharding(Mesh(mesh.devices, mesh.axis_names), PartitionSpec(mesh.axis_names))
+
+    def kept(leaf: Tree) -> Tree:
+        return (
+            Shards(jax.device_put(leaf, by_rows)) if is_sharded(leaf) and not len(leaf) % mesh.size else leaf
+        )
+
+    return jax.tree.map(kept, tree) if any(map(is_sharded, jax.tree.leaves(tree))) else tree
 
 
 def total_bytes(data: Tree, statistics: dict[str, int] | None = None) -> float:

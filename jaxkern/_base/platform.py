@@ -23,16 +23,18 @@ class Plan(NamedTuple):
     one_call_rows: int = 0  # up to here a tiled factor still comes from one library call
     fused_columns: int = 0  # up to here a product computes the kernel for each column, and stores none of it
     fused_entries: int = 0  # kernel values in one launch of such a product
+    network_values: int = 2**25  # of a network's gradients or activations, held at once
+    has_float64: bool = True
     mosaic: bool = False  # whether products use the Mosaic GPU kernel, unless `fused_products` says otherwise
 
 
 # CPU tiles fit the cache. Accelerator tiles are large enough to hide the cost of a launch.
-_ACCELERATOR = Plan(2**25, 1, 2**26, 8192, (1024, 8192), 2**17, avoid_waits=True)
+_ACCELERATOR = Plan(2**25, 1, 2**26, 8192, (1024, 8192), 2**17, avoid_waits=True, network_values=2**28)
 PLANS = {
     "cpu": Plan(2**18, 4, 2**19, 1024, (256, 1024), 2**13, avoid_waits=False, one_call_rows=8192),
     # cuSOLVER's eigh is reported to fail from about 25,000 rows.
     "gpu": _ACCELERATOR._replace(eigh_rows=24_576, fused_columns=2, fused_entries=2**28),
-    "tpu": _ACCELERATOR,
+    "tpu": _ACCELERATOR._replace(has_float64=False),
 }
 ALGORITHMS = ("TF32_TF32_F32_X3", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9")
 _PRECISIONS = ("highest", "high", "default")

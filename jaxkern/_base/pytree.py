@@ -85,7 +85,7 @@ class Node:
         return f"{type(self).__name__}({', '.join(fields)})"
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field))
 class Pytree(Node):
     """A node whose constructor takes its fields as they are, unless it has one of its own."""
 

@@ -13,10 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxkern._base import sparse
 from jaxkern._base.extents import extent
-from jaxkern._base.placement import beside, on_device
+from jaxkern._base.placement import Shards, beside, on_device
 from jaxkern._base.pytree import Tree, is_float, is_traced, row_count
+from jaxkern._base.readings import is_observation
 from jaxkern._base.small import bound_like, copied_like, is_small
+from jaxkern._base.sparse import SparseRows
 from jaxkern._base.types import Array, ArrayLike, Points
 
 USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
@@ -26,6 +29,10 @@ def as_array(value: Tree, name: str) -> Array:
     """A real array, JAX's or NumPy's, of the value's own type."""
     if type(value) in (np.ndarray, float):
         array: Array = np.asarray(value)
+    elif isinstance(value, Shards):
+        array = value.array
+    elif sparse.is_sparse(value) or sparse.is_jaxs(value):
+        array = sparse.densified(value, name)
     elif is_traced(value):
         array = jnp.asarray(value)
     elif on_device(value) and len(value.devices()) == 1 and jax.sharding.get_abstract_mesh().empty:
@@ -80,11 +87,17 @@ def _is_table(value: object) -> bool:
         if any(isinstance(item, Mapping) for item in value):
             raise ValueError("Pass a dict of arrays with one row a point, not a list of dicts.")
         return isinstance(value, list) or not any(getattr(item, "ndim", 0) for item in value)
-    return False
+    return isinstance(value, SparseRows) or sparse.is_jaxs(value)
 
 
-def as_rows(X: Points, name: str) -> Tree:
+def as_rows(X: Points, name: str, *, may_be_sparse: bool = False) -> Tree:
     """A pytree of arrays with the same number of rows. A lone vector becomes a column."""
+    if is_observation(X):
+        raise ValueError(
+            f"{name} must be points here. jk.at is for fits, their likelihoods and their queries."
+        )
+    if may_be_sparse and sparse.is_worth_keeping(X):
+        return X if isinstance(X, SparseRows) else SparseRows.of(X)
     rows = _map_with_path(
         lambda path, leaf: as_array(leaf, name + jax.tree_util.keystr(path)), X, is_leaf=_is_table
     )
@@ -98,6 +111,12 @@ def as_rows(X: Points, name: str) -> Tree:
     if any(0 in shape[1:] for shape in found):
         raise ValueError(f"{name} has no columns: its shape is {shapes(rows)}.")
     return _reshaped(rows, len(rows), 1) if getattr(rows, "ndim", 0) == 1 else beside(rows, rows)
+
+
+def as_rows_like(Z: Points, name: str, X: Tree) -> Tree:
+    """`as_rows`, and sparse just if X is."""
+    rows = as_rows(Z, name, may_be_sparse=isinstance(X, SparseRows))
+    return SparseRows.of(rows) if isinstance(X, SparseRows) and getattr(rows, "ndim", 0) == 2 else rows
 
 
 def _reshaped(array: Array, *shape: int) -> Array:
@@ -117,6 +136,8 @@ def _for_host(array: Array) -> bool:
 
 def as_point(x: Points, name: str) -> Tree:
     """One point, as a table of one row."""
+    if sparse.is_sparse(x) and len(row := as_array(x, name)) == 1:
+        return row.reshape(1, -1)
     return as_rows(jax.tree.map(lambda leaf: as_small(leaf, name)[None], x, is_leaf=_is_table), name)
 
 
@@ -132,12 +153,15 @@ def as_columns(value: ArrayLike, name: str, rows: Tree, rows_name: str = "X") ->
     return beside(array, rows)
 
 
-def as_weights(weights: ArrayLike, rows: Tree, *, may_vanish: bool = False) -> Array:
+def as_weights(weights: ArrayLike, rows: Tree, *, may_vanish: bool = False, rows_name: str = "X") -> Array:
     array = as_array(weights, "weights")
     n = row_count(rows)
+    if not array.ndim:
+        array = jnp.broadcast_to(array, n) if is_traced(array) else np.full(n, array)
     if array.shape not in ((n,), (n, 1)):
         raise ValueError(
-            f"weights has shape {array.shape} but X has shape {shapes(rows)}. It must be ({n},)."
+            f"weights has shape {array.shape} but {rows_name} has shape {shapes(rows)}. "
+            f"It must be ({n},) or one number."
         )
     array = beside(_reshaped(array, n), rows)
     if is_traced(array):
@@ -162,6 +186,12 @@ def as_parameter(
     return to_device(array, jax.dtypes.canonicalize_dtype(dtype), name)
 
 
+def as_choice(value: object, name: str) -> bool | None:
+    if value not in (None, True, False):
+        raise ValueError(f"{name} must be True, False or None, not {value!r}.")
+    return None if value is None else bool(value)
+
+
 def as_count(value: object, name: str, least: int = 1) -> int:
     if not isinstance(value, int | float | np.integer | np.floating) or value % 1 or value < least:
         raise ValueError(f"{name} must be a fixed whole number, at least {least}, not {value!r}.")
@@ -169,7 +199,7 @@ def as_count(value: object, name: str, least: int = 1) -> int:
 
 
 def shapes(rows: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.shape, rows)
+    return jax.tree.map(lambda leaf: leaf.shape, rows, is_leaf=sparse.is_sparse)
 
 
 def float_type(*values: Tree) -> np.dtype:
@@ -190,8 +220,8 @@ def check_not_empty(rows: Tree, name: str) -> None:
 
 def check_alike(rows: Tree, name: str, other: Tree, other_name: str) -> None:
     """Points are compared only with points of the same structure and shape."""
-    mine: Tree = jax.tree.flatten(rows)
-    theirs: Tree = jax.tree.flatten(other)
+    mine: Tree = jax.tree.flatten(rows, is_leaf=sparse.is_sparse)
+    theirs: Tree = jax.tree.flatten(other, is_leaf=sparse.is_sparse)
     if mine[1] != theirs[1] or any(
         a.shape[1:] != b.shape[1:] for a, b in zip(mine[0], theirs[0], strict=True)
     ):
@@ -227,6 +257,8 @@ def check_finite(rows: Tree, name: str, weights: Array | None = None) -> None:
             bad[np.asarray(weights) == 0] = False
         if bad.any():
             row, *column = np.argwhere(bad)[0]
+            if isinstance(rows, SparseRows):
+                path, column = (), [rows.indices[row, column[0]]]
             place = f"row {row}" + (f", column {column[0]}" if len(column) == 1 else "")
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} has {np.asarray(leaf)[bad][0]} in {place}. "

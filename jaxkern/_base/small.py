@@ -46,7 +46,15 @@ def is_eager() -> bool:
 
 def is_small(leaf: object) -> bool:
     shape = getattr(leaf, "shape", ())
-    return not shape or (shape[0] <= SMALL_ROWS and getattr(leaf, "size", 0) <= _SMALL_VALUES)
+    few = not shape or (shape[0] <= SMALL_ROWS and getattr(leaf, "size", 0) <= _SMALL_VALUES)
+    return few and not is_sharded(leaf)
+
+
+def is_sharded(leaf: object) -> bool:
+    """Whether it is concrete, and no device holds all of it."""
+    return (
+        isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and not leaf.is_fully_replicated
+    )
 
 
 def padded_size(rows: Tree) -> int | None:

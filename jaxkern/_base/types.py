@@ -13,9 +13,25 @@ class SupportsArray(Protocol):
     def __array__(self) -> np.ndarray: ...
 
 
+class SparseMatrix(Protocol):
+    """One of SciPy's."""
+
+    def toarray(self) -> np.ndarray: ...
+
+
 Array: TypeAlias = jax.Array | np.ndarray
 Scalar: TypeAlias = float | np.number | Array  # one number, which may be traced
-ArrayLike: TypeAlias = Scalar | SupportsArray | Sequence["ArrayLike"]
+ArrayLike: TypeAlias = Scalar | SupportsArray | SparseMatrix | Sequence["ArrayLike"]
 # (n,) or (n, d), or a dict or tuple of arrays with n rows. One point is the same without the first axis.
 Points: TypeAlias = ArrayLike | Mapping[str, "Points"] | tuple["Points", ...]
 Flags: TypeAlias = bool | Mapping[str, "Flags"] | Sequence["Flags"]  # a pytree of booleans
+
+
+class Observation(Protocol):
+    """What `at` returns."""
+
+    @property
+    def operator(self) -> object: ...
+
+
+Observations: TypeAlias = Points | Observation | Sequence[Points | Observation]

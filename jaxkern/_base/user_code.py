@@ -67,8 +67,15 @@ class UserCode(Pytree):
         def run(arrays: Tree, *values: Tree) -> Tree:
             return finish(self._replace(fn_arrays=arrays).fn(*values))
 
-        with jax.default_matmul_precision(precision()):
-            closed, result = jax.make_jaxpr(run, return_shape=True)(self.fn_arrays, *arguments)
+        try:
+            with jax.default_matmul_precision(precision()):
+                closed, result = jax.make_jaxpr(run, return_shape=True)(self.fn_arrays, *arguments)
+        except (TypeError, ValueError) as error:
+            if "integer" in str(error):
+                error.add_note(
+                    "A lone array of integers is read as floats. To keep ids, pass X as a dict of arrays."
+                )
+            raise
         structure = jax.tree.structure(result)
         program = _Keyed((closed.jaxpr, structure), (fingerprint(closed.jaxpr), structure))
         warn_if_numbers_change(self.fn, closed.jaxpr)
@@ -120,6 +127,10 @@ def _is_code(node: object) -> bool:
 
 def map_code(fn: Callable[[UserCode], Tree], tree: Tree) -> Tree:
     return jax.tree.map(lambda node: fn(node) if _is_code(node) else node, tree, is_leaf=_is_code)
+
+
+def unbound(tree: Tree) -> Tree:
+    return map_code(lambda code: code.unbound(), tree)
 
 
 def compiled(

@@ -1,6 +1,7 @@
 """A Nyström fit in one pass over data that does not fit in memory."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Iterator, Sized
 from typing import cast
 
@@ -14,6 +15,7 @@ from jaxkern._base.info import FitError
 from jaxkern._base.loops import progress_bar
 from jaxkern._base.placement import beside
 from jaxkern._base.pytree import Tree, cast_floats, is_traced
+from jaxkern._base.sparse import is_sparse
 from jaxkern._base.types import ArrayLike, Points, Scalar
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting.model import Model
@@ -27,6 +29,7 @@ from jaxkern._solvers.nystrom_posterior import NystromPosterior
 from jaxkern._solvers.problem import Problem
 
 Batch = tuple[Points, ArrayLike] | tuple[Points, ArrayLike, ArrayLike]
+_MISSED_SHARE, _MISSED_MORE = 0.2, 4  # of the variance among the centres, and times the first batch's miss
 
 
 def fit_batches(
@@ -58,6 +61,9 @@ def fit_batches(
         TypeError: for another solver, or traced input.
         FitError: if the answer cannot be trusted.
 
+    Warns:
+        UserWarning: if a later batch lies far from every centre, as when the batches are sorted.
+
     >>> batches = ((x, np.sin(x)) for x in np.random.default_rng(0).uniform(0, 6, (10, 200)))
     >>> model = jk.fit_batches(jk.RBF(), batches, lam=0.01, solver=jk.Nystrom(np.linspace(0, 6, 15)))
     >>> print(f"{model([np.pi / 2])[0]:.2f}")
@@ -65,6 +71,8 @@ def fit_batches(
     """
     if not isinstance(solver, Nystrom):
         raise TypeError(f"fit_batches needs solver=jk.Nystrom(...), not {solver!r}.")
+    if solver.iterative:
+        raise ValueError("fit_batches reads each batch once, so it cannot take Nystrom's iterative route.")
     counted = (placed_for(solver, problem) for problem in _problems(k, batches, lam, intercept))
     first = next(counted, None)
     if first is None:
@@ -76,24 +84,47 @@ def fit_batches(
             "Use larger batches, or give the centres as points."
         )
     centers, features, means = _begin(first, solver)
-    totals = [np.zeros(()), np.zeros(())]
+    totals, missed = [np.zeros(()), np.zeros(())], []
     with progress_bar("rows", None, progress) as bar:
         for problem in itertools.chain([first], counted):
+            if is_sparse(first.X) != is_sparse(problem.X):
+                problem = problem._replace(X=reading.as_rows_like(problem.X, "X", first.X))
             reading.check_alike((problem.X, problem.y), "A later batch", (first.X, first.y), "the first")
-            sums = _sums(
+            sums, variances = _sums(
                 beside(cast_floats(problem, first.y.dtype), first.X), features, means, solver._devices
             )
             # In float64 on the host, so that many batches lose nothing.
             totals = [total + np.asarray(new, float) for total, new in zip(totals, sums, strict=True)]
+            missed.append(np.asarray(variances, float))
             bar.update(problem.size)
+    _warn_if_far(np.asarray(features.prior.K), float(first.lam), *np.transpose(missed))
     moments, B = (jnp.asarray(total, first.y.dtype) for total in totals)
     model = _finish(first, solver, centers, features, moments, B, means)
     if not model.info.ok:
         raise FitError(
-            f"The result cannot be trusted: its relative residual is {float(model.info.residual):.2g}. Check that "
-            "the kernel is positive semi-definite, raise lam, or use float64."
+            "The result cannot be trusted: rounding, or the jitter on the centres, decides it. Use fewer centres, "
+            'method="pivoted", a larger lam or float64, and check that the kernel is positive semi-definite.'
         )
     return model
+
+
+def _warn_if_far(
+    C: np.ndarray, lam: float, missed: np.ndarray, prior: np.ndarray, weights: np.ndarray
+) -> None:
+    """From the centres' Gram matrix, and each batch's mean variances and total weight."""
+    # A constant or a trend may be nearly all of the prior, but is little of the variance among nearby centres.
+    among = np.diagonal(C).mean(dtype=float) - C.mean(dtype=float)
+    far = missed > max(_MISSED_MORE * missed[0], _MISSED_SHARE * among, lam / weights.sum())
+    far |= missed * prior[0] > prior * (prior[0] + missed[0]) / 2
+    if weights[far].sum() > weights.sum() / 50:
+        first = np.argmax(far)
+        warnings.warn(
+            f"{far.sum()} of {len(far)} batches lie far from every centre: in batch {first}, the centres miss "
+            f"{missed[first]:.2g} of the kernel's variance of {prior[first]:.2g}, and in the first "
+            f"{max(missed[0], 0):.2g}. The fit is poor there. Shuffle the rows, or give Nystrom more centres, as "
+            "points from all of the data.",
+            stacklevel=3,
+        )
 
 
 def _problems(k: KernelLike, batches: Iterable[Batch], lam: Scalar, intercept: bool) -> Iterator[Problem]:
@@ -132,12 +163,15 @@ def _begin(problem: Problem, solver: Nystrom) -> tuple[Tree, Features, jax.Array
 
 def _batch_sums(
     problem: Problem, features: Features, means: jax.Array, devices: Devices
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """And the mean variance that the centres miss, the mean prior variance, and the total weight."""
     problem = problem.masked()
     system = FeatureSystem.of(
         features, problem.kernel._embed(problem.X), problem.weights, problem.lam, devices
     )
-    return system.moments(problem.Y - means[None])
+    sums, weight = system.moments(problem.Y - means[None]), problem.weights.sum()
+    prior = jnp.sum(problem.weights * problem.kernel._diagonal(system.rows)) / weight
+    return sums, jnp.stack([prior - jnp.diagonal(sums[0])[: features.count].sum() / weight, prior, weight])
 
 
 _sums = compiled(_batch_sums, static_argnums=3)

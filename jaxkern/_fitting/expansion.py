@@ -1,5 +1,8 @@
 """The finite sum that the representer theorem promises."""
 
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import jax
@@ -9,16 +12,21 @@ import numpy as np
 from jaxkern._base import casts, reading
 from jaxkern._base.columns import Labels, by_feature_name, column_labels, in_order
 from jaxkern._base.platform import matmul, plan
-from jaxkern._base.pytree import Pytree, Tree, row_count, show, static
+from jaxkern._base.pytree import Pytree, Tree, cast_floats, row_count, show, static
+from jaxkern._base.readings import is_observation
 from jaxkern._base.small import MANY_QUERIES, at_padded_rows, is_eager, padded_size, resized
-from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.sparse import SparseRows
+from jaxkern._base.tiles import map_rows
+from jaxkern._base.types import ArrayLike, Observations, Points
 from jaxkern._base.user_code import compiled
-from jaxkern._kernels.base import Kernel, KernelLike, as_given, as_kernel, prepare
+from jaxkern._fitting.widening import WIDE, in_float64
+from jaxkern._kernels import observations
+from jaxkern._kernels.base import Kernel, KernelLike, as_given, as_kernel, prepare, rows_for
 from jaxkern._kernels.casting import check_cast, read_queries
 from jaxkern._kernels.dot_product import Linear, Polynomial
+from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.routes import on_one_route
-from jaxkern._linalg.products import kernel_product, product_on_route
-from jaxkern._linalg.tiles import map_rows
+from jaxkern._linalg.products import beyond_the_kernel, kernel_product, product_on_route
 from jaxkern._solvers.problem import Problem
 
 
@@ -44,10 +52,12 @@ class Expansion(Pytree):
     alpha: jax.Array
     intercept: jax.Array
     _labels: Labels = static()
+    # What float32 cannot hold of α and the intercept, for a fit that was widened.
+    _remainders: tuple[jax.Array, jax.Array] | None = dataclasses.field(default=None, init=False)
 
     def __init__(self, k: KernelLike, centers: Points, alpha: ArrayLike, intercept: ArrayLike = 0.0) -> None:
         dtype, labels = reading.float_type(centers, alpha), column_labels(centers)
-        k, centers = as_kernel(k), reading.as_rows(centers, "centers")
+        k, centers = as_kernel(k), rows_for(k, centers, "centers")
         reading.check_not_empty(centers, "centers")
         intercept = by_feature_name(intercept, column_labels(alpha), "intercept")
         alpha = reading.as_columns(alpha, "alpha", centers, "centers")
@@ -78,9 +88,36 @@ class Expansion(Pytree):
         """In the form in which it was given."""
         return as_given(self._kernel)
 
-    def __call__(self, Z: Points) -> jax.Array:
-        """The values, (m,) or (m, t), at m points in the centres' form. Raises `ValueError` for NaN or other shapes."""
-        Z = self._read(Z)
+    @property
+    def mean(self) -> Callable[[Tree], jax.Array] | None:
+        """The mean function, in the form in which it was given, if there is one."""
+        return self._kernel._mean.fn if isinstance(self._kernel, Observed) and self._kernel._mean else None
+
+    def __call__(self, Z: Observations) -> jax.Array:
+        """The values, (m,) or (m, t), at m points in the centres' form, or at observations from `at`.
+
+        Raises `ValueError` for NaN or other shapes.
+        """
+        f, Z, shaped = self._asked(Z)
+        return shaped(f._exactly(Expansion._values, Z))
+
+    def _asked(self, Z: Tree) -> tuple[Self, Tree, Callable[..., jax.Array]]:
+        """This function with a kernel that takes the queries, their rows, and what shapes a result as they are."""
+        self._refuse_batch()
+        if not is_observation(Z):
+            return self, self._read(Z), lambda values, axis=0: values
+        centers, dtype = self._points()
+        groups = observations.read_groups(Z, self._labels, dtype, "Z")
+        k, rows = observations.observe(self._kernel, groups, dtype, "Z", among=centers)
+        return self._replace(_kernel=k), rows, partial(observations.shaped, groups=groups, X=Z)
+
+    def _refuse_batch(self) -> None:
+        pass
+
+    def _bare(self) -> "Expansion":
+        return Expansion._assembled(**{name: getattr(self, name) for name in Expansion.__dataclass_fields__})
+
+    def _values(self, Z: Tree) -> jax.Array:
         f, embedded = self._padded_for(Z), vars(self).get("_embedded")
         return at_padded_rows(
             lambda Z: _evaluate(f._kernel, f.centers, f.alpha, f.intercept, Z, embedded), Z, len(f.alpha)
@@ -92,7 +129,7 @@ class Expansion(Pytree):
         Returns:
             A scalar, or (t,).
         """
-        return _norm(self._kernel, self.centers, self.alpha)
+        return self._exactly(lambda f: _norm(f._kernel, f.centers, f.alpha))
 
     def primal_weights(self) -> jax.Array:
         """θ = Σ αₙ φ(xₙ), so that f = kernel.features(Z) @ θ.
@@ -105,7 +142,13 @@ class Expansion(Pytree):
         """
         if not isinstance(self._kernel, Polynomial | Linear):
             raise TypeError(f"Only Polynomial and Linear kernels have primal weights, not {self._kernel!r}.")
-        return matmul(self._kernel.features(self.centers).T, self.alpha)
+        return self._exactly(_primal_weights)
+
+    def _exactly(self, fn: Callable[..., jax.Array], *points: Tree) -> jax.Array:
+        """`fn(self, *points)`, in float64 if the fit needed that."""
+        if self._remainders is None:
+            return fn(self, *points)
+        return in_float64(fn, _widened, (self._bare(), *points))
 
     def _padded_size(self, Z: Tree) -> int | None:
         return padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
@@ -133,6 +176,21 @@ class Expansion(Pytree):
         )
 
 
+def _primal_weights(f: Tree) -> jax.Array:
+    rows = f.centers
+    if not (isinstance(rows, SparseRows) and isinstance(f._kernel, Linear)):
+        return matmul(f._kernel.features(rows).T, f.alpha)
+    terms = rows.values[..., None] * f.alpha.reshape(len(rows), 1, -1) * jnp.sqrt(f._kernel.variance)
+    totals = jnp.zeros((rows.features, terms.shape[-1]), terms.dtype).at[rows.indices].add(terms, mode="drop")
+    return totals.reshape(-1, *f.alpha.shape[1:])
+
+
+def _widened(inputs: tuple[Tree, ...]) -> tuple[Tree, ...]:
+    f, *points = cast_floats(inputs, WIDE)
+    alpha, intercept = jax.tree.map(jnp.add, (f.alpha, f.intercept), f._remainders)
+    return f._replace(_kernel=f._kernel._bind(f.centers, WIDE), alpha=alpha, intercept=intercept), *points
+
+
 @compiled
 def _evaluate(
     k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree, embedded: Tree
@@ -140,11 +198,12 @@ def _evaluate(
     B, V = k._embed(centers) if embedded is None else embedded, alpha.reshape(len(alpha), -1)
 
     def on_route(routed: Kernel) -> jax.Array:
-        return map_rows(
-            lambda z: product_on_route(routed, k._embed(z), B, V) + intercept.reshape(1, -1),
-            Z,
-            plan().query_rows,
-        )
+        def tile(z: Tree) -> jax.Array:
+            A = k._embed(z)
+            return product_on_route(routed, A, B, V) + beyond_the_kernel(k, z, A, intercept)
+
+        # A series is scanned once for each tile, however few queries that has.
+        return map_rows(tile, Z, max(plan().query_rows, len(V) if k._markov(B) else 0))
 
     return on_one_route(on_route, k, B).reshape(row_count(Z), *alpha.shape[1:])
 

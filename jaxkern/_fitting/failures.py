@@ -38,6 +38,8 @@ def explain(
         # Only for one least-squares solve are the steps reported the solver's own, which spares a long second try.
         if (loss._is_quadratic and suspect.used_up) or works(problem, suspect.without):
             return FitError(suspect.message)
+    if cause := loss._cause_of_failure(problem, solver):
+        return FitError(cause)
     weights = np.asarray(problem.weights)
     counted = np.flatnonzero(weights)
     usual = np.quantile(weights[counted], 0.1, method="lower")

@@ -5,27 +5,29 @@ from typing import Literal, overload
 import jax
 
 from jaxkern._base.info import Info, nan_unless
-from jaxkern._base.types import ArrayLike, Points, Scalar
+from jaxkern._base.types import ArrayLike, Observations, Scalar
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting.failures import explain, has_failed
 from jaxkern._fitting.model import Model, solve_model
-from jaxkern._kernels.base import KernelLike
+from jaxkern._kernels.base import KernelLike, Mean
 from jaxkern._losses.base import Loss, bind_loss, log_likelihood, obeys_rules, storage_of
 from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, may_pad, placed_for
+from jaxkern._solvers.choice import choose_solver, may_pad, placed_for, rows_placed_for
 from jaxkern._solvers.problem import Problem
 
 
 def fit(
     k: KernelLike,
-    X: Points,
+    X: Observations,
     y: ArrayLike,
     lam: Scalar = 1.0,
     weights: ArrayLike | None = None,
     intercept: bool = False,
     loss: Loss = SQUARED,
     solver: Solver | None = None,
+    *,
+    mean: Mean | None = None,
 ) -> Model:
     """Minimise Σ wᵢ L(yᵢ, f(xᵢ) + b) + (λ/2) ‖f‖². With the squared loss, α = (K + λI)⁻¹y.
 
@@ -33,13 +35,16 @@ def fit(
 
     Args:
         k: a kernel, or a function of two points.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
+            Or observations from `at`; with a list of those, y and `weights` are lists too.
         y: the targets, (n,) or (n, t). A classifier takes one label a row.
         lam: λ, one number, not negative. It is a Gaussian process's noise variance, and an SVM's 1/C.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
         intercept: whether to fit b, which is not penalised.
         loss: L, such as `Squared()`, `Logistic()` or `Hinge()`.
-        solver: `Cholesky()`, `CG()` or `Nystrom(m)`. By default `Cholesky` while it fits in memory, and then `CG`.
+        solver: `Cholesky()`, `CG()`, `Nystrom(m)` or `StateSpace()`. By default an exact one: `StateSpace` for a long
+            series, else `Cholesky` while it fits in memory, and then `CG`.
+        mean: a function of one point, which is added to f. It gives one number, or one for each target.
 
     Returns:
         A `Model` in the inputs' float type. Called on m points, it gives (m,) or (m, t) values.
@@ -54,7 +59,10 @@ def fit(
     >>> print(f"{model([2.0])[0]:.1f}")
     104.0
     """
-    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept, for_padding=may_pad(solver)))
+    X, y, weights = rows_placed_for(solver, X, y, weights)
+    problem = placed_for(
+        solver, Problem.read(k, X, y, lam, weights, intercept, mean=mean, for_padding=may_pad(solver))
+    )
     chosen = choose_solver(solver, problem, storage_of(loss))
     model = solve_model(problem, bind_loss(loss, problem, chosen), chosen)
     if has_failed(model.info):
@@ -65,7 +73,7 @@ def fit(
 @overload
 def log_marginal_likelihood(
     k: KernelLike,
-    X: Points,
+    X: Observations,
     y: ArrayLike,
     lam: Scalar = 1.0,
     weights: ArrayLike | None = None,
@@ -73,12 +81,13 @@ def log_marginal_likelihood(
     solver: Solver | None = None,
     *,
     loss: Loss = SQUARED,
+    mean: Mean | None = None,
     with_info: Literal[False] = False,
 ) -> jax.Array: ...
 @overload
 def log_marginal_likelihood(
     k: KernelLike,
-    X: Points,
+    X: Observations,
     y: ArrayLike,
     lam: Scalar = 1.0,
     weights: ArrayLike | None = None,
@@ -86,11 +95,12 @@ def log_marginal_likelihood(
     solver: Solver | None = None,
     *,
     loss: Loss = SQUARED,
+    mean: Mean | None = None,
     with_info: Literal[True],
 ) -> tuple[jax.Array, Info]: ...
 def log_marginal_likelihood(
     k: KernelLike,
-    X: Points,
+    X: Observations,
     y: ArrayLike,
     lam: Scalar = 1.0,
     weights: ArrayLike | None = None,
@@ -98,13 +108,15 @@ def log_marginal_likelihood(
     solver: Solver | None = None,
     *,
     loss: Loss = SQUARED,
+    mean: Mean | None = None,
     with_info: bool = False,
 ) -> jax.Array | tuple[jax.Array, Info]:
     """log N(y; b, K + λ/w), summed over targets. An intercept b takes its best value.
 
     Args:
         k: a kernel, or a function of two points.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
+            Or observations from `at`; with a list of those, y and `weights` are lists too.
         y: the targets, (n,) or (n, t). A classifier takes one label a row.
         lam: λ, the noise variance of a row of weight 1.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
@@ -112,6 +124,7 @@ def log_marginal_likelihood(
         solver: as for `fit`. With `CG` the value is a stochastic estimate, and with `Nystrom` a lower bound.
         loss: one that is a likelihood. For any but the squared, the value is Laplace's approximation under the
             prior K/λ.
+        mean: a function of one point, which is added to f. It gives one number, or one for each target.
         with_info: return an `Info` too, and neither raise nor give NaN for a doubtful value.
 
     Returns:
@@ -124,7 +137,8 @@ def log_marginal_likelihood(
     >>> print(f"{jk.log_marginal_likelihood(jk.RBF(), [0.0], [0.0], lam=0.0):.4f}")
     -0.9189
     """
-    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept))
+    X, y, weights = rows_placed_for(solver, X, y, weights)
+    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept, mean=mean))
     chosen = choose_solver(solver, problem, storage_of(loss, for_likelihood=True), for_likelihood=True)
     loss = bind_loss(loss, problem, chosen)
     value, guarded, info = _log_likelihood(chosen.padded(problem), loss, chosen)

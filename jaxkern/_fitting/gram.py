@@ -1,5 +1,7 @@
 """Gram matrices and their products."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -7,10 +9,12 @@ from jaxkern._base import casts, reading
 from jaxkern._base.columns import column_labels, in_order
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree
-from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.readings import groups_of, is_observation
+from jaxkern._base.types import ArrayLike, Observations
 from jaxkern._base.user_code import compiled
-from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare
+from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare, rows_for
 from jaxkern._kernels.casting import check_cast, read_queries
+from jaxkern._kernels.observations import at, observe, read_groups
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix, kernel_product, product_entries
@@ -19,12 +23,13 @@ from jaxkern._linalg.symmetric import symmetric_product
 _MANY_TILES = 16  # with fewer, those on the diagonal leave little for symmetry to save
 
 
-def gram(k: KernelLike, X: Points, Z: Points | None = None) -> jax.Array:
+def gram(k: KernelLike, X: Observations, Z: Observations | None = None) -> jax.Array:
     """The matrix of k(xᵢ, zⱼ).
 
     Args:
         k: a kernel, or a function of two points.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
+            Observations from `at` have a row for each number.
         Z: m points in the same form; X by default.
 
     Returns:
@@ -39,12 +44,13 @@ def gram(k: KernelLike, X: Points, Z: Points | None = None) -> jax.Array:
     return _gram(*_read(k, X, Z, reading.float_type(X, Z)))
 
 
-def matvec(k: KernelLike, X: Points, Z: Points, V: ArrayLike) -> jax.Array:
+def matvec(k: KernelLike, X: Observations, Z: Observations, V: ArrayLike) -> jax.Array:
     """`gram(k, X, Z) @ V`, a tile at a time, so that the matrix is never held.
 
     Args:
         k: a kernel, or a function of two points.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
+            Observations from `at` have a row for each number.
         Z: m points in the same form. If it is X itself, a CPU computes a built-in kernel once a pair.
         V: (m,) or (m, t).
 
@@ -64,9 +70,18 @@ def matvec(k: KernelLike, X: Points, Z: Points, V: ArrayLike) -> jax.Array:
     return _matvec(k, X, Z, reading.to_device(V, dtype, "V"))
 
 
-def _read(k: KernelLike, X: Points, Z: Points | None, dtype: np.dtype) -> tuple[Kernel, Tree, Tree]:
+def _read(k: KernelLike, X: Tree, Z: Tree, dtype: np.dtype) -> tuple[Kernel, Tree, Tree]:
+    if is_observation(X) or is_observation(Z):
+        labels = column_labels(groups_of(X)[0].X if is_observation(X) else X)
+        groups = partial(read_groups, labels=labels, dtype=dtype)
+        observed, X = observe(as_kernel(k), groups(X if is_observation(X) else at(X), name="X"), dtype, "X")
+        if Z is not None:
+            observed, Z = observe(
+                observed, groups(Z if is_observation(Z) else at(Z), name="Z"), dtype, "Z", among=X
+            )
+        return observed, X, Z
     Z = in_order(Z, column_labels(X), "Z")
-    k, X = as_kernel(k), reading.as_rows(X, "X")
+    k, X = as_kernel(k), rows_for(k, X, "X")
     reading.check_not_empty(X, "X")
     reading.check_finite(X, "X")
     rows = casts.points_to_device(X, dtype, "X")

@@ -10,7 +10,9 @@ from jax import lax
 from jaxkern._base.info import RESIDUAL_LIMIT
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree, take
+from jaxkern._base.readings import Readings, aligned
 from jaxkern._base.small import bound_like, padded_size
+from jaxkern._base.sparse import equally_wide
 from jaxkern._base.user_code import compiled
 from jaxkern._linalg.direct import DirectInverse
 from jaxkern._linalg.factor import Factor
@@ -18,6 +20,17 @@ from jaxkern._linalg.systems import KernelSystem, add_to_diagonal, scaled_block
 from jaxkern._solvers.base import Fitted
 from jaxkern._solvers.exact import exact_ridge
 from jaxkern._solvers.problem import Problem
+
+
+def joinable(problem: Problem, new: Problem) -> tuple[Problem, Problem]:
+    """With rows of one structure, and the kernel that takes them all."""
+    rows, dtype = [problem.X, new.X], problem.y.dtype
+    if any(isinstance(one, Readings) for one in rows):
+        rows = aligned(
+            [one if isinstance(one, Readings) else Readings.of_values(one, dtype) for one in rows], dtype
+        )
+    old, added = equally_wide(*rows)
+    return problem._replace(kernel=new.kernel, X=old), new._replace(X=added)
 
 
 def joined_if_small(problem: Problem, new: Problem) -> Problem | None:

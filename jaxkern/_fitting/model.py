@@ -1,6 +1,5 @@
 """A fitted model."""
 
-from functools import partial
 from typing import Self, cast
 
 import jax
@@ -8,35 +7,36 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._base import reading
-from jaxkern._base.extents import extent
 from jaxkern._base.info import FitError, Info
 from jaxkern._base.parameters import is_users
-from jaxkern._base.pytree import Tree, is_traced, show, take
+from jaxkern._base.platform import plan
+from jaxkern._base.pytree import cast_floats, is_float, is_traced, show, take
+from jaxkern._base.readings import Readings
 from jaxkern._base.small import at_padded_rows, placed, resized
-from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.types import ArrayLike, Observations
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting import growth, variances
-from jaxkern._fitting.cutting import CutOnDemand
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.failures import explain, has_failed
+from jaxkern._fitting.uncertainty import Uncertain
 from jaxkern._fitting.variances import LeaveOneOut
-from jaxkern._linalg.eigen import check_decomposable
+from jaxkern._fitting.widening import NARROW, WIDE, split
 from jaxkern._linalg.factor import Factor
 from jaxkern._losses.base import Loss, minimise, obeys_rules, storage_of
-from jaxkern._solvers.base import Fitted, Posterior, Solver
+from jaxkern._solvers.base import Fitted, Solver
 from jaxkern._solvers.choice import choose_solver
 from jaxkern._solvers.problem import Problem
 
 _LONG_RUN_ROWS = 8192  # about where an iterative solve on a CPU takes long enough to want a progress bar
 
 
-class Model(CutOnDemand):
+class Model(Uncertain):
     """What `fit` and `tune` return: an expansion, with what is needed for variances, updates and errors.
 
     Call it on m points for the values f + b, of shape (m,) or (m, t). Points take the form that X had.
 
     Attributes:
-        alpha, centers, intercept, kernel: as for `Expansion`.
+        alpha, centers, intercept, kernel, mean: as for `Expansion`.
         lam, loss, solver: those of the fit.
         info: an `Info`, which says whether the fit can be trusted.
 
@@ -45,12 +45,6 @@ class Model(CutOnDemand):
     0.50 0.50
     """
 
-    info: Info
-    loss: Loss
-    solver: Solver
-    lam: jax.Array
-    _problem: Problem | None
-    _posterior: Posterior | None
     _used: jax.Array | None  # with a reserved capacity, how many rows have been asked of it
 
     def __init__(self, problem: Problem, loss: Loss, solver: Solver, fitted: Fitted) -> None:
@@ -70,7 +64,12 @@ class Model(CutOnDemand):
             _used=None,
         )
 
-    def predict(self, Z: Points) -> jax.Array:
+    @property
+    def weights(self) -> jax.Array:
+        """Of the training rows, (n,). Under the squared loss, a row's noise variance is `lam` over its weight."""
+        return self._rows("weights").weights
+
+    def predict(self, Z: Observations) -> jax.Array:
         """Class labels for a classifier, rates for `Poisson`, and otherwise the values f + b.
 
         Args:
@@ -83,70 +82,6 @@ class Model(CutOnDemand):
         if is_users(self.loss.predict) or self.loss._is_quadratic:
             return self.loss.predict(self(Z))
         return at_padded_rows(lambda f: self.loss.predict(placed(f)), self(Z))
-
-    def predict_proba(self, Z: Points) -> jax.Array:
-        """The probability of each class at the fitted f. It ignores f's uncertainty, so it is overconfident.
-
-        Args:
-            Z: m points, in the form that X had.
-
-        Returns:
-            (m, classes), or (m, t, 2) for several columns of two-class labels.
-
-        Raises:
-            TypeError: for any loss but `Logistic` and `Softmax`.
-        """
-        return at_padded_rows(lambda f: self.loss._probabilities(placed(f)), self(Z))
-
-    def variance(self, Z: Points) -> jax.Array:
-        """The posterior variance of f + b, without the noise λ/w.
-
-        Args:
-            Z: m points, in the form that X had.
-
-        Returns:
-            (m,). All targets share it.
-
-        Raises:
-            TypeError: for any loss but the squared.
-            ValueError: for a model that was compacted, or loaded for its mean only.
-            FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
-        """
-        Z = self._read(Z)
-        posterior, size = self._padded_posterior(Z)
-        return self._resolved(
-            at_padded_rows(lambda Z: variances.variance(self._kernel, posterior, Z, size), Z, size)
-        )
-
-    def covariance(self, Z: Points) -> jax.Array:
-        """The posterior covariance of f + b, without the noise. It raises as `variance` does.
-
-        Args:
-            Z: m points, in the form that X had.
-
-        Returns:
-            (m, m). All targets share it.
-        """
-        Z = self._read(Z)
-        posterior, size = self._padded_posterior(Z)
-        return self._resolved(
-            at_padded_rows(partial(variances.covariance, self._kernel, posterior), Z, size, axes=2)
-        )
-
-    def sample(self, key: jax.Array, Z: Points, count: int = 1) -> jax.Array:
-        """Joint posterior draws of f + b. It raises as `variance` does.
-
-        Args:
-            key: a JAX random key.
-            Z: m points, in the form that X had.
-            count: how many draws.
-
-        Returns:
-            (count, m) or (count, m, t).
-        """
-        mean = self(Z)
-        check_decomposable(len(mean), mean, "A joint sample", "Ask at fewer points.")
-        return variances.sample(key, mean, self.covariance(Z), reading.as_count(count, "count", least=0))
 
     def leave_one_out(self) -> LeaveOneOut:
         """At each training row, what the model fitted without it gives. It raises as `variance` does.
@@ -187,15 +122,17 @@ class Model(CutOnDemand):
         capacity = reading.as_count(capacity, "capacity", least=problem.size)
         used = jnp.int32(problem.size) if self._used is None else self._used
         problem, factor = growth.padded(problem, self._factor(), capacity)
+        if isinstance(problem.X, Readings):  # so that later rows change no structure
+            problem = problem._replace(X=problem.X._replace(point_count=None))
         return self._regrown(problem, factor, used)
 
-    def update(self, X_new: Points, y_new: ArrayLike, weights: ArrayLike | None = None) -> Self:
+    def update(self, X_new: Observations, y_new: ArrayLike, weights: ArrayLike | None = None) -> Self:
         """Refit with more rows. With the squared loss and `Cholesky`, each costs O(n²).
 
         Up to 1,024 rows, an eager call without `reserve` solves afresh, which is quicker than compiling.
 
         Args:
-            X_new: r points, in the form that X had.
+            X_new: r points, in the form that X had, or observations from `at`.
             y_new: (r,) or (r, t).
             weights: (r,); all 1 by default.
 
@@ -207,6 +144,7 @@ class Model(CutOnDemand):
         """
         problem, factor, first = self._rows("update"), self._factor(), self._used
         new = problem.with_rows(X_new, y_new, weights, name="the new data")
+        problem, new = growth.joinable(problem, new)
         if first is None and self.solver._takes_padding and (joined := growth.joined_if_small(problem, new)):
             model = solve_model(joined, self.loss, self.solver)  # the fit's own program, so nothing compiles
             return cast(Self, model.check() if has_failed(model.info) else model)
@@ -229,8 +167,15 @@ class Model(CutOnDemand):
             raise TypeError("compact() changes shapes by value, so it needs one concrete model.")
         alpha = np.asarray(self.check().alpha)
         used = np.flatnonzero(alpha.reshape(len(alpha), -1).any(axis=1))
-        centers, alpha = take((self.centers, self.alpha), used if len(used) else np.array([0]))
-        return self._replace(centers=centers, alpha=alpha, _problem=None, _posterior=None, _used=None)
+        used = used if len(used) else np.array([0])
+        return self._replace(
+            centers=take(self.centers, used),
+            alpha=self.alpha[used],
+            _remainders=self._remainders and (self._remainders[0][used], self._remainders[1]),
+            _problem=None,
+            _posterior=None,
+            _used=None,
+        )
 
     def check(self) -> Self:
         """Raise what `fit` would have raised on concrete values, for the first failed member of a batch.
@@ -260,8 +205,43 @@ class Model(CutOnDemand):
                 f"The model was given {self._used} rows, but has a capacity of {self._problem.size}. "
                 "Call model.reserve with a larger capacity before the updates."
             )
+        with jax.enable_x64(True):
+            if (wide := self._refitted_in_float64()) and not wide.info.ok:
+                return wide._error()
+        if wide:
+            return FitError(
+                "The result cannot be trusted: float32 cannot resolve this fit, and under jit, vmap or grad it is not "
+                f"redone in float64. Standardise X's columns, raise lam, or {reading.USE_FLOAT64}."
+            )
         works = lambda problem, solver: solve_model(problem, self.loss, solver).info.ok  # noqa: E731
         return explain(self._problem, self.loss, self.solver, self.info, works)
+
+    def _refitted_in_float64(self) -> "Model | None":
+        """For a concrete model that failed, where that is allowed. Call it with 64-bit types on."""
+        problem = self._problem
+        if not (self.loss._may_widen and plan().has_float64 and problem and self.lam.dtype == NARROW):
+            return None
+        problem, loss, solver = cast_floats((problem, self.loss, self.solver), WIDE)
+        try:
+            problem = problem._replace(kernel=problem.kernel._bind(problem.X, WIDE))
+            wide = solve_model(problem, loss, choose_solver(solver, problem, storage_of(loss)))
+        except (TypeError, FitError):  # the user's code runs in float32 only, or the memory does not suffice
+            return None
+        lost = jax.tree.leaves(split(list(filter(is_float, jax.tree.leaves(wide.centers))))[1])
+        return None if any(map(np.any, lost)) else wide  # as for centres that k-means made
+
+    def _widened_if_failed(self) -> Self:
+        if not (self.loss._may_widen and has_failed(self.info)) or is_traced(self):
+            return self
+        with jax.enable_x64(True):
+            wide = self._refitted_in_float64()
+            if not (wide and wide.info.ok):
+                return self
+            (alpha, intercept), remainders = split((wide.alpha, wide.intercept))
+            centers, info = cast_floats((wide.centers, wide.info), NARROW)
+        return self._replace(
+            centers=centers, alpha=alpha, intercept=intercept, info=info, _remainders=remainders
+        )
 
     def _regrown(self, problem: Problem, factor: Factor | None, used: jax.Array | None) -> Self:
         model = _regrown(
@@ -272,49 +252,14 @@ class Model(CutOnDemand):
             self.info,
             used,
         )
+        if used is None or is_traced(used) or used <= problem.size:
+            model = model._widened_if_failed()
         if has_failed(model.info):
             jax.lax.stop_gradient(model).check()
         return model
 
     def _factor(self) -> Factor | None:
         return self._posterior.row_factor() if self._posterior else None
-
-    def _rows(self, purpose: str) -> Problem:
-        self._refuse_batch()
-        if self._problem is None:
-            raise ValueError(f"{purpose} needs the training rows, which a compact or streamed model lacks.")
-        return self._problem
-
-    def _uncertainty(self) -> Posterior:
-        if not self.loss._is_quadratic:
-            raise TypeError(f"Variances and samples are for the squared loss, not for {self.loss!r}.")
-        if self._posterior is None:
-            raise ValueError("This model was compacted, or loaded for its mean only, so it has no variances.")
-        return self._posterior
-
-    def _padded_posterior(self, Z: Tree) -> tuple[Posterior, int]:
-        """And its number of centres."""
-        if padded := self._as_fitted(Z):
-            return padded._uncertainty(), len(padded.alpha)
-        posterior, size = self._uncertainty(), self._padded_size(Z)
-        longer = size and posterior.resized(size)
-        return (longer, size) if longer and size else (posterior, len(self.alpha))
-
-    def _resolved(self, values: jax.Array) -> jax.Array:
-        if not is_traced(values) and not extent(values).finite:
-            self.check()
-            raise FitError(f"{self.solver!r} could not resolve the variances. {self._uncertainty().cure()}")
-        return values
-
-    def _refuse_batch(self) -> None:
-        if self.lam.ndim:
-            raise ValueError(
-                "This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models)."
-            )
-
-    def _read(self, Z: Points) -> Tree:
-        self._refuse_batch()
-        return super()._read(Z)
 
     def __repr__(self) -> str:
         shown = {"kernel": self._kernel, "lam": self.lam, "loss": self.loss, "solver": self.solver}
@@ -342,13 +287,15 @@ def solve_model(problem: Problem, loss: Loss, solver: Solver) -> Model:
     padded = solver.padded(problem)
     if padded is not problem:
         run = _compiled_least_squares if loss._is_quadratic else _compiled_solve_model
-        return run(padded, loss, solver)._cut_to(problem.size)
+        return run(padded, loss, solver)._cut_to(problem.size)._widened_if_failed()
     model = (_solve_model if stepwise else _compiled_solve_model)(problem, loss, solver)
+    if has_failed(model.info) and (other := solver.fallback(problem, loss._kind)):
+        return solve_model(problem, loss, other)
     if model._posterior and is_traced(embedded := model._posterior.embedded_centers()):
         # So that a gradient through the fit and its predictions passes a network once. It is no field, so a model
         # that is itself differentiated or changed loses it.
         model._set(_embedded=embedded)
-    return model
+    return model._widened_if_failed()
 
 
 @compiled

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Tree
+from jaxkern._base.pytree import Tree, row_count
+from jaxkern._base.tiles import map_rows, query_tile, split
 from jaxkern._base.user_code import compiled
 from jaxkern._kernels.base import Kernel
-from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.products import expansion_values, kernel_matrix
 from jaxkern._linalg.roots import symmetric_root
-from jaxkern._linalg.tiles import map_rows, query_tile
 from jaxkern._solvers.base import Fitted, Posterior
 from jaxkern._solvers.problem import Problem
 
@@ -30,11 +30,7 @@ def _not_negative(variance: jax.Array) -> jax.Array:
 
 @partial(compiled, static_argnums=3)
 def variance(k: Kernel, posterior: Posterior, Z: Tree, centers: int) -> jax.Array:
-    def tile(z: Tree) -> jax.Array:
-        rows = k._embed(z)
-        return _not_negative(k._diagonal(rows) - posterior.explained(k, rows, full=False))
-
-    return map_rows(tile, Z, query_tile(centers))
+    return _not_negative(posterior.variances(k, Z, centers))
 
 
 @compiled
@@ -43,6 +39,20 @@ def covariance(k: Kernel, posterior: Posterior, Z: Tree) -> jax.Array:
     C = kernel_matrix(k, rows, rows) - posterior.explained(k, rows, full=True)
     index = jnp.arange(len(C))
     return ((C + C.T) / 2).at[index, index].set(_not_negative(jnp.diagonal(C)))
+
+
+@partial(compiled, static_argnums=(3, 4))
+def blocks(k: Kernel, posterior: Posterior, Z: Tree, centers: int, size: int) -> jax.Array:
+    """The blocks on the covariance's diagonal, for rows that come `size` together."""
+
+    def tile(groups: Tree) -> jax.Array:
+        count = row_count(groups)
+        C = covariance(
+            k, posterior, jax.tree.map(lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]), groups)
+        )
+        return jnp.diagonal(C.reshape(count, size, count, size), axis1=0, axis2=2).transpose(2, 0, 1)
+
+    return map_rows(tile, split(Z, size), max(min(query_tile(centers), 1024) // size, 1))
 
 
 @partial(compiled, static_argnums=3)
@@ -66,7 +76,7 @@ def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> Lea
             jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)
         ]
         Z = problem._replace(given_weights=jnp.stack(finite).all(axis=0).astype(mean.dtype)).masked().X
-        values = kernel_product(k, k._embed(Z), k._embed(fitted.centers), fitted.alpha) + fitted.offsets[None]
+        values = expansion_values(k, Z, fitted.centers, fitted.alpha, fitted.offsets)
         active = problem.weights != 0
         mean = jnp.where(active[:, None], mean, values)
         variances = jnp.where(active, variances, variance(k, posterior, Z, len(fitted.alpha)))

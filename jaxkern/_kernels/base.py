@@ -1,6 +1,7 @@
 """What a kernel is, and the sums, products and maps that make new kernels from old."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import ClassVar, Self, TypeAlias, TypeVar
 
@@ -13,15 +14,34 @@ from jaxkern._base.columns import by_feature_name, point_labels
 from jaxkern._base.parameters import Parametrised, is_users, map_parts, positive
 from jaxkern._base.placement import beside
 from jaxkern._base.platform import last_places, rounding_differently
-from jaxkern._base.pytree import Tree, cast_floats, is_traced, take
+from jaxkern._base.pytree import Tree, cast_floats, derived, is_traced, take
+from jaxkern._base.sparse import is_sparse
+from jaxkern._base.tiles import widest_pair
 from jaxkern._base.types import ArrayLike, Points
-from jaxkern._base.user_code import TracedMethod, UserCode, compiled, map_code, one_number
+from jaxkern._base.user_code import TracedMethod, UserCode, compiled, one_number, unbound
+from jaxkern._kernels import markov
 from jaxkern._kernels.casting import check_cast
+from jaxkern._kernels.guess import Guess
+from jaxkern._kernels.units import rescaled
 
 Point: TypeAlias = Tree  # one row of X, as JAX arrays: a vector, or a dict or tuple like X
+Multiplier: TypeAlias = Callable[[jax.Array], jax.Array]  # from V to K V
+Tiled: TypeAlias = Callable[["Kernel", Tree, Tree, jax.Array], jax.Array]  # K V for any kernel
+_FEW_FEATURES = 16  # up to here, a value a feature is too little to be worth a trace
 _ONE_NUMBER = "A kernel must give one number for two points"
+_RESERVED = {"left", "right", "kernel", "lam", "gamma", "lengthscale", "variance", "period"}
 # These are faster forms of one class's `evaluate`, so a subclass with another `evaluate` must not inherit them.
-_FAST_FORMS = ("_pair", "_block", "_diagonal", "_values_per_pair", "_by_products", "_factors")
+_FAST_FORMS = (
+    "_pair",
+    "_block",
+    "_diagonal",
+    "_values_per_pair",
+    "_by_products",
+    "_factors",
+    "_multiplier",
+    "_markov",
+    "_takes_sparse",
+)
 
 
 class Kernel(Parametrised):
@@ -38,6 +58,8 @@ class Kernel(Parametrised):
     8.0
     """
 
+    _given_name: str | None = derived(None, static=True)
+    _point_axes: ClassVar[int] = 1  # of a point, for a built-in kernel
     __array_ufunc__: ClassVar[None] = None  # so that a NumPy number times a kernel is a kernel
 
     def __init_subclass__(cls) -> None:
@@ -64,7 +86,10 @@ class Kernel(Parametrised):
         dtype = reading.float_type(x, z)
         a, b = reading.as_point(x, "x"), reading.as_point(by_feature_name(z, point_labels(x), "z"), "z")
         reading.check_alike(a, "x", b, "z")
-        if getattr(a, "ndim", 0) > 2 and self._takes_vectors():
+        if (
+            getattr(a, "ndim", 0) > 1 + max(getattr(part, "_point_axes", 1) for part in self._walk())
+            and self._takes_vectors()
+        ):
             raise ValueError(
                 f"k(x, z) takes two points, but x has shape {a.shape[1:]}. Use jk.gram(k, X, Z)."
             )
@@ -91,6 +116,57 @@ class Kernel(Parametrised):
         """
         return On(self, UserCode.of(fn))
 
+    def named(self, name: str) -> Self:
+        """Give the kernel a name, which `freeze`, `bounds` and its printed form put before its parameters'.
+
+        Args:
+            name: a word that is not itself a parameter's name.
+
+        Returns:
+            The same kernel, of the same class.
+
+        Raises:
+            ValueError: for any other name.
+
+        >>> jk.Linear() + jk.RBF().named("trend")
+        (Linear(variance=1) + RBF(trend.gamma=1, trend.variance=1))
+        """
+        fields = {field for part in self._walk() for field in part.__dataclass_fields__}
+        if not (isinstance(name, str) and re.fullmatch(r"[^.\s]+", name)) or name in fields | _RESERVED:
+            raise ValueError(
+                f"A kernel's name must be one word, with no dot, and no parameter's. It is {name!r}."
+            )
+        return self._replace(_given_name=name)
+
+    def part(self, name: str) -> "Kernel":
+        """Find a named part of a sum, product or map.
+
+        Args:
+            name: as given to `named`.
+
+        Returns:
+            That kernel.
+
+        Raises:
+            ValueError: unless exactly one part has the name.
+
+        >>> float((jk.RBF() + jk.Periodic(period=7.0).named("week")).part("week").period)
+        7.0
+        """
+        named = [part for part in self._walk() if getattr(part, "_given_name", None)]
+        found = [part for part in named if part._given_name == name]
+        if len(found) != 1:
+            names = [part._given_name for part in named]
+            raise ValueError(f"{len(found)} parts of the kernel are named {name!r}. Its names are {names}.")
+        return found[0]
+
+    def __repr__(self) -> str:
+        text, name = self._text(), self._given_name
+        if name is None:
+            return text
+        prefixed, count = re.subn(r"(?<=[( ])([^\s(=]+)=", lambda field: f"{name}.{field[0]}", text)
+        return prefixed if count else f"{text}.named({name!r})"
+
     def __add__(self, other: "KernelLike | ArrayLike") -> "Kernel":
         return Sum(self, _as_term(other))
 
@@ -104,6 +180,9 @@ class Kernel(Parametrised):
         return Product(_as_term(other), self)
 
     # The library's side. A built-in kernel overrides these for speed, or for a better start in tuning.
+
+    def _text(self) -> str:
+        return super().__repr__()
 
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
         """The value at two embedded rows."""
@@ -119,7 +198,8 @@ class Kernel(Parametrised):
 
     def _values_per_pair(self, B: Tree) -> int:
         """About how many arrays the size of a `_block` its gradient holds."""
-        return sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(B))
+        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(B))
+        return features if features <= _FEW_FEATURES else min(features, 4 * widest_pair(self._block, B))
 
     def _by_products(self, B: Tree) -> tuple["Kernel", list[jax.Array]]:
         """For tiles against rows of B: this kernel with distances by matrix products, and when that is accurate."""
@@ -127,6 +207,14 @@ class Kernel(Parametrised):
 
     def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
         """F and G for which `_block` is F Gᵀ, if they cost nothing to make."""
+        return None
+
+    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+        """A product with so many columns that needs no tile, if the kernel has a quicker one."""
+        return None
+
+    def _markov(self, A: Tree) -> markov.Markov | None:
+        """Its state-space form on these embedded rows, if it has one."""
         return None
 
     def _diagonal(self, A: Tree) -> jax.Array:
@@ -144,7 +232,7 @@ class Kernel(Parametrised):
                 )
         if not is_users(type(self).evaluate):
             return self
-        point = _one_row(jax.eval_shape(self._embed, X))
+        point = one_row(jax.eval_shape(self._embed, X))
         return self._replace(
             _traced=TracedMethod.trace(self, "evaluate", one_number(dtype, _ONE_NUMBER), point, point)
         )
@@ -153,18 +241,47 @@ class Kernel(Parametrised):
         """Whether only built-in kernels see the points. They flatten a point, and cast its integers themselves."""
         return not any(isinstance(part, On | Plain) or is_users(part.evaluate) for part in self._walk())
 
+    def _own(self) -> "Kernel":
+        """The user's kernel, without what `Observed` adds. The next three are for that too."""
+        return self
+
+    def _levels(self, A: Tree) -> jax.Array | None:
+        """How much of the intercept each embedded row observes, unless each observes all."""
+        return None
+
+    def _known(self, X: Tree) -> jax.Array | None:
+        """What each row observes of the mean, (n, 1) or (n, t), if there is one."""
+        return None
+
+    def _without_mean(self) -> Self:
+        return self
+
+    def _complaint(self) -> str | None:
+        """The rule for its input, if `_embed` gives NaN for a row that breaks one."""
+        return None
+
+    def _takes_row_numbers(self) -> bool:
+        return False
+
+    def _takes_sparse(self) -> bool:
+        """Whether `_block` and `_diagonal` take `SparseRows`. For any other kernel they are made dense."""
+        return False
+
     def _lengths(self) -> np.ndarray | None:
         """The distance over which the kernel changes, by feature, if that is known."""
         return None
 
-    def _scaled_to(self, A: Tree, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        """Where tuning starts: parameters that suit embedded rows A and a target of this variance.
+    def _derivatives(self) -> float:
+        """How many its functions have, leaving aside those of its parts."""
+        return math.inf
 
-        `share` weighs the rows and sums to 1. `sharpness` multiplies the γ that the data suggest.
-        """
-        if "variance" not in self._positive:
-            return self
-        return self._replace(variance=vars(self)["variance"] * variance / self._mean_diagonal(A, share))
+    def _strides(self, A: Tree) -> Self:
+        """How far a unit move of tuning takes each parameter, so that the objective curves about alike in all."""
+        return jax.tree.map(jnp.ones_like, self)
+
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        """Where tuning starts: parameters that suit embedded rows A."""
+        return rescaled(self, A, guess)
 
     def _mean_diagonal(self, A: Tree, share: jax.Array) -> jax.Array:
         mean = jnp.sum(share * self._diagonal(A))
@@ -172,6 +289,7 @@ class Kernel(Parametrised):
 
 
 SomeKernel = TypeVar("SomeKernel", bound=Kernel)
+Mean: TypeAlias = Callable[[Point], ArrayLike]
 KernelLike: TypeAlias = Kernel | Callable[[Point, Point], ArrayLike]
 
 
@@ -196,8 +314,14 @@ class Constant(Kernel):
     def _embed(self, X: Tree) -> jax.Array:
         return jnp.zeros(jax.tree.leaves(X)[0].shape[:1], self.variance.dtype)
 
-    def _scaled_to(self, A: Tree, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        return self._replace(variance=variance)
+    def _markov(self, A: Tree) -> markov.Markov:
+        return markov.constant(jnp.ones((1, 1), self.variance.dtype), self.variance)
+
+    def _takes_sparse(self) -> bool:
+        return True
+
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        return self._replace(variance=guess.variance)
 
 
 class _Binary(Kernel):
@@ -220,6 +344,12 @@ class _Binary(Kernel):
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         return self._join(self.left._block(A[0], B[0]), self.right._block(A[1], B[1]))
 
+    def _diagonal(self, A: Tree) -> jax.Array:
+        return self._join(self.left._diagonal(A[0]), self.right._diagonal(A[1]))
+
+    def _takes_sparse(self) -> bool:
+        return self.left._takes_sparse() and self.right._takes_sparse()
+
     def _values_per_pair(self, B: Tree) -> int:
         return self.left._values_per_pair(B[0]) + self.right._values_per_pair(B[1])
 
@@ -230,11 +360,14 @@ class _Binary(Kernel):
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
         return self._replace(left=self.left._bind(X, dtype), right=self.right._bind(X, dtype))
 
+    def _strides(self, A: Tree) -> Self:
+        return super()._strides(A)._replace(left=self.left._strides(A[0]), right=self.right._strides(A[1]))
+
     def _lengths(self) -> np.ndarray | None:
         left, right = self.left._lengths(), self.right._lengths()
         return right if left is None else left if right is None else np.minimum(left, right)
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         return f"({self.left!r} {self._symbol} {self.right!r})"
 
 
@@ -244,11 +377,20 @@ class Sum(_Binary):
     def _join(self, left: jax.Array, right: jax.Array) -> jax.Array:
         return left + right
 
-    def _scaled_to(self, A: Tree, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        # Two like terms that started equal would stay equal.
+    def _markov(self, A: Tree) -> markov.Markov | None:
+        left, right = self.left._markov(A[0]), self.right._markov(A[1])
+        return left and right and markov.added(left, right)
+
+    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+        terms = list(zip((self.left, self.right), A, B, strict=True))
+        if not any(k._multiplier(a, b, columns, tiled) for k, a, b in terms):
+            return None
+        return lambda V: tiled(*terms[0], V) + tiled(*terms[1], V)
+
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
         return self._replace(
-            left=self.left._scaled_to(A[0], share, variance / 2, sharpness / 2),
-            right=self.right._scaled_to(A[1], share, variance / 2, sharpness * 2),
+            left=self.left._scaled_to(A[0], guess.for_term(is_left=True)),
+            right=self.right._scaled_to(A[1], guess.for_term(is_left=False)),
         )
 
 
@@ -258,10 +400,22 @@ class Product(_Binary):
     def _join(self, left: jax.Array, right: jax.Array) -> jax.Array:
         return left * right
 
-    def _scaled_to(self, A: Tree, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        left = self.left._scaled_to(A[0], share, variance, sharpness)
-        rest = variance / left._mean_diagonal(A[0], share)
-        return self._replace(left=left, right=self.right._scaled_to(A[1], share, rest, sharpness))
+    def _markov(self, A: Tree) -> markov.Markov | None:
+        left, right = self.left._markov(A[0]), self.right._markov(A[1])
+        return left and right and markov.multiplied(left, right)
+
+    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+        number, k, side = (
+            (self.left, self.right, 1) if type(self.left) is Constant else (self.right, self.left, 0)
+        )
+        if type(number) is Constant and (times := k._multiplier(A[side], B[side], columns, tiled)):
+            return lambda V: number.variance * times(V)
+        return None
+
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        left = self.left._scaled_to(A[0], guess)
+        rest = guess._replace(variance=guess.variance / left._mean_diagonal(A[0], guess.share))
+        return self._replace(left=left, right=self.right._scaled_to(A[1], rest))
 
 
 class On(Kernel):
@@ -290,6 +444,16 @@ class On(Kernel):
     def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
         return self.kernel._factors(A, B)
 
+    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+        return self.kernel._multiplier(A, B, columns, tiled)
+
+    def _markov(self, A: Tree) -> markov.Markov | None:
+        form = self.kernel._markov(A)
+        return form and form._replace(is_mapped=True)
+
+    def _strides(self, A: Tree) -> Self:
+        return super()._strides(A)._replace(kernel=self.kernel._strides(A))
+
     def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
         kernel, conditions = self.kernel._by_products(B)
         return self._replace(kernel=kernel), conditions
@@ -307,14 +471,14 @@ class On(Kernel):
                 0,
             )
 
-        code, point = self._code.bind(finish, _one_row(X))
+        code, point = self._code.bind(finish, one_row(X))
         mapped = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype), point)
         return self._replace(kernel=self.kernel._bind(mapped, dtype), _code=code)
 
-    def _scaled_to(self, A: Tree, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        return self._replace(kernel=self.kernel._scaled_to(A, share, variance, sharpness))
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        return self._replace(kernel=self.kernel._scaled_to(A, guess))
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         return f"{self.kernel!r}.on({self._code!r})"
 
 
@@ -338,10 +502,10 @@ class Plain(Kernel):
         return self._code(*self._parameters(), a, b)
 
     def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        finish, point = one_number(dtype, _ONE_NUMBER), _one_row(X)
+        finish, point = one_number(dtype, _ONE_NUMBER), one_row(X)
         return self._replace(_code=self._code.bind(finish, *self._parameters(), point, point)[0])
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         return repr(self._code)
 
 
@@ -349,6 +513,10 @@ def as_kernel(k: KernelLike) -> Kernel:
     if isinstance(k, type):
         raise TypeError(f"The kernel is the class {k.__name__}. Call it first: {k.__name__}().")
     return k if isinstance(k, Kernel) else Plain(UserCode.of(k))
+
+
+def rows_for(k: KernelLike, X: Points, name: str) -> Tree:
+    return reading.as_rows(X, name, may_be_sparse=is_sparse(X) and as_kernel(k)._takes_sparse())
 
 
 def prepare(k: SomeKernel, X: Tree, dtype: np.dtype) -> SomeKernel:
@@ -365,7 +533,7 @@ def _nudged(k: Parametrised) -> Parametrised:
 
 def as_given(k: Kernel) -> KernelLike:
     """Undo `as_kernel` and `prepare`, for handing a kernel back."""
-    k = map_code(lambda code: code.unbound(), k)
+    k = unbound(k._own())
     return k.fn if type(k) is Plain else k
 
 
@@ -377,7 +545,7 @@ def _as_term(value: KernelLike | ArrayLike) -> Kernel:
     return as_kernel(value) if callable(value) else Constant(value)
 
 
-def _one_row(X: Tree) -> Tree:
+def one_row(X: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), X)
 
 

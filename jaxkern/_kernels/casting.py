@@ -17,6 +17,8 @@ from jaxkern._base import casts, reading
 from jaxkern._base.extents import extent
 from jaxkern._base.placement import on_device, uncommitted
 from jaxkern._base.pytree import Tree, cast_floats, is_float, is_traced, row_count, take
+from jaxkern._base.readings import points_of
+from jaxkern._base.sparse import SparseRows
 from jaxkern._base.user_code import compiled
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ def read_queries(
     def check(rows: Tree) -> None:
         check_cast(k, rows, name, dtype, weights, among=X)
 
+    X = points_of(X)
     return casts.read_queries(Z, X, dtype, k._lengths(), X_name, name, weights, check, for_padding)
 
 
@@ -49,7 +52,9 @@ def check_cast(
     k: Kernel, rows: Tree, name: str, dtype: np.dtype, weights: Tree = None, among: Tree = None
 ) -> None:
     """For a bound kernel and rows as they were given. `among` holds points with which they will be compared."""
-    if dtype != np.float32 or is_traced(rows) or not row_count(rows):
+    k, rows = k._own(), points_of(rows)
+    _check_rules(k, rows, name, dtype, weights)
+    if dtype != np.float32 or is_traced(rows) or not row_count(rows) or isinstance(rows, SparseRows):
         return
     doubtful = [
         (index, column) for index, leaf in enumerate(jax.tree.leaves(rows)) for column in _doubtful(leaf)
@@ -77,6 +82,29 @@ def check_cast(
                 f"may depend on them: column {column} runs from {np.nanmin(values):.12g} to {np.nanmax(values):.12g}. "
                 f"Subtract an offset before passing it, number ids from 0, or {reading.USE_FLOAT64}."
             )
+
+
+def _check_rules(k: Kernel, rows: Tree, name: str, dtype: np.dtype, weights: Tree) -> None:
+    rule = next(filter(None, (part._complaint() for part in k._walk())), None)
+    if rule is None:
+        return
+    if getattr(rows, "dtype", None) == np.bool_ and any(part._takes_row_numbers() for part in k._walk()):
+        raise ValueError(
+            f"{name} holds booleans, but the kernel takes row numbers. For a mask, use np.flatnonzero."
+        )
+    if is_traced((rows, weights)):
+        return
+    with jax.ensure_compile_time_eval():
+        broken = _is_broken(lax.stop_gradient(k), reading.to_device(rows, dtype, name))
+    if not is_traced(broken) and len(
+        found := np.flatnonzero(np.asarray(broken) & (weights is None or np.asarray(weights) != 0))
+    ):
+        raise ValueError(f"The kernel cannot take row {found[0]} of {name}: {rule}.")
+
+
+@compiled
+def _is_broken(k: Kernel, rows: Tree) -> jax.Array:
+    return jnp.isnan(k._diagonal(k._embed(rows)))
 
 
 def _joined(new: np.ndarray, old: np.ndarray) -> np.ndarray:

@@ -1,7 +1,6 @@
 """Weighted distances between all rows of two tiles, accurate wherever the rows lie."""
 
 from functools import partial
-from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.small import compiling_quickly
+from jaxkern._base.tangents import select, substitute
 from jaxkern._kernels import unrolled
 from jaxkern._kernels.unrolled import Term
 
@@ -73,9 +73,13 @@ def centre_for_product(
     multiplies the error allowed, for results that will not be factorised.
     """
     centre = lax.stop_gradient(B.mean(axis=0, keepdims=True))
+    return centre, is_product_accurate(norms(gamma, B, centre), allowed, slack)
+
+
+def is_product_accurate(norms: jax.Array, allowed: jax.Array | bool, slack: int = 1) -> jax.Array:
     # So s is off by at most about 50 ε in float32, and 800 ε in float64.
-    limit = slack * (16 if B.dtype == jnp.float32 else 256)
-    return centre, _for_whole_batch(allowed & jnp.all(norms(gamma, B, centre) <= limit))
+    limit = slack * (16 if norms.dtype == jnp.float32 else 256)
+    return _for_whole_batch(allowed & jnp.all(norms <= limit))
 
 
 def norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
@@ -120,11 +124,10 @@ def _change_by_differences(inputs: Inputs, moves: Moves) -> jax.Array:
     mask = tuple(move is not None for move in moves)
 
     def distances(moved: list[jax.Array]) -> jax.Array:
-        values = iter(moved)
-        gamma, *sides = (next(values) if moving else part for part, moving in zip(inputs, mask, strict=True))
+        gamma, *sides = substitute(inputs, mask, moved)
         return _by_feature(square, gamma, sides[0], sides[-1])
 
-    return jax.jvp(distances, (list(compress(inputs, mask)),), (list(compress(moves, mask)),))[1]
+    return jax.jvp(distances, (select(inputs, mask),), (jax.tree.leaves(moves),))[1]
 
 
 def _change_by_product(centre: jax.Array, inputs: Inputs, moves: Moves) -> jax.Array:

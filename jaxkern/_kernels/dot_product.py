@@ -9,10 +9,13 @@ import numpy as np
 
 from jaxkern._base.parameters import positive
 from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Tree
 from jaxkern._base.reading import as_count
+from jaxkern._base.sparse import SparseRows
 from jaxkern._base.types import Points
-from jaxkern._kernels import monomials
+from jaxkern._kernels import entries, monomials
 from jaxkern._kernels.base import Point
+from jaxkern._kernels.guess import Guess
 from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, inverse_size
 
 
@@ -77,12 +80,22 @@ class Polynomial(VectorKernel):
         labels = [f"x{j}" for j in range(columns)] if isinstance(columns, int) else list(map(str, columns))
         return monomials.names(monomials.factors(len(labels) + 1, self.degree), labels)
 
-    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
+    def _takes_sparse(self) -> bool:
+        return not self.gamma.ndim
+
+    def _diagonal(self, A: Tree) -> jax.Array:
+        if isinstance(A, SparseRows):
+            return (self.gamma * entries.squared_norms(A) + self.c) ** self.degree
+        return super()._diagonal(A)
+
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        if isinstance(A, SparseRows):
+            return (self.gamma * entries.inner_products(A, B) + self.c) ** self.degree
         return (matmul(A, (by_feature(self.gamma, B)[None] * B).T) + self.c) ** self.degree
 
-    def _scaled_to(self, A: jax.Array, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        half = variance ** (1 / self.degree) / 2
-        sizes = jnp.sum(share[:, None] * A**2, axis=0)
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        half = guess.variance ** (1 / self.degree) / 2
+        sizes = _mean_squares(A, guess)
         return self._replace(c=jnp.where(self.c > 0, half, 0), gamma=half * inverse_size(self.gamma, sizes))
 
 
@@ -116,12 +129,23 @@ class Linear(VectorKernel):
         k, A = self._read(X)
         return jnp.sqrt(k.variance) * A
 
-    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
-        return self.variance * matmul(A, B.T)
+    def _takes_sparse(self) -> bool:
+        return True
 
-    def _factors(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.variance * A, B
+    def _diagonal(self, A: Tree) -> jax.Array:
+        return self.variance * entries.squared_norms(A) if isinstance(A, SparseRows) else super()._diagonal(A)
 
-    def _scaled_to(self, A: jax.Array, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        sizes = jnp.sum(share[:, None] * A**2, axis=0)
-        return self._replace(variance=variance * inverse_size(self.variance, sizes))
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        return self.variance * (entries.inner_products(A, B) if isinstance(A, SparseRows) else matmul(A, B.T))
+
+    def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
+        return None if isinstance(A, SparseRows) else (self.variance * A, B)
+
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        sizes = _mean_squares(A, guess)
+        return self._replace(variance=guess.variance * inverse_size(self.variance, sizes))
+
+
+def _mean_squares(A: Tree, guess: Guess) -> jax.Array:
+    """Of each column. Sparse rows have one γ, for which only the total counts."""
+    return jnp.sum(guess.share[:, None] * (A.values if isinstance(A, SparseRows) else A) ** 2, axis=0)

@@ -11,8 +11,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._base.pytree import Tree
+from jaxkern._base.readings import Readings
+from jaxkern._base.sparse import SparseRows
 from jaxkern._kernels import matern
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
+from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic, Stationary
 from jaxkern._kernels.unrolled import total
 
@@ -32,7 +35,9 @@ class Elementwise(NamedTuple):
 
 def elementwise(k: Kernel, A: Tree, B: Tree) -> Elementwise | None:
     """The form of k between embedded rows, if it has one."""
-    if isinstance(k, On):
+    if isinstance(A, SparseRows | Readings) or isinstance(B, Readings):
+        return None
+    if isinstance(k, On | Observed):
         return elementwise(k.kernel, A, B)
     if isinstance(k, Sum | Product):
         left, right = elementwise(k.left, A[0], B[0]), elementwise(k.right, A[1], B[1])

@@ -38,7 +38,7 @@ class Function(Plain):
         mapped = [jax.tree.map(fn, leaf) if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
         return self._replace(params=jax.tree.unflatten(structure, mapped))
 
-    def __repr__(self) -> str:
+    def _text(self) -> str:
         return f"kernel({self._code!r}, {jax.tree.map(show, self.params)})".replace("'", "")
 
 

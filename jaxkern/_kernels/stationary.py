@@ -6,15 +6,16 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxkern._base.parameters import default_of, is_users, positive
-from jaxkern._base.pytree import Tree, is_float, static
+from jaxkern._base.pytree import Tree, is_float, static, take
 from jaxkern._base.reading import as_parameter
+from jaxkern._base.sparse import SparseRows
 from jaxkern._base.types import ArrayLike
 from jaxkern._base.user_code import TracedMethod, one_number
-from jaxkern._kernels import distances, matern, profiles
+from jaxkern._kernels import distances, entries, markov, matern, periods, profiles
 from jaxkern._kernels.base import Kernel, Point, known
+from jaxkern._kernels.guess import Guess, spread_rows
 from jaxkern._kernels.unrolled import FUSED_FEATURES
 from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, flatten_rows, inverse_size
 
@@ -91,10 +92,15 @@ class Stationary(VectorKernel):
         finish, s = one_number(dtype, "A profile must give one number"), jax.ShapeDtypeStruct((), dtype)
         return bound._replace(_traced=TracedMethod.trace(bound, "profile", finish, s))
 
-    def _embed(self, X: Tree) -> jax.Array:
+    def _takes_sparse(self) -> bool:
+        return not self.gamma.ndim
+
+    def _embed(self, X: Tree) -> Tree:
         """An integer that the cast moves by a telling share of a lengthscale becomes NaN."""
         A = super()._embed(X)
-        if all(is_float(leaf) or leaf.dtype == bool for leaf in jax.tree.leaves(X)):
+        if isinstance(X, SparseRows) or all(
+            is_float(leaf) or leaf.dtype == bool for leaf in jax.tree.leaves(X)
+        ):
             return A
 
         def move(leaf: jax.Array) -> jax.Array:
@@ -132,12 +138,18 @@ class Stationary(VectorKernel):
         """Whether the profile leaves such a product's rounding small. A user's is judged by its values."""
         return profiles.is_gentle(self._own_profile, self.gamma.dtype) if is_users(self.profile) else True
 
-    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        if isinstance(A, SparseRows):
+            if self._allows_products():
+                return self._at(entries.squared_distances(self.gamma, A, B, self._is_gentle()))
+            return self._at(self.gamma * entries.by_differences(self._term, A, B))
         if self._allows_products():
             return self._at(distances.squared_distances(*self._measured(A, B), allowed=self._is_gentle()))
         return self._at(distances.by_differences(self._term, *self._measured(A, B)))
 
-    def _by_products(self, B: jax.Array) -> tuple[Kernel, list[jax.Array]]:
+    def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
+        if isinstance(B, SparseRows):
+            return self, []
         gamma, _, points = self._measured(B, B)
         if len(gamma) <= FUSED_FEATURES or not self._allows_products():
             return self, []
@@ -154,11 +166,15 @@ class Stationary(VectorKernel):
             return None
         return (self._gamma_at_unit_length / np.maximum(gamma, 1e-300)) ** (1 / self._power)
 
-    def _scaled_to(self, A: jax.Array, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        shifted = A - A[:1]  # leaves a constant column exactly zero
-        centred = shifted - jnp.sum(share[:, None] * shifted, axis=0, keepdims=True)
-        sizes = jnp.sum(share[:, None] * jnp.abs(centred) ** self._power, axis=0)
-        return self._replace(gamma=sharpness / 2 * inverse_size(self.gamma, sizes), variance=variance)
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        if isinstance(A, SparseRows):
+            apart = entries.by_differences(self._term, take(A, spread_rows(guess.share)), A)
+            gamma = inverse_size(self.gamma, guess.share * apart.mean(axis=0))
+            gamma *= guess.factor_on_gamma(gamma * apart)
+        else:
+            gamma = inverse_size(self.gamma, guess.column_sizes(A, self._power)) / 2
+            gamma *= guess.factor_on_gamma(guess.neighbours(A, gamma, self._power))
+        return self._replace(gamma=jnp.where(guess.keeps_lengths, self.gamma, gamma), variance=guess.variance)
 
 
 class _ByProduct(Kernel):
@@ -222,6 +238,13 @@ class Matern(Stationary):
     def profile(self, s: jax.Array) -> jax.Array:
         return matern.PROFILES[self.nu](4 * self.nu * s)
 
+    def _derivatives(self) -> float:
+        return int(self.nu)
+
+    def _markov(self, A: Tree) -> markov.Markov | None:
+        rate = jnp.sqrt(4 * self.nu * self.gamma)
+        return None if is_users(self.profile) else markov.matern(A, self.nu, rate, self.variance)
+
     def _allows_products(self) -> bool:
         return self.nu != 0.5  # its square root would turn a product's error of ε into √ε
 
@@ -268,6 +291,12 @@ class Laplacian(Stationary):
     _power = 1
     _term = staticmethod(distances.absolute)
 
+    def _derivatives(self) -> float:
+        return 0
+
+    def _markov(self, A: Tree) -> markov.Markov | None:
+        return None if is_users(self.profile) else markov.matern(A, 0.5, self.gamma, self.variance)
+
     def profile(self, s: jax.Array) -> jax.Array:
         return jnp.exp(-s)
 
@@ -294,13 +323,13 @@ class Periodic(Stationary):
     def profile(self, s: jax.Array) -> jax.Array:
         return jnp.exp(-s)
 
+    def _takes_sparse(self) -> bool:
+        return False
+
     def _on_circle(self, A: jax.Array, origin: jax.Array) -> jax.Array:
         """Points whose squared distances are 4 sin²(π (x − z) / period)."""
         period = by_feature(self.period, A)[None]
-        # The remainder is exact however large A is. The derivative is best taken from a nearby origin.
-        exact = lax.stop_gradient(jnp.fmod(A, period) / period)
-        smooth = (A - lax.stop_gradient(origin)) / period
-        angle = 2 * jnp.pi * (exact + (smooth - lax.stop_gradient(smooth)))
+        angle = periods.phases(A, 1 / period, origin, period)
         return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
 
     def _measured(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -314,6 +343,14 @@ class Periodic(Stationary):
         length, period = super()._lengths(), known(self.period)
         return None if length is None or period is None else length * period / (2 * np.pi)
 
-    def _scaled_to(self, A: Tree, share: jax.Array, variance: jax.Array, sharpness: jax.Array) -> Self:
-        # The period is the user's knowledge: no scale of the data suggests one.
-        return self._replace(gamma=jnp.full_like(self.gamma, 2 / A.shape[1]), variance=variance)
+    def _strides(self, A: Tree) -> Self:
+        return super()._strides(A)._replace(period=periods.stride(self.period, A))
+
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        # The lengthscale is a share of the period, so the rows' spacing says nothing of it.
+        gamma = jnp.full_like(self.gamma, 2 / A.shape[1]) * 8 ** (guess.fineness - 0.3)
+        return self._replace(
+            gamma=jnp.where(guess.keeps_lengths, self.gamma, gamma),
+            period=periods.starting(self.period, A, guess),
+            variance=guess.variance,
+        )

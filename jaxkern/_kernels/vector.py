@@ -10,29 +10,36 @@ from jax.typing import DTypeLike
 from jaxkern._base import casts, reading
 from jaxkern._base.parameters import is_users
 from jaxkern._base.pytree import Tree
+from jaxkern._base.sparse import SparseRows
 from jaxkern._base.types import Points
-from jaxkern._kernels.base import Kernel, prepare
+from jaxkern._kernels.base import Kernel, SomeKernel, prepare
 from jaxkern._kernels.casting import check_cast
 
 
 class VectorKernel(Kernel):
-    def _embed(self, X: Tree) -> jax.Array:
-        return flatten_rows(X, jax.tree.leaves(self)[0].dtype)
+    def _embed(self, X: Tree) -> Tree:
+        return X if isinstance(X, SparseRows) else flatten_rows(X, jax.tree.leaves(self)[0].dtype)
 
     def _read(self, X: Points) -> tuple[Self, jax.Array]:
         """The kernel and a user's points, checked, for a feature map."""
         if any(map(is_users, (self.evaluate, getattr(self, "profile", self.evaluate)))):
             raise TypeError(f"{type(self).__name__} has a formula of its own, so its features are unknown.")
-        dtype, X = reading.float_type(X), reading.as_rows(X, "X")
-        reading.check_finite(X, "X")
-        casts.check_rounding(X, "X", dtype, lengths=self._lengths())
-        rows = casts.points_to_device(X, dtype, "X")
-        k = prepare(self, rows, dtype)
-        check_cast(k, X, "X", dtype)
+        k, rows = read_points(self, X)
         return k, k._embed(rows)
 
     def _values_per_pair(self, B: Tree) -> int:
         return 2
+
+
+def read_points(k: SomeKernel, X: Tree) -> tuple[SomeKernel, Tree]:
+    """The bound kernel and a user's points, checked."""
+    dtype, X = reading.float_type(X), reading.as_rows(X, "X")
+    reading.check_finite(X, "X")
+    casts.check_rounding(X, "X", dtype, lengths=k._lengths())
+    rows = casts.points_to_device(X, dtype, "X")
+    k = prepare(k, rows, dtype)
+    check_cast(k, X, "X", dtype)
+    return k, rows
 
 
 def flatten_rows(X: Tree, dtype: DTypeLike) -> jax.Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
+from jaxkern._kernels import markov
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg.curvature import Curvature, root_above
 from jaxkern._linalg.factor import cholesky
@@ -16,16 +17,26 @@ from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
 NEGLIGIBLE_CURVATURE = 1e-15  # taken as zero, since second derivatives of its root would overflow float32
 
 
-class _ByClass(Kernel):
+class ByClass(Kernel):
     """The system's entries, between rows of (a point, a column of S)."""
 
     kernel: Kernel
 
+    def _embed(self, X: Tree) -> Tree:
+        return self.kernel._embed(X[0]), X[1]
+
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
         return self.kernel._pair(a[0], b[0]) * jnp.sum(a[1] * b[1])
 
+    def _diagonal(self, A: Tree) -> jax.Array:
+        return self.kernel._diagonal(A[0]) * jnp.sum(A[1] ** 2, axis=1)
+
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         return self.kernel._block(A[0], B[0]) * matmul(A[1], B[1].T)
+
+    def _markov(self, A: Tree) -> markov.Markov | None:
+        form = self.kernel._markov(A[0])
+        return form and markov.multiplied(form, markov.constant(A[1], jnp.ones((), A[1].dtype)))
 
     def _values_per_pair(self, B: Tree) -> int:
         return self.kernel._values_per_pair(B[0]) + 1
@@ -55,7 +66,7 @@ class CoupledSystem(System):
         rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, scale.shape[1], axis=0), self.points.rows)
         return KernelSystem(
             self.shift,
-            _ByClass._assembled(kernel=self.points.kernel),
+            ByClass._assembled(kernel=self.points.kernel),
             (rows, self.curvature.columns().reshape(scale.size, -1)),
             (scale.ravel() != 0).astype(scale.dtype),
         )

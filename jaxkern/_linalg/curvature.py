@@ -24,6 +24,13 @@ class Curvature(NamedTuple):
     def root_transposed(self, V: jax.Array) -> jax.Array:
         return self.scale * (V if self.shares is None else V - (self.shares * V).sum(axis=1, keepdims=True))
 
+    def times(self, V: jax.Array) -> jax.Array:
+        return self.root(self.root_transposed(V))
+
+    def centred(self, V: jax.Array) -> jax.Array:
+        """Without the part that is common to all of a softmax's classes, which changes nothing."""
+        return V if self.shares is None else V - V.mean(axis=1, keepdims=True)
+
     def on_range(self, V: jax.Array) -> jax.Array:
         """V without the direction that S maps to zero."""
         if self.shares is None:

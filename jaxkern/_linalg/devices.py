@@ -1,6 +1,6 @@
 """Shares rows among the devices of a mesh. With no mesh, every operation here is the identity.
 
-Each device holds all points and vectors, which take O(n) memory, and works on its own rows alone.
+Each device works on its own rows alone. It holds all points and vectors, unless they arrived `sharded`.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxkern._base.pytree import Tree
+from jaxkern._base.pytree import Tree, row_count, take
 
 SHARED = PartitionSpec()
 
@@ -19,6 +19,7 @@ SHARED = PartitionSpec()
 @dataclasses.dataclass(frozen=True)
 class Devices:
     mesh: Mesh | None = None
+    sharded: bool = False  # for `map_rows` and `sum_rows`
 
     def __post_init__(self) -> None:
         if not isinstance(self.mesh, Mesh | None):
@@ -43,6 +44,41 @@ class Devices:
         is_set = jax.sharding.get_abstract_mesh() == self.mesh.abstract_mesh
         mesh = self.mesh if is_set else Mesh(self.mesh.devices, self.mesh.axis_names)
         return jax.shard_map(fn, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+    def _by_rows(self, rows: Tree) -> PartitionSpec | None:
+        even = self.sharded and not row_count(rows) % self.count
+        return PartitionSpec(self.mesh.axis_names) if self.mesh and even else None
+
+    def map_rows(self, fn: Callable[[Tree, Tree], jax.Array], shared: Tree, rows: Tree) -> jax.Array:
+        """`fn(shared, rows)`, whose result has a row for each."""
+        if spec := self._by_rows(rows):
+            return self.run(fn, (SHARED, spec), spec)(shared, rows)
+        n = row_count(rows)
+        own = lambda rows: take(rows, self.own(n)[0]) if self.mesh else rows  # noqa: E731
+        return self.run(lambda shared, rows: self.join(fn(shared, own(rows)), n))(shared, rows)
+
+    def sum_rows(
+        self, fn: Callable[[Tree, Tree, jax.Array], Tree], shared: Tree, rows: Tree, V: jax.Array
+    ) -> Tree:
+        """`fn(shared, rows, V)`, which is a sum over the rows, and to which a zero row of V adds nothing."""
+        if (spec := self._by_rows(rows)) or not self.mesh:
+            return self.run(lambda *inputs: self.sum(fn(*inputs)), (SHARED, spec, spec))(shared, rows, V)
+
+        def own_share(shared: Tree, rows: Tree, V: jax.Array) -> Tree:
+            mine, real = self.own(len(V))
+            return self.sum(fn(shared, take(rows, mine), jnp.where(real[:, None], V[mine], 0)))
+
+        return self.run(own_share)(shared, rows, V)
+
+    def least(self, values: jax.Array, count: int) -> jax.Array:
+        """`argsort(values)[:count]`, without gathering them."""
+
+        def own_least(_: None, rows: Tree) -> jax.Array:
+            return take(rows, jnp.argsort(rows[0])[:count])
+
+        if not self._by_rows(values):
+            return jnp.argsort(values)[:count]
+        return own_least(None, self.map_rows(own_least, None, (values, jnp.arange(len(values)))))[1]
 
     def own(self, n: int) -> tuple[jax.Array, jax.Array]:
         """This device's share of range(n), and which entries of it are not padding."""

@@ -1,13 +1,13 @@
 """A⁻¹ through a Cholesky factor, with iterative refinement."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._base.platform import plan
-from jaxkern._linalg.factor import Factor
 from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
 from jaxkern._linalg.systems import System
 
@@ -21,8 +21,17 @@ PIVOT_ROUNDING_LIMIT = 1 / 30
 _Refining = tuple[Solution, jax.Array, jax.Array]
 
 
+class Triangular(Protocol):
+    """A Cholesky factor L, in any layout."""
+
+    @property
+    def pivots(self) -> jax.Array: ...
+    def whiten(self, B: jax.Array) -> jax.Array: ...
+    def solve(self, B: jax.Array) -> jax.Array: ...
+
+
 class DirectInverse(Inverse):
-    factor: Factor
+    factor: Triangular
 
     def solve(self, system: System, B: jax.Array) -> Solution:
         return self.refined(B, lambda X: B - system.times(X))

@@ -18,8 +18,8 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._base.small import bound_like, resized
+from jaxkern._base.tiles import Index, even_size, merge, pick, place, split
 from jaxkern._linalg.systems import System, TileAt, add_to_diagonal
-from jaxkern._linalg.tiles import Index, even_size, merge, pick, place, split
 
 State = TypeVar("State")
 

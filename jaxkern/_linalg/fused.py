@@ -9,10 +9,10 @@ from jax import lax
 
 from jaxkern._base.platform import matmul, plan, wants_mosaic
 from jaxkern._base.pytree import Tree, row_count
+from jaxkern._base.tiles import merge, split, sum_tiles, tile_shape
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.elementwise import Elementwise, elementwise
 from jaxkern._kernels.unrolled import FUSED_FEATURES, differences
-from jaxkern._linalg.tiles import merge, split, sum_tiles, tile_shape
 
 Product = Callable[[Kernel, Tree, Tree, jax.Array], jax.Array]
 

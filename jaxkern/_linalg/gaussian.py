@@ -14,12 +14,12 @@ from jax import lax
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
+from jaxkern._base.tangents import LastingRule, Mask, moving, push_forward, select, substitute, zero_tangents
+from jaxkern._base.tiles import add_at, merge, pick, split
 from jaxkern._linalg import implicit
 from jaxkern._linalg.direct import PIVOT_ROUNDING_LIMIT, DirectInverse, pivot_rounding
 from jaxkern._linalg.factor import Factor, cholesky, tile_size
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, scaled_block
-from jaxkern._linalg.tangents import Mask, moving, push_forward, select, substitute, zero_tangents
-from jaxkern._linalg.tiles import add_at, merge, pick, split
 from jaxkern._linalg.trend import remove_trend, with_trend
 
 
@@ -60,7 +60,7 @@ def _whole_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) 
     return Density(value, *lax.stop_gradient((R - held.times(beta), factor.pivots, beta)))
 
 
-@jax.custom_jvp
+@LastingRule
 def log_determinant(system: MatrixSystem, factor: Factor) -> jax.Array:
     return factor.log_determinant()
 
@@ -70,7 +70,7 @@ def _log_determinant_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, ja
     return log_determinant(*primals), jnp.sum(inverse_matrix(*primals) * tangents[0].matrix())
 
 
-@jax.custom_jvp
+@LastingRule
 def inverse_matrix(system: MatrixSystem, factor: Factor) -> jax.Array:
     return factor.inverse()
 
@@ -89,7 +89,7 @@ def _factor_and_solve(
     return factor, beta, R, offsets, -(jnp.sum(R * beta) + Y.shape[1] * factor.log_determinant()) / 2
 
 
-@jax.custom_jvp
+@LastingRule
 def _tiled_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
     factor, beta, R, _, value = _factor_and_solve(system, Y, trend)
     return Density(value, R - system.times(beta), factor.pivots, beta)
@@ -103,7 +103,7 @@ def _tiled_density_jvp(primals: tuple, tangents: tuple) -> tuple[Density, Densit
     return density, zero_tangents(density)._replace(value=sum(changes, jnp.zeros_like(density.value)))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@partial(LastingRule, nondiff_argnums=(0,))
 def _density_and_gradients(
     mask: Mask, system: KernelSystem, Y: jax.Array, trend: jax.Array | None
 ) -> tuple[Density, list[jax.Array]]:

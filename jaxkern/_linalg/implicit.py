@@ -11,8 +11,8 @@ from jax.flatten_util import ravel_pytree
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree
+from jaxkern._base.tangents import LastingRule, push_forward, zero_tangents
 from jaxkern._linalg.systems import System
-from jaxkern._linalg.tangents import push_forward, zero_tangents
 
 
 class Solution(NamedTuple):
@@ -63,7 +63,7 @@ def solve(system: System, inverse: Inverse, B: jax.Array) -> Solution:
     return attach(system, inverse, B, inverse.solve(*lax.stop_gradient((system, B))))
 
 
-@jax.custom_jvp
+@LastingRule
 def attach(system: System, inverse: Inverse, B: jax.Array, solution: Solution) -> Solution:
     """A solution that was found outside the derivative, with the equation's derivative."""
     return solution
@@ -77,7 +77,7 @@ def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     return solution, zero_tangents(solution)._replace(X=apply_inverse(system, inverse, change))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(3,))
+@partial(LastingRule, nondiff_argnums=(3,))
 def quadratic(system: System, inverse: Inverse, B: jax.Array, full: bool) -> jax.Array:
     return inverse.quadratic(system, B, full)
 
@@ -92,7 +92,7 @@ def _quadratic_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[jax.Arr
     return quadratic(*primals, full), push_forward(stationary_form, primals, tangents)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+@partial(LastingRule, nondiff_argnums=(0, 1))
 def implicit_root(conditions: Callable, inverse_jacobian: Callable, root: Tree, inputs: Tree) -> Tree:
     """A `root` of `conditions(root, inputs)`, with the derivatives of the implicit function theorem.
 

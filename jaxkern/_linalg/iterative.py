@@ -30,7 +30,7 @@ class IterativeInverse(Inverse):
     def run(
         self, system: System, B: jax.Array, allowed: Callable[[jax.Array], jax.Array], record: int = 0
     ) -> tuple[Solution, Coefficients]:
-        start = Solution(jnp.zeros_like(B), B, jnp.int32(0))
+        system, start = system.for_many_products(B), Solution(jnp.zeros_like(B), B, jnp.int32(0))
         if self.start is not None:
             # The best multiple of the guess is never worse than no guess.
             image = system.times(self.start)

@@ -13,11 +13,11 @@ import numpy as np
 from jax import lax
 
 from jaxkern._base.pytree import Tree
+from jaxkern._base.tangents import LastingRule, push_forward
 from jaxkern._linalg import implicit
 from jaxkern._linalg.cg import Coefficients, column_sizes
 from jaxkern._linalg.iterative import IterativeInverse
 from jaxkern._linalg.systems import System
-from jaxkern._linalg.tangents import push_forward
 from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
 
 
@@ -84,7 +84,7 @@ def estimate_log_density(
     )
 
 
-@jax.custom_jvp
+@LastingRule
 def _with_trace_rule(value: jax.Array, inputs: Tree, solved: Tree) -> jax.Array:
     return value
 

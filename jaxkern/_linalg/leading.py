@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._base.platform import matmul
+from jaxkern._base.tiles import even_size, merge, pick, place, split
 from jaxkern._base.user_code import compiled
 from jaxkern._linalg.products import block_entries
 from jaxkern._linalg.systems import KernelSystem
-from jaxkern._linalg.tiles import even_size, merge, pick, place, split
 
 
 class LeadingSystem(KernelSystem):

@@ -10,10 +10,10 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, static, take
+from jaxkern._base.tiles import even_size, pick, place
 from jaxkern._base.user_code import compiled
 from jaxkern._linalg.devices import SHARED, Devices
 from jaxkern._linalg.systems import KernelSystem, scaled_block
-from jaxkern._linalg.tiles import even_size, pick, place
 
 _BLOCK = 128
 

@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._base.platform import plan
+from jaxkern._base.tiles import sum_tiles
 from jaxkern._kernels.elementwise import Elementwise, Formula
-from jaxkern._linalg.tiles import sum_tiles
 
 _THREADS = 128
 _CENTRES = 256  # the longest side that one asynchronous copy allows

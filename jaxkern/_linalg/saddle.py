@@ -84,6 +84,11 @@ class Saddle(NamedTuple):
             return self._matrix(pair[0]), pair[1]
         return self._matrix(pair[0]) + self._trend(pair[1]), self._sums(pair[0])
 
+    def prepared(self) -> "Saddle":
+        """With its first preconditioner built now, for several solves to share."""
+        first, built = self.attempts[0], self.attempts[0].build()
+        return self._replace(attempts=[first._replace(build=lambda: built), *self.attempts[1:]])
+
     def _regression(self, metric: Operator) -> tuple[Operator, Operator]:
         """b ↦ M T b, and c ↦ (Tᵀ M T)⁺ c."""
         classes = self.curvature.scale.shape[1]

@@ -5,26 +5,37 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Tree, static, take
+from jaxkern._base.platform import matmul, plan
+from jaxkern._base.pytree import Tree, row_count, static, take
+from jaxkern._base.tiles import even_size, merge, pick, split
 from jaxkern._base.user_code import compiled
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
-from jaxkern._linalg import fused
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.products import product_entries, product_on_route
+from jaxkern._linalg.products import (
+    kernel_matrix,
+    left_product,
+    product_entries,
+    product_on_route,
+    stores_tiles,
+)
 from jaxkern._linalg.systems import KernelSystem, System
-from jaxkern._linalg.tiles import even_size, merge, split
 
 
 class MatrixFreeSystem(KernelSystem):
     devices: Devices = static()
+    hold: bool = static()  # whether there is room for K during a solve
 
     @classmethod
-    def on(cls, devices: Devices, system: KernelSystem) -> "MatrixFreeSystem":
-        return cls(system.shift, system.kernel, system.rows, system.scale, devices)
+    def on(cls, devices: Devices, system: KernelSystem, hold: bool = False) -> "MatrixFreeSystem":
+        return cls(system.shift, system.kernel, system.rows, system.scale, devices, hold)
+
+    def for_many_products(self, B: jax.Array) -> System:
+        is_worth_it = self.hold and stores_tiles(self.kernel, self.rows, self.rows, B)
+        return HeldSystem.holding(self) if is_worth_it else self
 
     @compiled
     def kernel_times(self, V: jax.Array) -> jax.Array:
@@ -34,9 +45,46 @@ class MatrixFreeSystem(KernelSystem):
         return self
 
 
+class HeldSystem(KernelSystem):
+    """With K's lower tiles in memory. They carry no derivative."""
+
+    lower: jax.Array
+
+    @classmethod
+    def holding(cls, system: KernelSystem) -> "HeldSystem":
+        frozen = lax.stop_gradient(system)
+        return cls(
+            system.shift, system.kernel, system.rows, system.scale, _lower_tiles(frozen.kernel, frozen.rows)
+        )
+
+    @compiled
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        tiles = split(V, self.lower.shape[1], zeros=True)
+        i, j = np.tril_indices(len(tiles))
+
+        def pair(parts: Tree) -> tuple[jax.Array, jax.Array]:
+            K, u, v = parts
+            return matmul(K, v), left_product(u, K)
+
+        # One column is bound by memory, and a batch of products reads it fastest.
+        parts = self.lower, jnp.where((i != j)[:, None, None], tiles[i], 0), tiles[j]
+        here, there = jax.vmap(pair)(parts) if V.shape[1] == 1 else lax.map(pair, parts)
+        return merge(jnp.zeros_like(tiles).at[i].add(here).at[j].add(there), len(V))
+
+
+@compiled
+def _lower_tiles(k: Kernel, rows: Tree) -> jax.Array:
+    tiles = split(rows, even_size(row_count(rows), plan().factor_tile[1]))
+
+    def fill(k: Kernel) -> jax.Array:
+        pairs = tuple(map(jnp.asarray, np.tril_indices(row_count(tiles))))
+        return lax.map(lambda at: kernel_matrix(k, pick(tiles, at[0]), pick(tiles, at[1])), pairs)
+
+    return on_one_route(fill, k, rows)
+
+
 def symmetric_product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
-    # These two store no tile, so have none to share between a pair's rows.
-    if k._factors(rows, rows) or fused.product_for(k, rows, rows, V):
+    if not stores_tiles(k, rows, rows, V):  # so there is none to share between a pair's rows
         own = take(rows, devices.own(len(V))[0]) if devices.mesh else rows
         return devices.join(product_on_route(k, own, rows, V), len(V))
     return devices.sum(on_one_route(lambda k: _each_pair_once(k, rows, V, devices), k, rows))
@@ -52,8 +100,7 @@ def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> ja
     def pair(both: Tree) -> tuple[jax.Array, jax.Array]:
         (a, u), (b, v) = both
         K = k._block(a, b)
-        # The barriers keep XLA from rewriting uᵀK as Kᵀu, which takes twice as long on a CPU.
-        return matmul(K, v), lax.optimization_barrier(matmul(lax.optimization_barrier(u.T), K)).T
+        return matmul(K, v), left_product(u, K)
 
     def meet(offset: jax.Array) -> jax.Array:
         theirs = (mine + offset) % count

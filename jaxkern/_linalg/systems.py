@@ -9,10 +9,10 @@ from jax import lax
 
 from jaxkern._base.platform import last_places, matmul, plan
 from jaxkern._base.pytree import Pytree, Tree
+from jaxkern._base.tiles import pick, split
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.products import kernel_matrix, kernel_product
-from jaxkern._linalg.tiles import pick, split
 
 TileAt = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -45,6 +45,10 @@ class System(Pytree):
     def balance(self) -> jax.Array:
         """A column of factors for the rows of a residual, under which no row outweighs the rest."""
         return jnp.ones_like(self.shift)[:, None]
+
+    def for_many_products(self, B: jax.Array) -> "System":
+        """The same matrix, with no derivative, for an iteration on columns like B's."""
+        return self
 
     def held_if_small(self) -> "System":
         """Small matrices are cheaper to keep than to compute twice."""

@@ -1,7 +1,7 @@
 """The exact optimum of a loss with kinks when every row is a centre.
 
-SMO finds roughly which rows are free, and an active-set method finishes by solves on those rows. The same linear
-system gives the derivatives.
+SMO finds roughly which rows are free, or if it crawls an interior-point method does. An active-set method finishes by
+solves on those rows, and the same linear system gives the derivatives.
 """
 
 from collections.abc import Callable
@@ -11,16 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._base.info import Info
+from jaxkern._base.info import RESIDUAL_LIMIT, Info
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import implicit_root
 from jaxkern._linalg.iterative import default_aim, default_limit
 from jaxkern._linalg.saddle import Pair, Saddle, linear_form
-from jaxkern._losses import smo
+from jaxkern._losses import interior_point, smo
 from jaxkern._losses.dual import Box
 from jaxkern._solvers.row_span import RowSpan
 
 _ROUNDS = 60  # of SMO and then active-set steps. A well-conditioned kernel takes two or three
+_PATIENT_ROUNDS = 5  # before the interior-point method is tried
+_HOPELESS = 10  # times the violation allowed, as an estimate of rounding
 _FIRST_TOLERANCE = 3e-2  # of SMO, by which the free rows are mostly known
 
 
@@ -126,51 +128,73 @@ def _feasible(span: RowSpan, box: Box, guess: jax.Array) -> Pair:
     return alpha, _gradient(span, box, alpha)
 
 
+class _Round(NamedTuple):
+    alpha: jax.Array
+    gradient: jax.Array
+    tol: jax.Array  # for SMO
+    steps: jax.Array
+    rounds: jax.Array
+    since_rescue: jax.Array  # rounds since the interior-point method's, or −1 before it
+    running: jax.Array
+
+
 def _search(span: RowSpan, box: Box) -> tuple[jax.Array, Info]:
     n, dtype = len(box.target), box.target.dtype
     aim, limit = span.tolerances(default_aim(dtype) / 10, default_limit(dtype))
-    unit = box.unit(span.largest_kernel_value())
-    State = tuple[jax.Array, ...]
+    loosest = span.tol or RESIDUAL_LIMIT  # what is accepted where rounding allows no better
+    largest, eps = span.largest_kernel_value(), float(jnp.finfo(dtype).eps)
+    unit = box.unit(largest)
+    # Blocks of SMO that cost less than the rescue.
+    affordable = 6 if span.has_cheap_solves else 6 + n // 48 + min(round((n / 500) ** 3), n)
 
     def violation(alpha: jax.Array, gradient: jax.Array) -> jax.Array:
-        return box.violation(alpha, gradient, span.intercept) / unit
+        imbalance = jnp.abs(alpha.sum()) - 10 * eps * jnp.abs(alpha).sum()
+        worst = box.violation(alpha, gradient, span.intercept)
+        return jnp.maximum(worst, imbalance * largest * int(span.intercept)) / unit
 
-    def one_round(state: State) -> State:
-        alpha, gradient, tol, steps, rounds, _ = state
-        before = violation(alpha, gradient)
+    def rounding(alpha: jax.Array) -> jax.Array:
+        """About the violation that rounding leaves. α grows as the search goes on, and this with it."""
+        return eps * largest * jnp.linalg.norm(alpha) / unit
+
+    def allowed(alpha: jax.Array) -> jax.Array:
+        return jnp.clip(10 * rounding(alpha), limit, loosest)
+
+    def one_round(old: _Round) -> _Round:
+        before, rescued = violation(old.alpha, old.gradient), old.since_rescue >= 0
+        most = jnp.where(rescued, affordable, jnp.minimum(affordable - old.steps, 20 + n // 4))
         alpha, blocks = smo.descend(
-            span.system, box, alpha, gradient, span.intercept, tol * unit, 20 + n // 4
+            span.system, box, old.alpha, old.gradient, span.intercept, old.tol * unit, most
         )
         gradient = _gradient(span, box, alpha)
+        crawls = violation(alpha, gradient) > jnp.maximum(old.tol, limit)
+        rescue = ~rescued & ((crawls & (old.steps + blocks >= affordable)) | (old.rounds >= _PATIENT_ROUNDS))
+        rescue &= rounding(alpha) <= _HOPELESS * loosest
+        inner, solves = interior_point.minimise(span, box, unit, rescue)
+        alpha = jnp.where(rescue, inner, alpha)
+        gradient = lax.cond(rescue, lambda: _gradient(span, box, alpha), lambda: gradient)
         reached = violation(alpha, gradient)
         # Where SMO crawls, the kernel is ill-conditioned, and each primal step settles one more row.
-        primal_dual = reached <= tol
+        primal_dual = (reached <= old.tol) & ~rescue
         alpha, gradient = _active_set_steps(span, box, alpha, gradient, primal_dual, aim * unit)
-        after = violation(alpha, gradient)
-        stalled = (after <= limit) & (after > before / 2)
-        going = (after > aim) & ~stalled & (rounds + 1 < _ROUNDS)
-        return (
+        after, floor = violation(alpha, gradient), rounding(alpha)
+        since = jnp.where(rescued | rescue, old.since_rescue + 1, -1)
+        stalled = (after <= allowed(alpha)) & ((after > before / 2) | (after < floor))
+        hopeless = (floor > _HOPELESS * loosest) | ((since >= 2) & (floor > loosest / 3))
+        return _Round(
             alpha,
             gradient,
             jnp.maximum(jnp.minimum(reached, after) / 10, aim / 2),
-            steps + blocks,
-            rounds + 1,
-            going,
+            old.steps + blocks + solves,
+            old.rounds + 1,
+            since,
+            (after > aim) & ~stalled & ~hopeless & (old.rounds + 1 < _ROUNDS),
         )
 
-    first: tuple = (
-        *(
-            (jnp.zeros_like(box.target), -box.target)
-            if span.guess is None
-            else _feasible(span, box, span.guess[:, 0])
-        ),
-        jnp.full_like(unit, _FIRST_TOLERANCE),
-        jnp.int32(0),
-        0,
-        jnp.array(True),
-    )
-    alpha, gradient, _, steps, _, _ = lax.while_loop(lambda state: state[5], one_round, first)
-    return alpha, Info.of(violation(alpha, gradient), limit, steps)
+    none, guess = jnp.int32(0), span.guess
+    start = (jnp.zeros_like(box.target), -box.target) if guess is None else _feasible(span, box, guess[:, 0])
+    first = _Round(*start, jnp.full_like(unit, _FIRST_TOLERANCE), none, none, none - 1, jnp.array(True))
+    end = lax.while_loop(lambda state: state.running, one_round, first)
+    return end.alpha, Info.of(violation(end.alpha, end.gradient), allowed(end.alpha), end.steps)
 
 
 def _conditions(root: Pair, optimum: _Optimum) -> Pair:

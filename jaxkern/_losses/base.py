@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxkern._base.info import Info
 from jaxkern._base.parameters import Parametrised, is_users
 from jaxkern._base.pytree import cast_floats, is_traced
+from jaxkern._base.readings import Readings
 from jaxkern._base.small import placed
 from jaxkern._base.user_code import TracedMethod, one_number
 from jaxkern._losses import laplace, newton
 from jaxkern._losses.terms import Terms
-from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._solvers.base import Fitted, LossKind, Solver
 from jaxkern._solvers.jitter import with_jitter
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.storage import Storage
@@ -41,7 +42,8 @@ class Loss(Parametrised):
 
     is_likelihood: ClassVar[bool] = False
     _of_residual: ClassVar[bool] = False  # it depends only on y − f, so y may be centred
-    _is_quadratic: ClassVar[bool] = False  # one least-squares solve minimises it, and gives a posterior
+    _kind: ClassVar[LossKind] = "smooth"
+    _may_widen: ClassVar[bool] = False  # a concrete fit that fails in float32 is tried in float64
     _matrices: ClassVar[tuple[float, float]] = 1.25, 3  # of n × n that a fit holds, and its likelihood
 
     def __init_subclass__(cls) -> None:
@@ -80,12 +82,13 @@ class Loss(Parametrised):
     # The library's side. As defined here, these serve any smooth loss.
 
     def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
-        return newton.fit(Terms.of(self, problem), solver.span(problem))
+        return newton.fit(self._terms(problem), solver.span(problem))
 
     def _log_likelihood(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
-        return laplace.log_likelihood(
-            Terms.of(self, problem), self._minimise(problem, solver), problem, solver
-        )
+        return laplace.log_likelihood(self._terms(problem), self._minimise(problem, solver), problem, solver)
+
+    def _terms(self, problem: Problem) -> Terms:
+        return Terms.of(self, problem)
 
     def _with_classes(self, problem: Problem) -> Self:
         """The loss with its number of classes, which is read before any padding."""
@@ -103,6 +106,10 @@ class Loss(Parametrised):
         """What a masked problem must satisfy. A rule with an entry a row names the first row that breaks it."""
         return [(problem.lam > 0, f"{type(self).__name__} needs lam above zero.")]
 
+    def _cause_of_failure(self, problem: Problem, solver: Solver) -> str | None:
+        """Why a fit of this concrete problem failed, if the loss knows."""
+        return None
+
     def _targets(self, problem: Problem) -> jax.Array:
         """A column for each of the function's outputs."""
         return problem.Y
@@ -113,6 +120,11 @@ class Loss(Parametrised):
 
     def _probabilities(self, f: jax.Array) -> jax.Array:
         raise TypeError(f"{self!r} gives no probabilities. Fit with jk.Logistic() or jk.Softmax(classes).")
+
+    @property
+    def _is_quadratic(self) -> bool:
+        """Whether one least-squares solve minimises it, and gives a posterior."""
+        return self._kind == "squared"
 
     @property
     def _coupled_classes(self) -> int:
@@ -169,6 +181,11 @@ def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
     """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
     if loss._is_quadratic:  # it has no parameters and no rules
         return loss
+    if problem.intercept and isinstance(problem.X, Readings):
+        raise ValueError(
+            f"With jk.at, the intercept is for the squared loss, not {loss!r}. Use intercept=False, and add a "
+            "constant to the kernel, as in k + 1.0."
+        )
     loss, problem = loss._with_classes(problem), placed(solver.padded(problem))
     loss = cast_floats(loss, problem.y.dtype)._bind(problem)
     check_rules(loss, problem.masked())

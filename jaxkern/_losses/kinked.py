@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxkern._base import reading
 from jaxkern._base.info import Info
-from jaxkern._base.pytree import is_traced
+from jaxkern._base.pytree import Tree, is_traced
 from jaxkern._base.types import Scalar
+from jaxkern._linalg.products import expansion_values
 from jaxkern._linalg.saddle import Pair
 from jaxkern._losses import active_set, multipliers
 from jaxkern._losses.base import Loss, Rule
@@ -23,6 +25,8 @@ class Kinked(Loss):
     """The greatest of a (y − f) − ε |a| over the a between two slopes."""
 
     _matrices = 0.6, 0.6
+    _may_widen = True
+    _kind = "kinked"
 
     def _shape(self, y: jax.Array) -> tuple[Scalar, Scalar, Scalar]:
         """ε and the two slopes."""
@@ -33,12 +37,13 @@ class Kinked(Loss):
         return jax.nn.relu(y - f - epsilon) * upper - jax.nn.relu(f - y - epsilon) * lower
 
     def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
-        return fit_columns(self._minimise_column, Terms.of(self, problem), solver.span(problem, hold=False))
+        return fit_columns(self._minimise_column, Terms.of(self, problem), solver.span(problem, kinked=True))
 
     def _box(self, terms: Terms, span: Span) -> Box:
         y, reach = terms.Y[:, 0], terms.weights / span.lam
         epsilon, lower, upper = self._shape(y)
-        return Box(y, jnp.ones_like(reach) * epsilon, reach * lower, reach * upper)
+        target = y if terms.known is None else y - terms.known[:, 0]
+        return Box(target, jnp.ones_like(reach) * epsilon, reach * lower, reach * upper)
 
     def _minimise_column(self, terms: Terms, span: Span) -> tuple[Pair, Info]:
         box = self._box(terms, span)
@@ -53,6 +58,8 @@ class Kinked(Loss):
 class Hinge(Classifier, Kinked):
     """max(0, 1 − y f): the support vector machine, with C = 1/λ. More classes are fitted one against the rest.
 
+    `lam=0` asks for a hard margin, which is refused unless the kernel separates the classes.
+
     Args:
         classes: how many there are. It is read from concrete labels, so give it only if more than two are traced.
 
@@ -63,6 +70,35 @@ class Hinge(Classifier, Kinked):
 
     def _shape(self, y: jax.Array) -> tuple[Scalar, Scalar, Scalar]:
         return 0.0, jnp.minimum(y, 0), jnp.maximum(y, 0)
+
+    def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
+        """A hard margin is a soft one whose bounds no α reaches."""
+        hard, eps = problem.lam == 0, float(jnp.finfo(problem.lam.dtype).eps)
+        if problem.is_weighted:  # a hard margin holds for every row that counts
+            problem = problem._replace(
+                given_weights=jnp.where(hard, jnp.sign(problem.weights), problem.weights)
+            )
+        # The method of multipliers takes its first steps as long as the bounds, so it needs nearer ones.
+        least = lax.stop_gradient(problem.kernel_scale()) * (eps if solver._spans_rows else 1e-4)
+        fitted = super()._minimise(problem._replace(lam=jnp.where(hard, least, problem.lam)), solver)
+        separated = ~hard | _separates(*lax.stop_gradient((problem, self._targets(problem), fitted[:3])))
+        return fitted._replace(info=fitted.info._requiring(separated))
+
+    def _rules(self, problem: Problem) -> list[Rule]:
+        return super()._rules(problem)[1:]  # all but the one that refuses λ = 0
+
+    def _cause_of_failure(self, problem: Problem, solver: Solver) -> str | None:
+        if problem.lam > 0:
+            return None
+        return (
+            f"lam=0 asks for a hard margin, but the kernel does not separate the classes by one that {solver!r} "
+            f"resolves in {problem.y.dtype}. Give lam above zero for a soft margin."
+        )
+
+
+def _separates(problem: Problem, signs: jax.Array, expansion: tuple[Tree, ...]) -> jax.Array:
+    F = expansion_values(problem.kernel, problem.X, *expansion)
+    return jnp.all(signs * F > 0.99)  # a masked row copies one that counts
 
 
 class EpsilonInsensitive(Kinked):

@@ -23,6 +23,7 @@ def log_likelihood(terms: Terms, fitted: Fitted, problem: Problem, solver: Solve
         problem, terms.curvature(F, negligible=NEGLIGIBLE_CURVATURE)
     )
     value = (
-        -jnp.sum(terms.weights[:, None] * terms.loss._values(terms.Y, F)) - (penalty + log_determinant) / 2
+        -jnp.sum(terms.weights[:, None] * terms.loss._values(terms.Y, terms.with_mean(F)))
+        - (penalty + log_determinant) / 2
     )
     return value, fitted.info._replace(standard_error=info.standard_error)._requiring(info.ok)

@@ -64,7 +64,8 @@ class _Envelope(Terms):
 
 def _stand_in(box: Box, free: jax.Array) -> jax.Array:
     """If no row is free, marks one that counts."""
-    return ~free.any() & (jnp.arange(len(free)) == jnp.argmax(box.upper - box.lower))
+    widths = lax.optimization_barrier(box.upper - box.lower)  # XLA takes seconds to search a long constant
+    return ~free.any() & (jnp.arange(len(free)) == jnp.argmax(widths))
 
 
 class _Round(NamedTuple):

@@ -46,7 +46,7 @@ def descend(
     gradient: jax.Array,
     intercept: bool,
     tol: jax.Array,
-    most: int,
+    most: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """α with a violation of at most `tol`, or after `most` blocks, and the number of blocks. K is never held."""
     n, k = len(alpha), system.kernel

@@ -50,6 +50,8 @@ class SquaredHinge(Classifier):
     [1]
     """
 
+    _may_widen = True
+
     def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
         return jax.nn.relu(1 - y * f) ** 2
 

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._base import reading
-from jaxkern._base.info import Info
 from jaxkern._linalg.curvature import Curvature, root_above
-from jaxkern._losses import laplace, newton
+from jaxkern._losses import newton
 from jaxkern._losses.base import Rule
 from jaxkern._losses.labels import Classifier
 from jaxkern._losses.terms import Terms
@@ -53,14 +52,12 @@ class Softmax(Classifier):
         return self.classes or 2
 
     def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
-        fitted = newton.fit(_SoftmaxTerms.of(self, problem), solver.span(problem, self._coupled_classes))
+        fitted = newton.fit(self._terms(problem), solver.span(problem, self._coupled_classes))
         alpha, offsets = (part - part.mean(axis=-1, keepdims=True) for part in (fitted.alpha, fitted.offsets))
         return fitted._replace(alpha=alpha, offsets=offsets)
 
-    def _log_likelihood(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
-        return laplace.log_likelihood(
-            _SoftmaxTerms.of(self, problem), self._minimise(problem, solver), problem, solver
-        )
+    def _terms(self, problem: Problem) -> Terms:
+        return _SoftmaxTerms.of(self, problem)
 
     def _targets(self, problem: Problem) -> jax.Array:
         return super()._targets(problem._replace(y=jnp.maximum(problem.y, 0)))
@@ -72,9 +69,9 @@ class Softmax(Classifier):
 class _SoftmaxTerms(Terms):
     def _first(self, F: jax.Array) -> jax.Array:
         # The true class's p − 1 is minus the others' sum, which does not cancel.
-        others = jnp.where(self.Y > 0, 0, jax.nn.softmax(F))
+        others = jnp.where(self.Y > 0, 0, jax.nn.softmax(self.with_mean(F)))
         return jnp.where(self.Y > 0, -others.sum(axis=1, keepdims=True), others)
 
     def curvature(self, F: jax.Array, floor: jax.Array | float = 0, negligible: float = 0) -> Curvature:
-        shares = (jax.nn.softmax(F) + floor) / (1 + floor * F.shape[1])
+        shares = (jax.nn.softmax(self.with_mean(F)) + floor) / (1 + floor * F.shape[1])
         return Curvature(root_above(self.weights[:, None] * shares, negligible), shares)

@@ -17,7 +17,8 @@ class Squared(Loss):
     2.0
     """
 
-    is_likelihood = _of_residual = _is_quadratic = True
+    is_likelihood = _of_residual = True
+    _kind = "squared"
     _matrices = 0, 0
 
     def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:

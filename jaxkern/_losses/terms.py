@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._base.info import Info
-from jaxkern._base.pytree import Pytree
+from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._base.robust import median
 from jaxkern._linalg.curvature import Curvature, root_above
 from jaxkern._linalg.saddle import Pair
@@ -30,13 +30,25 @@ class Terms(Pytree):
     weights: jax.Array
     centre: jax.Array  # a constant that the intercept absorbs. It keeps an offset out of the solves
     start: jax.Array  # a constant to start from
+    known: (
+        jax.Array | None
+    )  # the mean, which the loss sees added to F. A loss of the residual has it out of Y
 
     @classmethod
     def of(cls, loss: Loss, problem: Problem) -> Self:
         Y, movable = loss._targets(problem), loss._of_residual and problem.intercept
+        known = problem.known(Y.shape[1])
+        if known is not None:
+            Y, known = (Y - known, None) if loss._of_residual else (Y, jnp.broadcast_to(known, Y.shape))
         centre = median(Y, problem.weights != 0) if movable else jnp.zeros_like(Y[0])
         Y = Y - centre[None]
-        return cls(loss, Y, problem.counted_weights, centre, loss._start(Y, problem.share))
+        start = loss._start(Y, problem.share)
+        if known is not None:
+            start -= lax.stop_gradient(jnp.sum(problem.share[:, None] * known, axis=0))
+        return cls(loss, Y, problem.counted_weights, centre, start, known)
+
+    def with_mean(self, F: jax.Array) -> jax.Array:
+        return F if self.known is None else F + self.known
 
     def slopes(self, F: jax.Array) -> jax.Array:
         """The first derivatives, weighted."""
@@ -56,7 +68,7 @@ class Terms(Pytree):
         return jnp.all(second >= -1e-4 * jnp.abs(second).max())  # a flat part's rounding may be below zero
 
     def _first(self, F: jax.Array) -> jax.Array:
-        return jax.grad(lambda F: self.loss._values(self.Y, F).sum())(F)
+        return jax.grad(lambda F: self.loss._values(self.Y, self.with_mean(F)).sum())(F)
 
     def _second(self, F: jax.Array) -> jax.Array:
         return jax.jvp(self._first, (F,), (jnp.ones_like(F),))[1]
@@ -67,13 +79,15 @@ def fit_columns(minimise: Callable[[Terms, Span], tuple[Pair, Info]], terms: Ter
     rows, columns = terms.Y.shape
     guess = None if span.guess is None else shaped_guess(span.guess, rows, columns, columns)
 
-    def column(parts: tuple[jax.Array, jax.Array, jax.Array | None]) -> tuple[Pair, Info]:
-        return minimise(terms._replace(Y=parts[0], start=parts[1]), span._replace(guess=parts[2]))
+    def column(parts: tuple[Tree, ...]) -> tuple[Pair, Info]:
+        return minimise(
+            terms._replace(Y=parts[0], start=parts[1], known=parts[3]), span._replace(guess=parts[2])
+        )
 
     if columns == terms.loss._coupled_classes:
-        (alpha, offsets), info = column((terms.Y, terms.start, guess))
+        (alpha, offsets), info = column((terms.Y, terms.start, guess, terms.known))
     else:
-        parts = jax.tree.map(lambda part: part.T[..., None], (terms.Y, terms.start, guess))
+        parts = jax.tree.map(lambda part: part.T[..., None], (terms.Y, terms.start, guess, terms.known))
         (alpha, offsets), info = lax.map(column, parts)
         alpha, offsets, info = alpha[:, :, 0].T, offsets[:, 0], info._joined()
     return Fitted(span.centers, alpha, terms.centre + offsets, None, info)

@@ -68,6 +68,8 @@ def load(path: str | os.PathLike[str], functions: object = (), *, mean_only: boo
     """
     own: list[Tree] = list(cast(list, functions)) if type(functions) in (list, tuple) else [functions]
     encoded = _read(Path(path))
+    if not encoded.names and '"Readings"' in json.dumps(encoded.root):
+        own = []  # operators of values and slopes are stored as numbers, which whoever passes one need not know
     if len(own) != len(encoded.names):
         wanted = f"functions=[{', '.join(encoded.names)}]"
         raise ValueError(

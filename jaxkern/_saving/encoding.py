@@ -13,10 +13,11 @@ from jaxkern._base.parameters import Parametrised
 from jaxkern._base.pytree import Node, Tree, is_float, is_traced
 from jaxkern._base.user_code import UserCode
 from jaxkern._fitting.expansion import Expansion
+from jaxkern._kernels.base import Kernel
 from jaxkern._saving import rebuilding
-from jaxkern._saving.names import CLASSES, NAMES, NOT_STORED, migrated
+from jaxkern._saving.names import CLASSES, NAMES, NOT_STORED, UNSET, migrated
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Encoded(NamedTuple):
@@ -28,7 +29,11 @@ class Encoded(NamedTuple):
 
 def _own_fields(cls: type[Node]) -> dict[str, str]:
     """A user's class is stored under its own names for its fields."""
-    return {field.name: field.name for field in dataclasses.fields(cls) if field.name not in NOT_STORED}
+    return {
+        field.name: field.name
+        for field in dataclasses.fields(cls)
+        if field.name not in (*NOT_STORED, "_given_name")
+    }
 
 
 def encode(value: object) -> tuple[Encoded, list[Tree]]:
@@ -77,6 +82,8 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
             return {"dict": [[node(key), node(item)] for key, item in value.items()]}
         if kind is UserCode:
             return {"function": users(value.fn, value.skeleton, value.fn_arrays)}
+        if isinstance(value, Kernel) and value._given_name:
+            return {"named": value._given_name, "kernel": node(value._replace(_given_name=None))}
         if kind in NAMES:
             fields = {stored: field(value, name) for stored, name in CLASSES[NAMES[kind]].fields.items()}
             extra = {"rebuild": node(rebuilding.notes(value))} if isinstance(value, Expansion) else {}
@@ -108,7 +115,7 @@ def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
 
     def assembled(cls: type[Node], values: dict[str, Tree]) -> Tree:
         return cls._assembled(
-            **{field.name: (NOT_STORED | values)[field.name] for field in dataclasses.fields(cls)}
+            **{field.name: (NOT_STORED | UNSET | values)[field.name] for field in dataclasses.fields(cls)}
         )
 
     def subclass(number: int, fields: dict[str, Tree]) -> Tree:
@@ -145,6 +152,8 @@ def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
                 return code._replace(fn_arrays=refilled(code.fn_arrays, number, leaves))
             case {"container": {"number": int(number), "leaves": list(leaves)}} if number < len(own):
                 return refilled(own[number], number, leaves)
+            case {"named": str(name), "kernel": dict(kernel)} if isinstance(found := inner(kernel), Kernel):
+                return found._replace(_given_name=name)
             case {"callable": int(number)} if number < len(own):
                 return own[number]
             case {"subclass": int(number), "fields": dict(fields)} if number < len(own):

@@ -4,12 +4,23 @@ from typing import NamedTuple
 
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Node
+from jaxkern._base.readings import Readings
+from jaxkern._base.sparse import SparseRows
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.model import Model
 from jaxkern._kernels.base import Constant, On, Plain, Product, Sum
+from jaxkern._kernels.convolutions import ConvNNGP, ConvNTK
+from jaxkern._kernels.cosine import Cosine
 from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.function import Function
+from jaxkern._kernels.networks import NNGP, NTK
+from jaxkern._kernels.observed import Observed
+from jaxkern._kernels.precomputed import Precomputed
+from jaxkern._kernels.spectral import SpectralMixture
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic
+from jaxkern._kernels.tangent import Tangent
+from jaxkern._kernels.tanimoto import Tanimoto
+from jaxkern._kernels.tasks import Tasks
 from jaxkern._linalg.devices import Devices
 from jaxkern._losses.function import FunctionLoss
 from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
@@ -20,6 +31,7 @@ from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.state_space import StateSpace
 from jaxkern._tuning.path import LambdaPath
 from jaxkern._tuning.tune import Trace
 from jaxkern._unsupervised.diagnosis import Diagnosis
@@ -39,7 +51,8 @@ def _entry(cls: type[Node], fields: str = "") -> Entry:
 
 
 _CLASSIFIER = "classes boolean=_boolean lowest=_lowest"
-_EXPANSION = "kernel=_kernel centers alpha intercept labels=_labels"
+_NETWORK = "depth weight_variance bias_variance activation"
+_EXPANSION = "kernel=_kernel centers alpha intercept labels=_labels remainders=_remainders"
 
 CLASSES = {
     "Constant": _entry(Constant, "variance"),
@@ -53,8 +66,20 @@ CLASSES = {
     "RationalQuadratic": _entry(RationalQuadratic, "gamma variance alpha"),
     "Laplacian": _entry(Laplacian, "gamma variance"),
     "Periodic": _entry(Periodic, "gamma variance period"),
+    "Cosine": _entry(Cosine, "period variance"),
     "Polynomial": _entry(Polynomial, "degree c gamma"),
     "Linear": _entry(Linear, "variance"),
+    "Tasks": _entry(Tasks, "count rank factor variance"),
+    "Tanimoto": _entry(Tanimoto, "variance"),
+    "SpectralMixture": _entry(SpectralMixture, "count frequency gamma variance"),
+    "Precomputed": _entry(Precomputed, "K=_matrix variance"),
+    "NNGP": _entry(NNGP, _NETWORK),
+    "NTK": _entry(NTK, _NETWORK),
+    "ConvNNGP": _entry(ConvNNGP, _NETWORK + " readout"),
+    "ConvNTK": _entry(ConvNTK, _NETWORK + " readout"),
+    "Tangent": _entry(Tangent, "code=_code params=_params variance"),
+    "Observed": _entry(Observed, "kernel mean=_mean operators=_operators has_intercept=_has_intercept"),
+    "Readings": _entry(Readings, "points value slope applied owners point_count"),
     "Squared": _entry(Squared),
     "Logistic": _entry(Logistic, _CLASSIFIER),
     "Softmax": _entry(Softmax, _CLASSIFIER),
@@ -67,7 +92,9 @@ CLASSES = {
     "UserLoss": _entry(FunctionLoss, "code=_code"),
     "Cholesky": _entry(Cholesky, "jitter"),
     "CG": _entry(CG, "tol max_steps rank probes progress=_progress key=_key"),
-    "Nystrom": _entry(Nystrom, "count=_count points=_points method key=_key labels=_labels"),
+    "Nystrom": _entry(Nystrom, "count=_count points=_points method key=_key labels=_labels tol iterative"),
+    "StateSpace": _entry(StateSpace),
+    "SparseRows": _entry(SparseRows, "indices values features"),
     "Problem": _entry(Problem, "kernel X y given_weights lam intercept labels boolean target_labels"),
     "Info": _entry(Info, "ok residual steps jitter standard_error gap"),
     "Expansion": _entry(Expansion, _EXPANSION),
@@ -76,7 +103,7 @@ CLASSES = {
     "Parzen": _entry(Parzen, "centers weights root=_root window labels=_labels"),
     "Smoother": _entry(Smoother, "density targets"),
     "LambdaPath": _entry(LambdaPath, "lams alpha intercept errors best_lam best info"),
-    "Trace": _entry(Trace, "loss steps converged lam_at_bound"),
+    "Trace": _entry(Trace, "loss steps converged lam_at_bound explains_nothing"),
     "Diagnosis": _entry(
         Diagnosis,
         "rows sampled ambient_dimension intrinsic_dimension distance_spread nearest_similarity mean_similarity "
@@ -86,7 +113,20 @@ CLASSES = {
 NAMES = {entry.cls: name for name, entry in CLASSES.items()}
 
 # Attributes that belong to one machine or one run, with the values that a loaded object gets.
-NOT_STORED = {"_devices": Devices(), "_start": None, "_posterior": None, "_traced": None}
+NOT_STORED = {"_devices": Devices(), **dict.fromkeys(["_start", "_hold", "_posterior", "_traced"])}
+# And those that are unset in anything that is saved, or that loading makes again.
+UNSET = dict.fromkeys(["_given_name", "_programs", "_dtype", "levels", "noise_groups"])
+
+
+# The fields that each version added, with their values for an older file.
+_ADDED_IN: dict[int, dict[str, dict[str, object]]] = {
+    2: {"Problem": {"target_labels": None}, "Nystrom": {"labels": None}},
+    3: {
+        "Nystrom": {"tol": None, "iterative": None},
+        "Trace": {"explains_nothing": None},
+        **dict.fromkeys(("Expansion", "Model", "KernelPCA"), {"remainders": None}),
+    },
+}
 
 
 def migrated(version: int, name: str, fields: dict[str, object]) -> dict[str, object]:
@@ -96,5 +136,5 @@ def migrated(version: int, name: str, fields: dict[str, object]) -> dict[str, ob
     ):  # any `positive` that was not false or empty meant every parameter
         flags = fields.get("positive")
         return fields | {"positive": any(flags.values()) if isinstance(flags, dict) else bool(flags)}
-    added: dict[str, dict[str, object]] = {"Problem": {"target_labels": None}, "Nystrom": {"labels": None}}
-    return added.get(name, {}) | fields if version == 1 else fields
+    later = [_ADDED_IN[one].get(name, {}) for one in _ADDED_IN if one > version]
+    return {field: value for added in later for field, value in added.items()} | fields

@@ -14,6 +14,7 @@ from jaxkern._base.user_code import compiled
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.model import Model
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.observed import Observed
 from jaxkern._solvers.base import Posterior, Stored
 from jaxkern._solvers.choice import choose_solver
 from jaxkern._solvers.storage import Storage
@@ -88,9 +89,11 @@ def _has_users_loss(expansion: Tree) -> bool:
 def _probes(expansion: Tree) -> list[jax.Array]:
     """A few values of the user's code, by which to know it again."""
     values, k = [], expansion._kernel
-    if any(map(_code_of, k._walk())):
-        rows = k._embed(_few(expansion.centers))
-        values.append(k._block(rows, rows))
+    if isinstance(k, Observed) or any(map(_code_of, k._walk())):
+        rows = k._embed(few := _few(expansion.centers))
+        values += jax.tree.leaves((k._block(rows, rows), k._known(few)))
+    if isinstance(k, Observed):
+        values += k.probes(rows)
     if _has_users_loss(expansion):
         Y = _few(expansion._problem.masked().Y)
         values.append(expansion.loss._values(Y, Y[::-1] / 2))

@@ -14,7 +14,7 @@ from jaxkern._linalg.saddle import Pair, linear_form, solve_block
 from jaxkern._solvers.features import ERROR_LIMIT, FeatureSystem
 from jaxkern._solvers.span import Span, by_class
 
-_ROWS_A_CENTRE = 8  # so many rows, drawn in proportion to their weights, precondition about as well as all
+ROWS_A_CENTRE = 8  # so many rows, drawn in proportion to their weights, precondition about as well as all
 _MAX_STEPS = 500  # of conjugate gradients, which with that preconditioner usually takes about ten
 
 
@@ -39,10 +39,10 @@ class CenterSpan(Span):
         return self.system.project(slopes) + self.lam * self.system.features.penalised(coefficients)
 
     def _times(self, curvature: Curvature, U: jax.Array) -> jax.Array:
-        return self.conditions(U, curvature.root(curvature.root_transposed(self.values(U))))
+        return self.conditions(U, curvature.times(self.values(U)))
 
     def _rough_factor(self, weights: jax.Array) -> Factor:
-        system, kept = self.system._replace(weights=weights), _ROWS_A_CENTRE * self.system.size
+        system, kept = self.system._replace(weights=weights), ROWS_A_CENTRE * self.system.size
         if len(weights) > kept:
             sums = jnp.cumsum(weights)
             drawn = jnp.searchsorted(sums, sums[-1] * (jnp.arange(kept, dtype=sums.dtype) + 0.5) / kept)
@@ -55,9 +55,7 @@ class CenterSpan(Span):
             by_class(self._rough_factor, curvature.diagonal()),
             partial(self._times, curvature),
         )
-        if curvature.shares is None:
-            return solve_block(times, precondition, rhs, tol, _MAX_STEPS)
-        centred = lambda U: U - U.mean(axis=1, keepdims=True)  # noqa: E731
+        centred = curvature.centred
         return solve_block(
             lambda U: centred(times(U)), lambda U: centred(precondition(U)), centred(rhs), tol, _MAX_STEPS
         )
@@ -68,20 +66,20 @@ class CenterSpan(Span):
     def resolves(self, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
         features, weights = self.system.features, self.system.weights
         change = self.solve(curvature, self.lam * features.jitter_gradient(coefficients), 1e-2)[0]
-        # The sums over rows lose the ordinary ones beside one that is far heavier.
-        ordinary = (
-            median(weights[:, None], weights != 0)[0]
-            * jnp.sum(weights != 0, dtype=weights.dtype)
-            / features.count
-        )
-        all_rows_count = (
-            100 * float(jnp.finfo(weights.dtype).eps) * weights.max()
-            <= ordinary + self.lam / features.prior.diagonal().max()
-        )
-        return all_rows_count & (margin * features.relative_error(coefficients, change) <= ERROR_LIMIT / 3)
+        error = margin * features.relative_error(coefficients, change)
+        largest = features.prior.diagonal().max()
+        return all_rows_count(weights, features.count, self.lam / largest) & (error <= ERROR_LIMIT / 3)
 
     def expand(self, coefficients: jax.Array) -> Pair:
         return self.system.features.expand(coefficients)
 
     def largest_kernel_value(self) -> jax.Array:
         return self.system.features.kernel._diagonal(self.system.rows).max()
+
+
+def all_rows_count(weights: jax.Array, centers: int, ridge: jax.Array) -> jax.Array:
+    """False if sums over the rows would lose the ordinary ones beside one that is far heavier."""
+    ordinary = (
+        median(weights[:, None], weights != 0)[0] * jnp.sum(weights != 0, dtype=weights.dtype) / centers
+    )
+    return 100 * float(jnp.finfo(weights.dtype).eps) * weights.max() <= ordinary + ridge

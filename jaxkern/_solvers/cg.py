@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxkern._base import reading
 from jaxkern._base.info import Info
 from jaxkern._base.placement import beside, total_bytes
+from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, static
 from jaxkern._base.types import ArrayLike
 from jaxkern._linalg.coupled import CoupledSystem
@@ -21,7 +22,7 @@ from jaxkern._linalg.lanczos import estimate_log_density
 from jaxkern._linalg.low_rank import low_rank
 from jaxkern._linalg.symmetric import MatrixFreeSystem
 from jaxkern._linalg.systems import KernelSystem, System
-from jaxkern._solvers.base import Fitted, Solver, Stored, Suspect
+from jaxkern._solvers.base import Fitted, Solver, Stored, Suspect, as_tolerance
 from jaxkern._solvers.determinants import likelihood_constant, uncoupled_log_determinant
 from jaxkern._solvers.exact import ExactPosterior, exact_ridge, scaled_equations, unweighted_system
 from jaxkern._solvers.problem import Problem
@@ -30,6 +31,7 @@ from jaxkern._solvers.span import shaped_guess
 
 _MOST_RANK = 2048  # the preconditioner takes about 3 n · rank² operations, and holds n · rank values
 _DEFAULT_STEPS = 1000
+_HELD_SHARE = 1 / 8  # of the device's memory
 
 
 class HasAlpha(Protocol):
@@ -40,7 +42,7 @@ class HasAlpha(Protocol):
 
 
 class CG(Solver):
-    """Exact, by preconditioned conjugate gradients: n²/2 kernel values a step, and n·rank values of memory.
+    """Exact, by preconditioned conjugate gradients: n²/2 kernel values a step, and at least n·rank values of memory.
 
     Args:
         tol: the `info.residual` to reach, under any loss. By default it aims for 1e-4 in float32 and 1e-8 in float64,
@@ -52,6 +54,8 @@ class CG(Solver):
         probes: random vectors for the likelihood's estimate.
         key: for the preconditioner and the probes.
         progress: show a bar, for the squared loss; by default only on long interactive runs.
+        hold: keep half of K during a least-squares solve, and so compute it once; by default if that takes at most
+            an eighth of the device's memory. Never with a mesh.
 
     Raises:
         ValueError: for a `tol` outside (0, 1), or a count that is no whole number.
@@ -68,6 +72,7 @@ class CG(Solver):
     probes: int = static()
     _devices: Devices = static()
     _progress: bool | None = static()
+    _hold: bool | None = static()
     _start: jax.Array | None
     _key: jax.Array | None
 
@@ -82,16 +87,16 @@ class CG(Solver):
         probes: int = 64,
         key: jax.Array | None = None,
         progress: bool | None = None,
+        hold: bool | None = None,
     ) -> None:
-        if tol is not None and not 0 < tol < 1:
-            raise ValueError(f"tol is a relative residual, and must lie between 0 and 1, not at {tol!r}.")
         self._set(
-            tol=tol and float(tol),
+            tol=as_tolerance(tol),
             max_steps=reading.as_count(max_steps, "max_steps"),
             rank=None if rank is None else reading.as_count(rank, "rank", least=0),
             probes=reading.as_count(probes, "probes", least=2),
             _devices=Devices(mesh),
             _progress=progress,
+            _hold=reading.as_choice(hold, "hold"),
             _start=None if start is None else _first_guess(start),
             _key=key,
         )
@@ -109,7 +114,7 @@ class CG(Solver):
 
         return exact_ridge(problem, invert, self._tolerances(problem.y.dtype)[1], self._matrix_free)
 
-    def span(self, problem: Problem, classes: int = 1, hold: bool = True) -> RowSpan:
+    def span(self, problem: Problem, classes: int = 1, kinked: bool = False) -> RowSpan:
         if self._progress:
             warnings.warn("progress=True shows a bar for the squared loss only.", stacklevel=2)
         system = self._matrix_free(unweighted_system(problem))
@@ -142,6 +147,9 @@ class CG(Solver):
             raise ValueError(f"start has shape {self._start.shape} but y has shape {problem.y.shape}.")
         return beside(self, problem.X)
 
+    def keeping(self, centers: Tree) -> Self:
+        return self._replace(_start=None, _progress=False)
+
     def suspects(self, info: Info) -> list[Suspect]:
         dtype, reached = info.residual.dtype, f"a relative residual of {float(info.residual):.2g}"
         steps = f"CG stopped after {self.max_steps} steps, and the fit has {reached}. Raise max_steps, rank or lam."
@@ -153,7 +161,11 @@ class CG(Solver):
         )
 
     def _matrix_free(self, system: KernelSystem) -> KernelSystem:
-        return MatrixFreeSystem.on(self._devices, system)
+        fits = system.size * system.shift.nbytes / 2 <= _HELD_SHARE * total_bytes(system)
+        hold = not self.mesh and (
+            fits and system.size > plan().whole_rows if self._hold is None else self._hold
+        )
+        return MatrixFreeSystem.on(self._devices, system, hold)
 
     def _tolerances(self, dtype: DTypeLike) -> tuple[float, float]:
         return (self.tol, self.tol) if self.tol else (default_aim(dtype), default_limit(dtype))

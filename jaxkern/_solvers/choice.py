@@ -2,17 +2,23 @@
 
 import warnings
 
+import jax
+
 from jaxkern._base.info import FitError
-from jaxkern._base.placement import free_bytes, uncommitted
+from jaxkern._base.placement import free_bytes, uncommitted, with_shards_kept
+from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree
 from jaxkern._base.small import is_eager, placed
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.state_space import StateSpace, state_size
 from jaxkern._solvers.storage import Storage
 
 _DEFAULT_SHARE = 0.7  # of the free memory. The rest is for the libraries' workspaces and the user's program
+_LONG_SERIES = 2048  # rows. Fewer take less time to factorise than a filter takes to compile
+_FILTER_COST = 3000  # of a row, over its state's size cubed, in a factor's n³
 
 
 def choose_solver(
@@ -22,7 +28,7 @@ def choose_solver(
         raise TypeError(f"solver must be None or a solver such as jk.Cholesky(), not {solver!r}.")
     needed, free = storage.bytes_for(problem.size, problem.y.dtype.itemsize), free_bytes(problem.X)
     if solver is None:
-        solver = Cholesky() if needed <= _DEFAULT_SHARE * free else CG()
+        solver = _default(problem, storage, needed <= _DEFAULT_SHARE * free)
         if for_likelihood and isinstance(solver, CG):
             warnings.warn(
                 f"{problem.size:,} rows are too many for a Cholesky factor here, so the likelihood is a stochastic "
@@ -36,6 +42,26 @@ def choose_solver(
             "Use solver=jk.CG(), which is exact, or solver=jk.Nystrom(m)."
         )
     return placed_for(solver, solver.bind(problem if solver._takes_padding else placed(problem)))
+
+
+def _default(problem: Problem, storage: Storage, has_room: bool) -> Solver:
+    """A loss that holds no matrix takes one solve, which is as robust by a filter as by a factor."""
+    n = problem.size
+    if not has_room or (n > max(_LONG_SERIES, plan().whole_rows) and not storage.matrices):
+        size = state_size(problem.kernel, problem.X)
+        if size and _FILTER_COST * size**3 < n**2:
+            return StateSpace()
+    return Cholesky() if has_room else CG()
+
+
+def rows_placed_for(solver: Solver | None, *by_row: Tree) -> Tree:
+    """X, y and the weights, before they are read. Reading gathers a sharded array, unless the solver takes it."""
+    mesh = solver.mesh if isinstance(solver, Solver) and solver._takes_shards else None
+    return (
+        by_row
+        if mesh is None or not jax.sharding.get_abstract_mesh().empty
+        else with_shards_kept(by_row, mesh)
+    )
 
 
 def placed_for(solver: Solver | None, tree: Tree) -> Tree:

@@ -54,13 +54,13 @@ class Cholesky(Solver):
     def solve(self, problem: Problem) -> Fitted:
         return exact_ridge(problem, direct_inverse, RESIDUAL_LIMIT)
 
-    def span(self, problem: Problem, classes: int = 1, hold: bool = True) -> RowSpan:
+    def span(self, problem: Problem, classes: int = 1, kinked: bool = False) -> RowSpan:
         system, small = unweighted_system(problem), problem.size <= plan().whole_rows
         # One class's factor is exact but for rounding. Coupled classes have one each, which leaves more to do.
         factor = Preconditioner(20 if classes == 1 else 1000)
         # A large factor costs about a hundred products with K, so a low-rank one gets fifty first.
         rough = Preconditioner(50 * classes, max(problem.size // (8 * classes), 8))
-        held = lax.stop_gradient(system).dense().K if hold or small else None
+        held = lax.stop_gradient(system).dense().K if small or not kinked else None  # SMO needs few products
         return RowSpan.of(problem, system, held, [factor] if small else [rough, factor])
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:

@@ -26,6 +26,7 @@ def uncoupled_log_determinant(
     def column(weights: jax.Array) -> tuple[jax.Array, Info]:
         # With λ in the weights, its derivative is no difference of two large traces, one of them estimated.
         gaussian = problem._replace(
+            kernel=problem.kernel._without_mean(),
             y=jnp.zeros_like(weights),
             given_weights=weights / problem.lam,
             lam=jnp.ones_like(problem.lam),

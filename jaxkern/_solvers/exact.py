@@ -13,12 +13,12 @@ import jax.numpy as jnp
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Tree, static
 from jaxkern._base.small import resized
+from jaxkern._base.tiles import map_rows, query_tile
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
 from jaxkern._linalg.factor import Factor
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.systems import KernelSystem, System
-from jaxkern._linalg.tiles import map_rows, query_tile
 from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
 from jaxkern._solvers.base import Fitted, Posterior
 from jaxkern._solvers.problem import Problem
@@ -35,23 +35,28 @@ class ExactPosterior(Posterior):
         explained = implicit.quadratic(self.system, self.inverse, cross, full)
         if not self.intercept:
             return explained
-        # The intercept is estimated too, and its uncertainty adds to the function's.
-        solved_trend = self.solved[:, -1:]
-        unmatched = 1 - implicit.inner(solved_trend, cross, full=True)
-        return (
-            explained
-            - implicit.inner(unmatched, unmatched, full) / (self.system.scale * solved_trend[:, 0]).sum()
-        )
+        levels = kernel._levels(Z)
+        matched = implicit.inner(self.solved[:, -1:], cross, full=True)
+        return explained - self._of_intercept((1 if levels is None else levels[None]) - matched, full)
 
-    def leave_one_out(self, problem: Problem, fitted: Fitted) -> tuple[jax.Array, jax.Array]:
-        n, scale = self.system.size, self.system.scale
+    def _of_intercept(self, unmatched: jax.Array, full: bool) -> jax.Array:
+        """The intercept is estimated too, and its uncertainty adds to the function's, if any row observes it."""
+        precision = jnp.sum(trend_of(self.system) * self.solved[:, -1])
+        spread = jnp.where(precision == 0, 0, 1 / jnp.where(precision == 0, 1, precision))
+        return implicit.inner(unmatched, unmatched, full) * spread
 
-        def inverse_diagonal(index: jax.Array) -> jax.Array:
-            units = (jnp.arange(n)[:, None] == index[None]).astype(scale.dtype)
+    def inverse_diagonal(self) -> jax.Array:
+        n = self.system.size
+
+        def tile(index: jax.Array) -> jax.Array:
+            units = (jnp.arange(n)[:, None] == index[None]).astype(self.solved.dtype)
             return implicit.quadratic(self.system, self.inverse, units, False)
 
-        diagonal = map_rows(inverse_diagonal, jnp.arange(n), query_tile(n))
-        diagonal = without_trend(diagonal, self.solved, scale if self.intercept else None)
+        return map_rows(tile, jnp.arange(n), query_tile(n))
+
+    def leave_one_out(self, problem: Problem, fitted: Fitted) -> tuple[jax.Array, jax.Array]:
+        diagonal, scale = self.inverse_diagonal(), self.system.scale
+        diagonal = without_trend(diagonal, self.solved, trend_of(self.system) if self.intercept else None)
         weights = jnp.where(scale != 0, scale**2, 1)
         return fitted.alpha / (weights * diagonal)[:, None], (1 / diagonal - self.system.shift) / weights
 
@@ -79,14 +84,23 @@ class ExactPosterior(Posterior):
 
 def without_trend(diagonal: jax.Array, solved: jax.Array, trend: jax.Array | None) -> jax.Array:
     """From A⁻¹'s diagonal, that of the matrix which takes y to β while the intercept is refitted."""
-    return diagonal if trend is None else diagonal - solved[:, -1] ** 2 / jnp.sum(trend * solved[:, -1])
+    if trend is None:
+        return diagonal
+    precision = jnp.sum(trend * solved[:, -1])
+    return diagonal - solved[:, -1] ** 2 / jnp.where(precision == 0, 1, precision)
+
+
+def trend_of(system: KernelSystem) -> jax.Array:
+    """The intercept's column."""
+    levels = system.kernel._levels(system.rows)
+    return system.scale if levels is None else system.scale * levels
 
 
 def scaled_equations(problem: Problem) -> tuple[KernelSystem, jax.Array, jax.Array | None, jax.Array]:
     """The matrix, the right-hand sides, the intercept's column, and the offsets already taken out."""
     system = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam)
     Y, offsets = problem.centred()
-    return system, system.scale[:, None] * Y, system.scale if problem.intercept else None, offsets
+    return system, system.scale[:, None] * Y, trend_of(system) if problem.intercept else None, offsets
 
 
 def exact_ridge(

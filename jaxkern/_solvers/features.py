@@ -4,7 +4,6 @@ The basis is a constant change of variables, so derivatives pass only through ke
 a factorisation. Working in it keeps float32 from squaring K's condition number.
 """
 
-from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -13,16 +12,21 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxkern._base.platform import matmul, nudged, plan
-from jaxkern._base.pytree import Pytree, Tree, row_count, static, take
+from jaxkern._base.pytree import Pytree, Tree, row_count, static
+from jaxkern._base.tiles import even_size, split
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
-from jaxkern._linalg.tiles import even_size, split
 
 HIGHER_ORDERS = 3  # the jitter's whole effect over its first order, as set against float64 on `bench.sweep`
 ERROR_LIMIT = 1e-2  # of f's spread: the accuracy that `ok` promises
+
+
+def spread_of(f: jax.Array) -> jax.Array:
+    """Each column's range, or a small part of its size if it is nearly constant."""
+    return jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 30)
 
 
 class Features(Pytree):
@@ -34,7 +38,8 @@ class Features(Pytree):
     basis: jax.Array  # upper triangular
 
     @classmethod
-    def of(cls, kernel: Kernel, centers: Tree, intercept: bool) -> Self:
+    def of(cls, kernel: Kernel, centers: Tree, intercept: bool, seen: jax.Array | int = 1) -> Self:
+        """If no row has `seen` the intercept, its feature is zero."""
         K = kernel_matrix(kernel, centers, centers)
         frozen, m = lax.stop_gradient(K), len(K)
         scale = jnp.where(jnp.diagonal(frozen) > 0, jnp.diagonal(frozen), 1)
@@ -53,8 +58,9 @@ class Features(Pytree):
         basis = solve_triangular(L, jnp.eye(m, dtype=K.dtype), lower=True).T
         if intercept:
             # The last function is 1 less its part in the span, so that it is not nearly dependent on the rest.
-            in_span = matmul(basis, basis.sum(axis=0)[:, None])
+            in_span = matmul(basis, _part_of_one(basis, frozen))
             basis = jnp.pad(jnp.column_stack([basis, -in_span]), ((0, 1), (0, 0))).at[-1, -1].set(1)
+            basis = basis.at[:, -1].multiply(seen)
         return cls(kernel, centers, MatrixSystem(jitter * scale, K), basis)
 
     @property
@@ -73,8 +79,12 @@ class Features(Pytree):
 
     def in_blocks(self, strips: list[jax.Array], rows: Tree) -> list[jax.Array]:
         K = kernel_matrix(self.kernel, self.centers, rows)
-        K = jnp.pad(K, ((0, len(self.basis) - self.count), (0, 0)), constant_values=1)
+        K = jnp.concatenate([K, self._levels(rows).T]) if len(self.basis) > self.count else K
         return [matmul(strip, K[: strip.shape[1]]) for strip in strips]
+
+    def _levels(self, rows: Tree) -> jax.Array:
+        levels = self.kernel._levels(rows)
+        return jnp.ones((row_count(rows), 1), self.basis.dtype) if levels is None else levels[:, None]
 
     def expand(self, U: jax.Array) -> tuple[jax.Array, jax.Array]:
         """α and the intercept, for coefficients U."""
@@ -83,18 +93,22 @@ class Features(Pytree):
 
     def values(self, rows: Tree, U: jax.Array) -> jax.Array:
         alpha, offsets = self.expand(U)
-        return kernel_product(self.kernel, rows, self.centers, alpha) + offsets[None]
+        return kernel_product(self.kernel, rows, self.centers, alpha) + self._levels(rows) * offsets[None]
 
     def project(self, rows: Tree, V: jax.Array) -> jax.Array:
         """Σᵢ ψ(xᵢ) Vᵢ."""
         sums = jnp.concatenate(
-            [kernel_product(self.kernel, self.centers, rows, V), V.sum(axis=0, keepdims=True)]
+            [
+                kernel_product(self.kernel, self.centers, rows, V),
+                jnp.sum(self._levels(rows) * V, axis=0, keepdims=True),
+            ]
         )
         return matmul(sums[: len(self.basis)].T, self.basis).T
 
     def penalised(self, U: jax.Array) -> jax.Array:
         """The gradient of ‖f‖²/2."""
-        return matmul(self.prior.times(self.expand(U)[0]).T, self.basis[: self.count]).T
+        gradient = matmul(self.prior.times(self.expand(U)[0]).T, self.basis[: self.count]).T
+        return gradient.at[-1].add((1 - self.basis[-1, -1]) * U[-1]) if len(U) > self.count else gradient
 
     def jitter_gradient(self, U: jax.Array) -> jax.Array:
         """The part of `penalised` that is the jitter's. float64's jitter is part of what `Nystrom` means."""
@@ -113,7 +127,7 @@ class Features(Pytree):
         K = self.prior.K
         f, df = matmul(K, alpha) + offsets[None], matmul(K, moves) + moved[None]
         rounding = float(jnp.finfo(K.dtype).eps) * jnp.sqrt(matmul(K**2, alpha**2).max(axis=0))
-        spread = jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 30)
+        spread = spread_of(f)
         errors = HIGHER_ORDERS * jnp.quantile(jnp.abs(df), 0.9, axis=0) + rounding
         return jnp.max(jnp.where(errors == 0, 0, jnp.nan_to_num(errors / spread, nan=jnp.inf)))
 
@@ -123,8 +137,9 @@ class Features(Pytree):
         identity = jnp.eye(m, dtype=self.basis.dtype)
         if len(self.basis) == m:
             return identity
-        last = -self.basis[:m, :m].sum(axis=0)[:, None]
-        return jnp.block([[identity, last], [last.T, jnp.sum(last**2, keepdims=True)]])
+        seen = self.basis[-1:, -1:]
+        last = -seen * _part_of_one(self.basis[:m, :m], self.prior.K)
+        return jnp.block([[identity, last], [last.T, jnp.sum(last**2, keepdims=True) + 1 - seen]])
 
     def differentiable_penalty(self) -> jax.Array:
         computed = self.penalised(jnp.eye(len(self.basis), dtype=self.basis.dtype))
@@ -132,6 +147,16 @@ class Features(Pytree):
 
     def normal_matrix(self, moments: jax.Array, lam: jax.Array) -> MatrixSystem:
         return MatrixSystem(jnp.zeros_like(moments[0]), moments + lam * self.penalty())
+
+
+def _part_of_one(basis: jax.Array, K: jax.Array) -> jax.Array:
+    """The coefficients of the function that is 1 at the centres, as a column.
+
+    If only the jitter lets one fit, as with a linear kernel, they are huge and would cancel. Then they are zero.
+    """
+    coefficients = basis.sum(axis=0)[:, None]
+    size = jnp.sum(coefficients**2) * jnp.diagonal(K).mean()
+    return jnp.where(size < 1e3 * len(K), coefficients, 0)
 
 
 class FeatureSystem(System):
@@ -147,22 +172,13 @@ class FeatureSystem(System):
     def of(cls, features: Features, rows: Tree, weights: jax.Array, lam: jax.Array, devices: Devices) -> Self:
         return cls(jnp.zeros_like(features.basis[0]), features, rows, weights, lam, devices)
 
-    def _sum_over_devices(self, fn: Callable[[Features, Tree, jax.Array], Tree], V: jax.Array) -> Tree:
-        def own_share(features: Features, rows: Tree, V: jax.Array) -> Tree:
-            mine, real = self.devices.own(len(V))
-            return self.devices.sum(fn(features, take(rows, mine), jnp.where(real[:, None], V[mine], 0)))
-
-        return self.devices.run(own_share)(self.features, self.rows, V)
-
     def values(self, U: jax.Array) -> jax.Array:
-        def own_share(features: Features, rows: Tree, U: jax.Array) -> jax.Array:
-            n = row_count(rows)
-            return self.devices.join(features.values(take(rows, self.devices.own(n)[0]), U), n)
-
-        return self.devices.run(own_share)(self.features, self.rows, U)
+        return self.devices.map_rows(
+            lambda both, rows: both[0].values(rows, both[1]), (self.features, U), self.rows
+        )
 
     def project(self, V: jax.Array) -> jax.Array:
-        return self._sum_over_devices(Features.project, V)
+        return self.devices.sum_rows(Features.project, self.features, self.rows, V)
 
     def times(self, V: jax.Array) -> jax.Array:
         return self.project(self.weights[:, None] * self.values(V)) + self.lam * self.features.penalised(V)
@@ -180,7 +196,7 @@ class FeatureSystem(System):
                 lambda k: _moments(features._replace(kernel=k), rows, V), features.kernel, features.centers
             )
 
-        return self._sum_over_devices(on_route, jnp.column_stack([self.weights, Y]))
+        return self.devices.sum_rows(on_route, self.features, self.rows, jnp.column_stack([self.weights, Y]))
 
     def dense(self) -> MatrixSystem:
         return self.features.normal_matrix(self.moments(jnp.zeros_like(self.weights))[0], self.lam)

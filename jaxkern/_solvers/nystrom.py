@@ -13,8 +13,11 @@ from jax.sharding import Mesh
 from jaxkern._base import reading
 from jaxkern._base.columns import Labels, column_labels, reordered
 from jaxkern._base.info import RESIDUAL_LIMIT, Info
+from jaxkern._base.placement import total_bytes
 from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Tree, static, take
+from jaxkern._base.pytree import Tree, is_traced, row_count, static, take
+from jaxkern._base.readings import Readings
+from jaxkern._base.small import is_sharded
 from jaxkern._base.types import Points
 from jaxkern._kernels.casting import read_queries
 from jaxkern._linalg import implicit
@@ -26,25 +29,35 @@ from jaxkern._linalg.gaussian import inverse_matrix, log_determinant
 from jaxkern._linalg.low_rank import pivoted_cholesky
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem
-from jaxkern._solvers.base import Fitted, Posterior, Solver, Stored
+from jaxkern._solvers import nystrom_iteration
+from jaxkern._solvers.base import Fitted, LossKind, Posterior, Solver, Stored, Suspect, as_tolerance
 from jaxkern._solvers.center_span import CenterSpan
 from jaxkern._solvers.determinants import likelihood_constant, uncoupled_log_determinant
 from jaxkern._solvers.features import ERROR_LIMIT, HIGHER_ORDERS, Features, FeatureSystem
-from jaxkern._solvers.nystrom_posterior import NystromPosterior
+from jaxkern._solvers.iterative_span import IterativeSpan
+from jaxkern._solvers.nystrom_posterior import DeferredPosterior, NystromPosterior
 from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.span import Span
+
+_DIRECT_MATRICES = 10  # of m × m, that the direct route may hold
 
 
 class Nystrom(Solver):
-    """Approximate: the best function in the span of m centres, in n·m² operations and m² values of memory.
+    """Approximate: the best function in the span of m centres, with a few m² values of memory.
+
+    The direct route takes n·m² operations. The iterative one takes m³, and n·m kernel values in each of some 30 steps.
 
     Args:
         centers: how many rows to use as centres, or the points themselves, shaped as X, which are then differentiable.
         mesh: devices among which to share the rows.
         method: "uniform" draws the rows evenly; "pivoted" favours those that the others do not explain.
         key: for that draw.
+        tol: the `info.residual` at which the iterative route stops, which is about f's relative error at the rows. By
+            default it aims for 1e-3 in float32 and 1e-7 in float64, and accepts 5e-3 and 1e-3 if rounding stops it.
+        iterative: whether to take that route; by default, if it costs less or the direct one would not fit in memory.
 
     Raises:
-        ValueError: for a count below 1, or another method.
+        ValueError: for a count below 1, another method, or a `tol` outside (0, 1).
 
     >>> x = np.linspace(0.0, 6.0, 500)
     >>> model = jk.fit(jk.RBF(), x, np.sin(x), lam=0.01, solver=jk.Nystrom(20, method="pivoted"))
@@ -58,6 +71,9 @@ class Nystrom(Solver):
     _devices: Devices = static()
     _key: jax.Array | None
     _labels: Labels = static()  # of the points' columns
+    tol: float | None = static()
+    iterative: bool | None = static()
+    _spans_rows, _takes_shards = False, True
 
     def __init__(
         self,
@@ -66,17 +82,21 @@ class Nystrom(Solver):
         *,
         method: str = "uniform",
         key: jax.Array | None = None,
+        tol: float | None = None,
+        iterative: bool | None = None,
     ) -> None:
         if method not in ("uniform", "pivoted"):
             raise ValueError(f'method must be "uniform" or "pivoted", not {method!r}.')
         counted = np.isscalar(centers) or getattr(centers, "ndim", None) == 0
         self._set(
             _count=reading.as_count(centers, "centers") if counted else None,
-            _points=None if counted else reading.as_rows(centers, "centers"),
+            _points=None if counted else reading.as_rows(centers, "centers", may_be_sparse=True),
             method=method,
             _devices=Devices(mesh),
             _key=key,
             _labels=None if counted else column_labels(centers),
+            tol=as_tolerance(tol),
+            iterative=reading.as_choice(iterative, "iterative"),
         )
 
     @property
@@ -85,7 +105,9 @@ class Nystrom(Solver):
         return self._count or self._points
 
     def __repr__(self) -> str:
-        return f"Nystrom({self._count or reading.shapes(self._points)}, method={self.method!r})"
+        given = {"method": self.method, "tol": self.tol, "iterative": self.iterative}
+        options = ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
+        return f"Nystrom({self._count or reading.shapes(self._points)}, {options})"
 
     def bind(self, problem: Problem, *, settle: bool = False) -> Self:
         if settle:
@@ -94,9 +116,13 @@ class Nystrom(Solver):
                 if self.method == "pivoted"
                 else self
             )
+        if self.mesh and (is_traced(problem.X) or any(map(is_sharded, jax.tree.leaves(problem.X)))):
+            self = self._replace(_devices=Devices(self.mesh, sharded=True))
         if self._count:
             return self
         reading.check_not_empty(self._points, "centers")
+        if isinstance(self._points, Readings):  # which an earlier fit chose
+            return self
         points = self._points_for(problem.labels)
         points = read_queries(problem.kernel, points, problem.X, problem.y.dtype, "X", "centers")
         return self._replace(_points=points, _labels=problem.labels)
@@ -109,21 +135,53 @@ class Nystrom(Solver):
             return self._points
         count, key = min(self._count, problem.size), jax.random.key(0) if self._key is None else self._key
         if self.method == "uniform":
-            return take(problem.X, problem.random_rows(key)[:count])
+            return self._drawn(problem, key, count)
         system = lax.stop_gradient(KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam))
         run = self._devices.run(
             lambda *inputs: pivoted_cholesky(inputs[0], count, inputs[1], self._devices, 0.0).pivots
         )
         return take(problem.X, run(system, key))
 
+    def _drawn(self, problem: Problem, key: jax.Array, count: int) -> Tree:
+        return take(problem.X, self._devices.least(problem.random_ranks(key), count))
+
+    def _size(self, problem: Problem) -> int:
+        return min(self._count, problem.size) if self._count else row_count(self._points)
+
+    def _direct_fits(self, problem: Problem) -> bool:
+        """Not by the memory that is free, since all hosts must choose alike."""
+        needed = _DIRECT_MATRICES * self._size(problem) ** 2 * problem.lam.dtype.itemsize
+        return needed <= total_bytes(problem.X)
+
+    def _iterates(self, problem: Problem, kind: LossKind) -> bool:
+        if self.iterative is not None:
+            return self.iterative
+        cheaper = nystrom_iteration.is_cheaper(problem, self._size(problem), self.tol, kind)
+        return cheaper or not self._direct_fits(problem)
+
+    def _probes(self, problem: Problem) -> Tree:
+        return self._drawn(problem, jax.random.key(1), nystrom_iteration.PROBES)
+
     def _equations(self, problem: Problem) -> tuple[Tree, FeatureSystem]:
         centers, k = self._choose(problem), problem.kernel
-        features = Features.of(k, k._embed(centers), problem.intercept)
-        return centers, FeatureSystem.of(
-            features, k._embed(problem.X), problem.weights, problem.lam, self._devices
-        )
+        rows = k._embed(problem.X)
+        levels = k._levels(rows)
+        seen = 1 if levels is None else jnp.any(levels * problem.weights != 0).astype(levels.dtype)
+        features = Features.of(k, k._embed(centers), problem.intercept, seen)
+        return centers, FeatureSystem.of(features, rows, problem.weights, problem.lam, self._devices)
+
+    def keeping(self, centers: Tree) -> Self:
+        return self._replace(_count=None, _points=centers)
+
+    def as_seen(self, problem: Problem, fn: Callable[[Tree], Tree]) -> jax.Array:
+        centers, system = self._equations(problem._replace(intercept=False))
+        return system.values(matmul(system.features.basis.T, fn(centers)))
 
     def solve(self, problem: Problem) -> Fitted:
+        if self._iterates(problem, "squared"):
+            centers, probes = self._choose(problem), self._probes(problem)
+            fitted = nystrom_iteration.fit(problem, centers, probes, self.tol, self._devices)
+            return fitted._replace(posterior=self._deferred(problem, centers))
         centers, system = self._equations(problem)
         Y, means = problem.centred()
         frozen, targets = lax.stop_gradient((system, Y))
@@ -135,8 +193,29 @@ class Nystrom(Solver):
         U = implicit.implicit_root(_conditions, _inverse_jacobian, U, (system, inverse, Y))
         return NystromPosterior(system.features, system, inverse, problem.lam).fitted(centers, U, means, info)
 
+    def _deferred(self, problem: Problem, centers: Tree) -> Posterior:
+        return DeferredPosterior(problem, self.keeping(centers)._replace(iterative=False))
+
+    def fallback(self, problem: Problem, kind: LossKind) -> Self | None:
+        chose = self.iterative is None and self._iterates(problem, kind)
+        return self._replace(iterative=False) if chose and self._direct_fits(problem) else None
+
+    def suspects(self, info: Info) -> list[Suspect]:
+        if not self.iterative:
+            return []
+        cause = "converged, but its jitter and rounding may move f by over 1%. Use float64"
+        if not info.residual <= nystrom_iteration.own_tolerances(self.tol, info.residual.dtype)[1]:
+            cause = (
+                f"stopped at a relative error of {float(info.residual):.2g}, after {int(info.steps)} steps. "
+                "Raise tol or lam"
+            )
+        message = f"Nystrom's iterative route {cause}, or pass iterative=False."
+        return [Suspect(self._replace(iterative=False), message)]
+
     def posterior(self, stored: Stored) -> Posterior:
         k, problem, essentials = stored.kernel, stored.problem, stored.essentials
+        if problem is not None and not essentials:
+            return self._deferred(problem, stored.centers)
         L = essentials["factor"]
         centers = k._embed(stored.centers)
         prior = MatrixSystem(essentials["jitter"], kernel_matrix(k, centers, centers))
@@ -148,9 +227,16 @@ class Nystrom(Solver):
         )
         return NystromPosterior(features, system, DirectInverse(Factor.of(L)), stored.lam)
 
-    def span(self, problem: Problem, classes: int = 1, hold: bool = True) -> CenterSpan:
+    def span(self, problem: Problem, classes: int = 1, kinked: bool = False) -> Span:
+        if self._iterates(problem, "kinked" if kinked else "smooth"):
+            centers = self._choose(problem)
+            sums, prior = nystrom_iteration.equations(problem, centers, self._probes(problem), self._devices)
+            nearest = lax.stop_gradient(sums).nearest()
+            return IterativeSpan(
+                centers, problem.lam, problem.intercept, self.tol, None, sums, prior, nearest
+            )
         centers, system = self._equations(problem)
-        return CenterSpan(centers, problem.lam, problem.intercept, None, None, system)
+        return CenterSpan(centers, problem.lam, problem.intercept, self.tol, None, system)
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""

@@ -1,5 +1,7 @@
 """The variances of a Nyström fit, corrected for the jitter on its centres."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,19 +9,22 @@ from jax import lax
 from jaxkern._base.info import Info
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
+from jaxkern._base.tiles import map_rows, query_tile
+from jaxkern._base.user_code import compiled
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
 from jaxkern._linalg.direct import DirectInverse
-from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.factor import Factor
+from jaxkern._linalg.products import expansion_values, kernel_matrix
 from jaxkern._linalg.systems import System
-from jaxkern._linalg.tiles import map_rows, query_tile
-from jaxkern._solvers.base import Fitted, Posterior
+from jaxkern._solvers.base import Fitted, Posterior, Solver
 from jaxkern._solvers.features import Features
 from jaxkern._solvers.problem import Problem
 
 # Both were set against float64 on the problems of `bench.sweep`.
 _HIGHER_ORDERS = 6  # the jitter's effect beyond its first order, as a multiple of the second
 _ROUNDING_LEVEL = 30  # in ε of the prior variance. A smaller variance is rounding, and is not judged
+_CURE = "Use fewer centres, a larger lam or float64."
 
 
 class NystromPosterior(Posterior):
@@ -40,7 +45,7 @@ class NystromPosterior(Posterior):
         The jitter leaves a little of the prior unexplained, which the data would have explained. That is taken
         back, and where the rest may be most of a variance above rounding level, float32 gives NaN.
         """
-        psi, m = self.features.at(Z), self.features.count
+        psi, m = self.features._replace(kernel=kernel).at(Z), self.features.count
         known = implicit.quadratic(
             _WhitePrior(self.system.shift[:m], self.features), _Identity(), psi[:m], full
         )
@@ -82,21 +87,46 @@ class NystromPosterior(Posterior):
         rows = k._embed(problem.X)
         within, variances = map_rows(spreads, rows, query_tile(self.features.count)).T
         leverage = problem.weights * within
-        errors = (
-            problem.Y - kernel_product(k, rows, self.features.centers, fitted.alpha) - fitted.offsets[None]
-        )
+        errors = problem.Y - expansion_values(k, problem.X, fitted.centers, fitted.alpha, fitted.offsets)
         return errors / (1 - leverage)[:, None], variances + self.lam * within * leverage / (1 - leverage)
 
     def cure(self) -> str:
-        return "Use fewer centres, a larger lam or float64."
+        return _CURE
 
     def essentials(self) -> dict[str, jax.Array]:
         features = self.features
         return {
             "basis": features.basis,
             "jitter": features.prior.shift,
-            "factor": self.inverse.factor.matrix(),
+            "factor": cast(Factor, self.inverse.factor).matrix(),
         }
+
+
+class DeferredPosterior(Posterior):
+    """Of an iterative fit, which leaves no factor. The direct route's gives a variance for less than a solve would."""
+
+    problem: Problem
+    direct: Solver
+    is_complete = False
+
+    @compiled
+    def completed(self) -> Posterior:
+        return cast(Posterior, self.direct.solve(self.problem).posterior)
+
+    def variances(self, kernel: Kernel, Z: Tree, centers: int) -> jax.Array:
+        return self.completed().variances(kernel, Z, centers)
+
+    def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
+        return self.completed().explained(kernel, Z, full)
+
+    def leave_one_out(self, problem: Problem, fitted: Fitted) -> tuple[jax.Array, jax.Array]:
+        return self.completed().leave_one_out(problem, fitted)
+
+    def cure(self) -> str:
+        return _CURE
+
+    def essentials(self) -> dict[str, jax.Array]:
+        return {}
 
 
 class _WhitePrior(System):

@@ -1,20 +1,27 @@
 """The checked inputs of a fit, as one pytree."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxkern._base import casts, reading
 from jaxkern._base.columns import Labels, column_labels, in_order
 from jaxkern._base.placement import beside
 from jaxkern._base.pytree import Pytree, Tree, row_count, static, take
-from jaxkern._base.robust import median
+from jaxkern._base.readings import Readings, groups_of, is_observation
+from jaxkern._base.robust import fill_masked, median
 from jaxkern._base.small import resized
-from jaxkern._base.types import ArrayLike, Points, Scalar
-from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare
+from jaxkern._base.types import ArrayLike, Observations, Points, Scalar
+from jaxkern._base.user_code import UserCode
+from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare, rows_for
 from jaxkern._kernels.casting import check_cast, read_queries
+from jaxkern._kernels.observations import observe, read_groups
+from jaxkern._kernels.observed import Observed
+from jaxkern._solvers import targets
 
 
 class Problem(Pytree):
@@ -27,24 +34,37 @@ class Problem(Pytree):
     labels: Labels = static()  # of a DataFrame's columns
     boolean: bool = static()  # whether y came as booleans
     target_labels: Labels = static()
+    noise_groups: jax.Array | None = None  # while `tune` learns a noise for each: numbered from 0
 
     @classmethod
     def read(
         cls,
         k: KernelLike,
-        X: Points,
+        X: Observations,
         y: ArrayLike,
         lam: Scalar,
         weights: ArrayLike | None,
         intercept: bool,
         *,
+        mean: Callable[[Tree], ArrayLike] | None = None,
         trust_lengths: bool = True,
         for_padding: bool = False,
     ) -> Self:
         if intercept not in (True, False):
             raise ValueError(f"intercept must be True or False, not {intercept!r}.")
+        if mean is not None:
+            if not callable(mean):
+                raise TypeError(
+                    f"mean must be a function of one point, not {mean!r}. A constant is the intercept."
+                )
+            k = Observed.around(as_kernel(k), _mean=UserCode.of(mean))
+        if is_observation(X):
+            dtype = reading.float_type([group.X for group in groups_of(X)], y)
+            labels = column_labels(groups_of(X)[0].X)
+            parts = _observed(as_kernel(k), X, y, weights, labels, dtype, None, trust_lengths)
+            return cls(*parts, reading.as_parameter(lam, "lam", dtype), bool(intercept), labels, False, None)
         dtype, labels, target_labels = reading.float_type(X, y), column_labels(X), column_labels(y)
-        X = reading.as_rows(X, "X")
+        X = rows_for(k, cast(Points, X), "X")
         reading.check_not_empty(X, "X")
         y = reading.as_columns(y, "y", X)
         boolean = y.dtype == bool
@@ -75,35 +95,49 @@ class Problem(Pytree):
 
     @classmethod
     def without_targets(cls, k: KernelLike, X: Points, lam: Scalar = 0.0) -> Self:
-        return cls.read(k, X, np.zeros(row_count(reading.as_rows(X, "X")), int), lam, None, False)
+        return cls.read(k, X, np.zeros(row_count(rows_for(k, X, "X")), int), lam, None, False)
 
-    def with_rows(self, X: Points, y: ArrayLike, weights: ArrayLike | None = None, *, name: str) -> Self:
+    def with_rows(self, X: Tree, y: ArrayLike, weights: ArrayLike | None = None, *, name: str) -> Self:
         """The same problem on other rows, which are checked against these."""
         dtype = np.dtype(self.y.dtype)
+        if is_observation(X):
+            k, X, y, weights = _observed(self.kernel, X, y, weights, self.labels, dtype, self.X, True)
+            self._check_targets(y, name)
+            return self._replace(
+                kernel=k,
+                X=X,
+                y=y.reshape(len(y), *self.y.shape[1:]),
+                given_weights=weights,
+                noise_groups=None,
+            )
         X, y = in_order(X, self.labels, f"X in {name}"), in_order(y, self.target_labels, f"y in {name}")
-        X = beside(reading.as_rows(X, "X"), self.X)
+        X = beside(reading.as_rows_like(X, "X", self.X), self.X)
         reading.check_not_empty(X, name)
         y = reading.as_columns(y, "y", X)
-        if y.size // len(y) != self.y.size // self.size:
-            raise ValueError(f"y has shape {y.shape} in {name}, but {self.y.shape} in the training data.")
+        self._check_targets(y, name)
         weights = None if weights is None else reading.as_weights(weights, X, may_vanish=True)
         reading.check_finite(y, "y", weights)
         X = read_queries(self.kernel, X, self.X, dtype, name="X", weights=weights)
         if self.intercept:
             casts.check_rounding(y, "y", dtype, weights=weights, among=self.y)
         y = reading.to_device(y, dtype, "y").reshape(len(y), *self.y.shape[1:])
-        return self._replace(X=X, y=y, given_weights=reading.to_device(weights, dtype, "weights"))
+        return self._replace(
+            X=X, y=y, given_weights=reading.to_device(weights, dtype, "weights"), noise_groups=None
+        )
+
+    def _check_targets(self, y: Tree, name: str) -> None:
+        if y.size // len(y) != self.y.size // self.size:
+            raise ValueError(f"y has shape {y.shape} in {name}, but {self.y.shape} in the training data.")
 
     def rows(self, index: jax.Array) -> Self:
-        X, y, weights = take((self.X, self.y, self.given_weights), index)
-        return self._replace(X=X, y=y, given_weights=weights)
+        X, y, weights, groups = take((self.X, self.y, self.given_weights, self.noise_groups), index)
+        return self._replace(X=X, y=y, given_weights=weights, noise_groups=groups)
 
     def padded(self, size: int) -> Self:
         """A concrete problem with masked rows added, for passing to a compiled function."""
         weights = np.ones(self.size, bool) if self.given_weights is None else self.given_weights
-        return self._replace(
-            X=resized(self.X, size), y=resized(self.y, size), given_weights=resized(weights, size, 0)
-        )
+        X, y, groups = resized((self.X, self.y, self.noise_groups), size)
+        return self._replace(X=X, y=y, given_weights=resized(weights, size, 0), noise_groups=groups)
 
     def cut(self, size: int) -> Self:
         """The reverse of `padded`."""
@@ -145,19 +179,36 @@ class Problem(Pytree):
         X, y = fill_masked((self.X, self.y), self.weights)
         return self._replace(X=X, y=y)
 
+    def known(self, outputs: int) -> jax.Array | None:
+        """The mean at each row, if there is one."""
+        known = self.kernel._known(self.X)
+        if known is not None and known.shape[1] not in (1, outputs):
+            raise ValueError(f"The mean gives {known.shape[1]} numbers a point, but the model has {outputs}.")
+        return known
+
     def centred(self) -> tuple[jax.Array, jax.Array]:
-        """Y less a constant that the intercept absorbs, and that constant. It keeps an offset out of the solve."""
+        """Y less the mean and a constant that the intercept absorbs, which so stays out of the solve; and that one."""
+        known = self.known(self.Y.shape[1])
+        Y = self.Y if known is None else self.Y - known
         if not self.intercept:
-            return self.Y, jnp.zeros_like(self.Y[0])
-        origin = self.Y[0]
-        mean = jax.lax.stop_gradient(origin + jnp.sum(self.share[:, None] * (self.Y - origin[None]), axis=0))
-        return self.Y - mean[None], mean
+            return Y, jnp.zeros_like(Y[0])
+        if isinstance(self.X, Readings):
+            levels = self.kernel._embed(self.X).levels[:, None]
+            size = jnp.sum(self.share[:, None] * levels**2)
+            mean = lax.stop_gradient(
+                jnp.sum(self.share[:, None] * levels * Y, axis=0) / jnp.where(size > 0, size, 1)
+            )
+            return Y - levels * mean[None], mean
+        mean = lax.stop_gradient(Y[0] + jnp.sum(self.share[:, None] * (Y - Y[:1]), axis=0))
+        return Y - mean[None], mean
+
+    def random_ranks(self, key: jax.Array) -> jax.Array:
+        """A random number a row, with the highest for masked rows."""
+        return jnp.where(self.weights != 0, jax.random.uniform(key, (self.size,), jnp.float32), 2)
 
     def random_rows(self, key: jax.Array) -> jax.Array:
         """The row numbers shuffled, with masked rows last."""
-        return jnp.argsort(
-            jnp.where(self.weights != 0, jax.random.uniform(key, (self.size,), jnp.float32), 2)
-        )
+        return jnp.argsort(self.random_ranks(key))
 
     def evened(self) -> Self:
         """With the few weights that are far above the rest lowered, for choosing scales."""
@@ -186,13 +237,23 @@ class Problem(Pytree):
         check_cast(self.kernel, self.X, "X", self.y.dtype, self.weights)
 
 
-def fill_masked(rows: Tree, weights: jax.Array) -> Tree:
-    """Rows of weight zero copy the first counted row, so nothing in them reaches a value or a gradient."""
-    active = weights != 0
-    first = jnp.argmax(active)
-
-    def fill(leaf: jax.Array) -> jax.Array:
-        stand_in = jnp.where(active[first], leaf[first], jnp.ones_like(leaf[first]))
-        return jnp.where(active.reshape(-1, *[1] * (leaf.ndim - 1)), leaf, stand_in[None])
-
-    return jax.tree.map(fill, rows)
+def _observed(
+    k: Kernel,
+    X: Tree,
+    y: Tree,
+    weights: Tree,
+    labels: Labels,
+    dtype: np.dtype,
+    among: Tree,
+    trust_lengths: bool,
+) -> tuple[Kernel, Tree, jax.Array, jax.Array | None]:
+    """The bound kernel, and rows, targets and weights with an entry for each number observed."""
+    groups = read_groups(X, labels, dtype, "X")
+    y, counted = targets.flat_targets(y, groups, X), None
+    if weights is not None:
+        parts = targets.spread(weights, "weights", groups, X)
+        counted = [(part != 0).any(axis=1) for part in parts]
+        weights = reading.as_weights(targets.flat(parts), y, may_vanish=among is not None)
+    reading.check_finite(y, "y", weights)
+    k, rows = observe(k, groups, dtype, "X", among=among, counted=counted, trust_lengths=trust_lengths)
+    return k, rows, reading.to_device(y, dtype, "y"), reading.to_device(weights, dtype, "weights")

@@ -1,7 +1,7 @@
 """The span of the exact solvers, in which every row is a centre."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,6 +40,7 @@ class RowSpan(Span):
     held: jax.Array | None  # K, if there is room for it. It carries no derivative
     preconditioners: list[Preconditioner]  # tried in turn, cheapest first
     balance: jax.Array  # for the rows of a residual
+    has_cheap_solves: ClassVar[bool] = False  # whether one costs about as much as a product
 
     @classmethod
     def of(

@@ -12,6 +12,7 @@ from jaxkern._tuning.search import (
     MEMORY,
     Objective,
     Outcome,
+    Rival,
     evaluate,
     has_stalled,
     is_minimum,
@@ -19,7 +20,12 @@ from jaxkern._tuning.search import (
 
 
 def minimise_on_host(
-    objective: Objective, start: np.ndarray, max_steps: int, tol: float, report: Callable[[float], None]
+    objective: Objective,
+    start: np.ndarray,
+    max_steps: int,
+    tol: float,
+    report: Callable[[float], None],
+    rival: Rival,
 ) -> Outcome:
     """As `search.minimise`, with NumPy's arrays in the outcome."""
     position = start.astype(float)
@@ -48,7 +54,7 @@ def minimise_on_host(
             position = intermediate_result.x.copy()
         history.append(min(value, history[-1]))
         report(history[-1])
-        if has_stalled(history[-2], history[-1], tol):
+        if has_stalled(history[-2], history[-1], tol) or rival.is_out_of_reach(history, len(history) - 1):
             raise StopIteration
 
     history = [at(start)[0]]
@@ -63,7 +69,7 @@ def minimise_on_host(
             history.append(history[-1])  # a line search failed
         stalled_at_once = stalled_since(before) and len(history) == before + 1
         converged = is_minimum(slope, stalled_since(before), stalled_at_once, tol)
-        if stalled_at_once:
+        if stalled_at_once or rival.is_out_of_reach(history, len(history) - 1):
             break
     values = np.pad(history, (0, max_steps + 1 - len(history)), "edge").astype(start.dtype)
     return Outcome(

@@ -27,7 +27,7 @@ def with_parameter(thing: Tree, path: str, value: Tree) -> Tree:
     """A copy with one parameter changed. It goes through the constructor, which checks the value."""
     name, _, rest = path.partition("__")
     if path == "lengthscale" and hasattr(thing, path):
-        return type(thing)(**_arguments(thing) | {"gamma": None, path: value})
+        return _rebuilt(thing, {"gamma": None, path: value})
     if name not in (choices := nested_parameters(thing)):
         raise ValueError(f"{thing!r} has no parameter {name!r}. It has {list(choices) or 'none'}.")
     old = choices[name]
@@ -38,4 +38,9 @@ def with_parameter(thing: Tree, path: str, value: Tree) -> Tree:
         if isinstance(old, jax.Array)
         else value
     )
-    return thing | {name: new} if isinstance(thing, dict) else type(thing)(**_arguments(thing) | {name: new})
+    return thing | {name: new} if isinstance(thing, dict) else _rebuilt(thing, {name: new})
+
+
+def _rebuilt(thing: Tree, changes: dict[str, Tree]) -> Tree:
+    new, name = type(thing)(**_arguments(thing) | changes), getattr(thing, "_given_name", None)
+    return new.named(name) if name else new

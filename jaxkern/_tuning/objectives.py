@@ -8,7 +8,8 @@ from jax import lax
 
 from jaxkern._base.pytree import Pytree
 from jaxkern._base.robust import median, winsorised
-from jaxkern._linalg.products import kernel_product
+from jaxkern._base.user_code import UserCode, unbound
+from jaxkern._linalg.products import expansion_values
 from jaxkern._losses.base import Loss, log_likelihood, minimise
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.problem import Problem
@@ -22,18 +23,36 @@ class Criterion(Pytree):
     space: Space
     loss: Loss
     solver: Solver
+    prior: UserCode | None
+    muting: jax.Array  # added to λ. It is zero but to find what a constant would score
 
     def __call__(self, position: jax.Array) -> jax.Array:
-        return self.total(self.space.at(position)) / self._count()
+        problem = self.space.at(position)
+        return (self.total(self._muted(problem)) - self.log_prior(problem)) / self.count()
+
+    def _muted(self, problem: Problem) -> Problem:
+        return problem._replace(lam=problem.lam + self.muting)
+
+    @property
+    def has_formula_for_a_constant(self) -> bool:
+        return self.loss._is_quadratic and not isinstance(self, Validation)
+
+    def drowning_lam(self, problem: Problem) -> jax.Array:
+        """A λ under which the kernel explains at most about a thousandth of the targets."""
+        variance, typical_loss = scales_of(self.loss, problem.evened())
+        return 1e3 * self.count() * problem.kernel_scale() * 2 * typical_loss / variance
+
+    def log_prior(self, problem: Problem) -> jax.Array | float:
+        return self.prior(unbound(problem.kernel._own()), problem.lam) if self.prior else 0.0
 
     def total(self, problem: Problem) -> jax.Array:
         raise NotImplementedError
 
     def reported(self, values: jax.Array) -> jax.Array:
         """Values in the terms of `Trace.loss`."""
-        return values * self._count()
+        return values * self.count()
 
-    def _count(self) -> jax.Array:
+    def count(self) -> jax.Array:
         problem = self.space.start
         return jnp.maximum(jnp.sum(problem.weights != 0, dtype=problem.lam.dtype), 1) * problem.Y.shape[1]
 
@@ -62,11 +81,11 @@ class Validation(Criterion):
     held_out: Problem  # masked
 
     def __call__(self, position: jax.Array) -> jax.Array:
-        return jnp.arcsinh(self.total(self.space.at(position)) / self._unit())
+        return jnp.arcsinh(self.total(self._muted(self.space.at(position))) / self._unit())
 
     def total(self, problem: Problem) -> jax.Array:
         fitted, k, rows = minimise(problem, self.loss, self.solver), problem.kernel, self.held_out
-        F = kernel_product(k, k._embed(rows.X), k._embed(fitted.centers), fitted.alpha) + fitted.offsets[None]
+        F = expansion_values(k, rows.X, fitted.centers, fitted.alpha, fitted.offsets)
         mean = jnp.sum(rows.share[:, None] * self._losses(self.loss._targets(rows), F))
         return jnp.where(fitted.info.ok, mean, jnp.nan)
 

@@ -12,14 +12,14 @@ from jaxkern._base import reading
 from jaxkern._base.info import RESIDUAL_LIMIT, FitError, Info, nan_unless
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree, is_traced
-from jaxkern._base.types import ArrayLike, Points
+from jaxkern._base.tangents import LastingRule, push_forward
+from jaxkern._base.types import ArrayLike, Observations
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._kernels.base import KernelLike
 from jaxkern._linalg import implicit
 from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._linalg.systems import MatrixSystem, System
-from jaxkern._linalg.tangents import push_forward
 from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
 from jaxkern._solvers.exact import scaled_equations, without_trend
 from jaxkern._solvers.problem import Problem
@@ -47,15 +47,18 @@ class LambdaPath(Pytree):
     best: Expansion
     info: Info
 
-    def __call__(self, Z: Points) -> jax.Array:
+    def __call__(self, Z: Observations) -> jax.Array:
         """Every fit's values at m points, of shape (L, m) or (L, m, t)."""
         alpha = jnp.moveaxis(self.alpha, 0, 1)
-        return jnp.moveaxis(self.best._replace(alpha=alpha, intercept=self.intercept)(Z), 1, 0)
+        return jax.tree.map(
+            lambda values: jnp.moveaxis(values, 1 - alpha.ndim, 0),
+            self.best._replace(alpha=alpha, intercept=self.intercept)(Z),
+        )
 
 
 def lambda_path(
     k: KernelLike,
-    X: Points,
+    X: Observations,
     y: ArrayLike,
     lams: ArrayLike,
     weights: ArrayLike | None = None,
@@ -65,7 +68,7 @@ def lambda_path(
 
     Args:
         k: a kernel, or a function of two points.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
         y: the targets, (n,) or (n, t).
         lams: (L,), not negative.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
@@ -114,7 +117,7 @@ class _Spectral(implicit.Inverse):
         return implicit.Solution(X, B - system.times(X), jnp.int32(2))
 
 
-@jax.custom_jvp
+@LastingRule
 def _inverse_diagonals(K: jax.Array, lams: jax.Array, vectors: jax.Array, gains: jax.Array) -> jax.Array:
     return matmul(gains, (vectors**2).T)
 

@@ -1,5 +1,6 @@
 """Drives an optax optimiser: a Python loop on concrete values, so that Ctrl-C works, else a compiled loop."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +31,7 @@ LBFGS = optax.lbfgs(
 # memory. If a step down the gradient itself stalls too, only a slope that rounding can explain has converged.
 _FLAT = 100
 _NOISY_SLOPE = 0.03
+_RECENT_STEPS = 5
 
 
 def has_stalled(before: Tree, after: Tree, tol: float) -> Tree:
@@ -40,6 +42,23 @@ def has_stalled(before: Tree, after: Tree, tol: float) -> Tree:
 def is_minimum(slope: Tree, stalled: Tree, restarted: Tree, tol: float) -> Tree:
     nearly_flat = (restarted & (slope <= _NOISY_SLOPE)) | ((restarted ^ True) & (slope <= _FLAT * tol))
     return (slope <= tol) | (stalled & nearly_flat)
+
+
+class Rival(NamedTuple):
+    """A run is given up if `patience` times what its last few steps gained would not bring it down to `value`.
+
+    With no patience, it does not begin unless `value` is infinite.
+    """
+
+    value: Tree = math.inf
+    patience: Tree = 0.0
+
+    def is_out_of_reach(self, history: Tree, steps: Tree) -> Tree:
+        now, before = history[steps], history[(steps - _RECENT_STEPS) % (steps + 1)]
+        return (steps > _RECENT_STEPS) & (now - self.value > self.patience * abs(before - now))
+
+
+NO_RIVAL = Rival()
 
 
 class Outcome(NamedTuple):
@@ -112,7 +131,7 @@ def _begin(
 
 @partial(compiled, static_argnums=0)
 def _advance(
-    optimizer: optax.GradientTransformation, objective: Objective, old: Search, tol: float
+    optimizer: optax.GradientTransformation, objective: Objective, old: Search, tol: float, rival: Rival
 ) -> Search:
     with jax.numpy_dtype_promotion("standard"), jax.default_matmul_precision("highest"):
         updates, state = optax.with_extra_args_support(optimizer).update(
@@ -138,6 +157,8 @@ def _advance(
         jnp.abs(gradient).max(initial=0), stalled, old.restarted, tol
     )
     better = value < old.best_value
+    history = jnp.where(jnp.arange(len(old.history), dtype=steps.dtype) >= steps, value, old.history)
+    stuck = (stalled & old.restarted) | rival.is_out_of_reach(history, steps)
     return Search(
         position,
         value,
@@ -145,10 +166,10 @@ def _advance(
         state,
         jnp.where(better, position, old.best_position),
         jnp.where(better, value, old.best_value),
-        jnp.where(jnp.arange(len(old.history), dtype=steps.dtype) >= steps, value, old.history),
+        history,
         steps,
         converged,
-        jnp.isfinite(value) & ~converged & ~(stalled & old.restarted) & (steps < len(old.history) - 1),
+        jnp.isfinite(value) & ~converged & ~stuck & (steps < len(old.history) - 1),
         stalled,
     )
 
@@ -164,14 +185,17 @@ def minimise(
     tol: float,
     report: Callable[[float], None],
     optimizer: optax.GradientTransformation,
+    rival: Rival = NO_RIVAL,
 ) -> Outcome:
     def step(search: Search) -> Search:
-        search = _advance(optimizer, objective, search, tol)
+        search = _advance(optimizer, objective, search, tol, rival)
         if not is_traced(search):
             report(float(search.best_value))
         return search
 
     search = _begin(optimizer, max_steps, position, *evaluate(objective, position), tol)
+    if is_traced(rival):
+        search = search._replace(running=search.running & ((rival.patience > 0) | jnp.isinf(rival.value)))
     search = repeat(lambda search: search.running, step, search) if position.size else search
     return Outcome(search.best_position, search.best_value, search.history, search.steps, search.converged)
 

@@ -1,24 +1,20 @@
-"""The parameters that tuning may move, as one vector that is zero at the start."""
+"""The parameters that tuning may move, as one vector that is zero at a start."""
 
 import math
-import re
-from collections.abc import Collection
-from functools import partial
+from itertools import compress
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxkern._base.pytree import Pytree, is_float, static
-from jaxkern._base.user_code import compiled
+from jaxkern._base.parameters import positive_flags
+from jaxkern._base.pytree import Pytree, Tree, static
+from jaxkern._base.tangents import Mask, select, substitute
 from jaxkern._kernels.base import Kernel
-from jaxkern._kernels.constraints import map_positive
-from jaxkern._linalg.tangents import Mask, select, substitute
-from jaxkern._losses.base import Loss
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning.scales import scales_of
+from jaxkern._tuning.bounds import Interval
 
 # A positive parameter stays within e^±30 of its start, so that nothing overflows on degenerate data.
 _REACH = 30.0
@@ -26,66 +22,94 @@ _REACH = 30.0
 _ZERO_AT = -3.0
 
 
-def free_parameters(kernel: Kernel, freeze: str | Collection[str]) -> Mask:
-    """For each leaf of the kernel and then for λ, whether no name in `freeze` matches part of its path."""
-    leaves = jax.tree.leaves_with_path(kernel)
-    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in leaves]
-    paths = [path.replace("_code.fn_arrays", "fn") for path in paths] + ["lam"]
-    floats = [is_float(leaf) for _, leaf in leaves] + [True]
-    tunable = [
-        real and not re.search(r"_(code|traced)\.captured", path)
-        for path, real in zip(paths, floats, strict=True)
-    ]
-    names = [freeze] if isinstance(freeze, str) else list(freeze)
-    choices = [path for path, allowed in zip(paths, tunable, strict=True) if allowed]
-    for name in names:
-        if not any(f".{name}." in f".{path}." for path in choices):
-            raise ValueError(f"Cannot freeze {name!r}. The parameters are {', '.join(choices)}.")
-    return tuple(path in choices and not any(f".{name}." in f".{path}." for name in names) for path in paths)
-
-
-def _factor(move: jax.Array) -> jax.Array:
+def _factor(move: jax.Array, may_vanish: bool) -> jax.Array:
     """About exp(move). For one value a feature, it turns into a square that reaches zero at `_ZERO_AT`.
 
     In logarithms, a feature that was switched off too early has no gradient left to bring it back.
     """
     move = jnp.clip(move, -_REACH, _REACH)
-    return (jnp.sinh((move - _ZERO_AT) / 2) / math.sinh(_ZERO_AT / 2)) ** 2 if move.ndim else jnp.exp(move)
+    return (jnp.sinh((move - _ZERO_AT) / 2) / math.sinh(_ZERO_AT / 2)) ** 2 if may_vanish else jnp.exp(move)
+
+
+class Anchor(NamedTuple):
+    """A start. Each field is a vector over the free parameters."""
+
+    values: Tree  # for λ, the part above the floor
+    strides: Tree  # what a move of 1 adds, to a positive parameter's logarithm or to any other
 
 
 class Space(Pytree):
     """Positive parameters move by factors and others by steps, so units do not matter. λ stays above a floor."""
 
-    start: Problem  # masked. Its `lam` is the part above the floor, if λ is free
+    start: Problem  # masked, with the given values
     free: Mask = static()
+    intervals: list[Interval | None]  # for each free leaf
     floor: jax.Array  # over the mean of wᵢ k(xᵢ, xᵢ)
+    anchor: Anchor
+    groups: int = static()  # how many noises there are in place of λ, or 0
+
+    def given(self) -> tuple[Kernel, jax.Array]:
+        return self.start.kernel, jnp.broadcast_to(self.start.lam, self.groups or ())
 
     def origin(self) -> np.ndarray:
-        size = sum(leaf.size for leaf in select((self.start.kernel, self.start.lam), self.free))
-        return np.zeros(size, jax.dtypes.canonicalize_dtype(float))
+        return np.zeros(self.anchor.values.shape, jax.dtypes.canonicalize_dtype(float))
 
     def positive(self) -> list[bool]:
-        flags = map_positive(lambda _: True, jax.tree.map(lambda _: False, self.start.kernel))
-        return [flag for flag, free in zip([*jax.tree.leaves(flags), True], self.free, strict=True) if free]
+        return list(compress([*positive_flags(self.start.kernel), True], self.free))
+
+    def leaves(self, vector: jax.Array) -> list[jax.Array]:
+        given = select(self.given(), self.free)
+        return ravel_pytree(given)[1](vector) if given else []
 
     def at(self, position: jax.Array) -> Problem:
-        parameters = self.start.kernel, self.start.lam
-        starts = select(parameters, self.free)
-        moves = ravel_pytree(starts)[1](position.astype(self.start.lam.dtype)) if starts else []
-        moved = [
-            start * _factor(move) if positive else start + move
-            for start, move, positive in zip(starts, moves, self.positive(), strict=True)
+        kernel, noises = self.parameters(position)
+        return with_noises(self.start._replace(kernel=kernel), noises)
+
+    def parameters(self, position: jax.Array) -> tuple[Kernel, jax.Array]:
+        """The kernel, and λ or each group's noise."""
+        moves = self.leaves(self.anchor.strides * position.astype(self.start.lam.dtype))
+        values = [
+            start * _factor(move, move.ndim > 0 and not interval and not (self.groups and move is moves[-1]))
+            if positive
+            else start + move
+            for start, move, positive, interval in zip(
+                self.leaves(self.anchor.values), moves, self.positive(), self.intervals, strict=True
+            )
         ]
-        kernel, lam = substitute(parameters, self.free, moved)
+        folded = [
+            one.fold(value) if one else value for value, one in zip(values, self.intervals, strict=True)
+        ]
+        kernel, lam = substitute(self.given(), self.free, folded)
+        if not self.free[-1]:
+            return kernel, lam
+        lam, interval = values[-1] + self.least_lam(kernel), self.intervals[-1]
+        return kernel, interval.fold(lam) if interval else lam
+
+    def least_lam(self, kernel: Kernel) -> jax.Array:
+        """Or each group's least noise."""
         problem = self.start._replace(kernel=kernel)
-        return problem._replace(lam=lam + self.floor * problem.kernel_scale()) if self.free[-1] else problem
+        if not self.groups:
+            return self.floor * problem.kernel_scale()
+        return self.floor * self.group_means(
+            problem.evened().weights * kernel._diagonal(kernel._embed(problem.X))
+        )
+
+    def group_means(self, values: jax.Array) -> jax.Array:
+        """Over the rows that count. A group that has none takes the mean of all."""
+        assert self.start.noise_groups is not None
+        counted = (self.start.weights != 0).astype(values.dtype)
+        sums, counts = (
+            jax.ops.segment_sum(part, self.start.noise_groups, self.groups)
+            for part in (counted * values, counted)
+        )
+        return jnp.where(sums > 0, sums / jnp.maximum(counts, 1), sums.sum() / counts.sum())
 
     def scatter(self, key: jax.Array) -> jax.Array:
         """A random restart: positive parameters by a factor of about e^±1.5, others by about their own size."""
-        starts = select((self.start.kernel, self.start.lam), self.free)
+        starts, strides = (self.leaves(jnp.asarray(part)) for part in self.anchor)
         spreads = [
-            jnp.full(start.shape, 1.5 if positive else jnp.sqrt(jnp.mean(start**2)), float)
-            for start, positive in zip(starts, self.positive(), strict=True)
+            ((1.5 if positive else jnp.sqrt(jnp.mean(start**2))) / stride).astype(float)
+            for start, stride, positive in zip(starts, strides, self.positive(), strict=True)
         ]
         origin = self.origin()
         return (
@@ -95,32 +119,11 @@ class Space(Pytree):
         )
 
 
-def space_for(problem: Problem, loss: Loss, free: Mask, rows: int, sharpness: float | None) -> Space:
-    """Starts from the given values, or with a `sharpness` from the scales of X and y.
-
-    The floor keeps λ well above the rounding in a factor of `rows` rows.
-    """
-    floor = 20 * float(jnp.finfo(problem.lam.dtype).eps) * max(rows, 400) ** 0.5
-    return _space(problem, loss, free, floor, sharpness)
-
-
-@partial(compiled, static_argnums=2)
-def _space(problem: Problem, loss: Loss, free: Mask, floor: float, sharpness: float | None) -> Space:
-    problem = problem.masked()
-    even = problem.evened()
-    variance, typical_loss = scales_of(loss, even)
-    floors = floor * 2 * typical_loss / variance  # the quotient is the loss's curvature
-    start = problem
-    if sharpness is not None:
-        k = problem.kernel
-        k = k._scaled_to(k._embed(problem.X), even.share, variance, jnp.asarray(sharpness, variance.dtype))
-        start = _with_free(problem, free, (k, typical_loss * jnp.sum(even.share * even.weights) / 5))
-    if free[-1]:
-        least = floors * start.kernel_scale()
-        start = start._replace(lam=jnp.maximum(start.lam - least, least))
-    return Space(_with_free(problem, free, lax.stop_gradient((start.kernel, start.lam))), free, floors)
-
-
-def _with_free(problem: Problem, free: Mask, parameters: tuple[Kernel, jax.Array]) -> Problem:
-    kernel, lam = substitute((problem.kernel, problem.lam), free, select(parameters, free))
-    return problem._replace(kernel=kernel, lam=lam)
+def with_noises(problem: Problem, noises: jax.Array) -> Problem:
+    """With λ, or with a noise for each group: then λ is their geometric mean, and the weights carry the rest."""
+    if not noises.ndim:
+        return problem._replace(lam=noises)
+    lam = jnp.exp(jnp.log(noises).mean())
+    return problem._replace(
+        lam=lam, given_weights=problem.weights * (lam / noises)[problem.noise_groups], noise_groups=None
+    )

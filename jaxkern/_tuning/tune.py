@@ -1,7 +1,7 @@
 """Chooses a kernel's parameters and λ."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import cast
 
 import jax
@@ -11,50 +11,56 @@ import optax
 from jax import lax
 
 from jaxkern._base import reading
-from jaxkern._base.loops import progress_bar, repeat
+from jaxkern._base.loops import repeat
 from jaxkern._base.pytree import Pytree, Tree, is_traced
 from jaxkern._base.small import copied_like, placed
-from jaxkern._base.types import ArrayLike, Points, Scalar
-from jaxkern._base.user_code import compiled
+from jaxkern._base.types import ArrayLike, Observations, Scalar
+from jaxkern._base.user_code import UserCode, compiled, one_number, unbound
 from jaxkern._fitting.failures import has_failed
 from jaxkern._fitting.model import Model, solve_model
-from jaxkern._kernels.base import Kernel, KernelLike, as_given
-from jaxkern._losses.base import Loss, bind_loss, storage_of
+from jaxkern._kernels.base import Kernel, KernelLike, Mean, as_given
+from jaxkern._losses.base import Loss, bind_loss, check_rules, storage_of
 from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, placed_for
+from jaxkern._solvers.choice import choose_solver, placed_for, rows_placed_for
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning import rows
-from jaxkern._tuning.host_search import minimise_on_host
+from jaxkern._tuning import minibatches, rows, verdict
+from jaxkern._tuning.bounds import Bounds, read_bounds
+from jaxkern._tuning.copies import with_copies_merged
 from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
-from jaxkern._tuning.search import LBFGS, Outcome, at_minimum, evaluate, minimise
-from jaxkern._tuning.space import free_parameters, space_for
+from jaxkern._tuning.paths import free_parameters
+from jaxkern._tuning.runs import Settings, best_run
+from jaxkern._tuning.search import Outcome, at_minimum
+from jaxkern._tuning.space import with_noises
+from jaxkern._tuning.starts import starts_for
 
-# Multiples of the γ that the data's spread suggests. Too smooth a start reads a wiggly signal as noise.
-_SHARPNESS = (1.0, 10.0, 100.0, 1000.0)
 _OBJECTIVES = {"likelihood": Likelihood, "leave_one_out": LeaveOneOut, "validation": Validation}
+_FIRST_ROWS, _FIRST_STEPS = 1000, 50  # of the search that starts minibatches off
 
 
 class Trace(Pytree):
     """How tuning went, in the run that gave the model.
 
     Attributes:
-        loss: the objective at the start and after each step, (steps + 1,). If tuning was traced it is
-            (max_steps + 1,), and the last value fills the steps not taken.
+        loss: the objective, less any log prior, at the start and after each step, (steps + 1,). If tuning was
+            traced it is (max_steps + 1,), and the last value fills the steps not taken.
         steps: how many were taken.
         converged: whether the run ended at a local minimum.
         lam_at_bound: whether λ ended at the least value that the float type can solve.
+        explains_nothing: whether the result scores about as a constant does, as when all is taken for noise or
+            K is nearly diagonal. It is None in a trace from a file that lacks it.
     """
 
     loss: jax.Array
     steps: jax.Array
     converged: jax.Array
     lam_at_bound: jax.Array
+    explains_nothing: jax.Array | None = None
 
 
 def tune(
     k: KernelLike,
-    X: Points,
+    X: Observations,
     y: ArrayLike,
     lam: Scalar | None = None,
     weights: ArrayLike | None = None,
@@ -62,15 +68,20 @@ def tune(
     loss: Loss = SQUARED,
     solver: Solver | None = None,
     *,
+    mean: Mean | None = None,
+    noise_groups: ArrayLike | None = None,
     objective: str | None = None,
     validation: rows.HeldOut | None = None,
     start: str = "data",
     freeze: str | Collection[str] = (),
+    bounds: Bounds | None = None,
+    prior: Callable[[Tree, jax.Array], ArrayLike] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 200,
     tol: float = 1e-5,
     restarts: int = 0,
     subset: ArrayLike | None = None,
+    batch_size: int | None = None,
     key: jax.Array | None = None,
     progress: bool | None = None,
 ) -> tuple[Model, Trace]:
@@ -80,32 +91,46 @@ def tune(
 
     Args:
         k: the kernel. Its parameters are tuned; give γ the shape (d,) to tune each feature's scale.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
+            Or observations from `at`; with a list of those, y and `weights` are lists too.
         y: the targets, (n,) or (n, t). A classifier takes one label a row.
-        lam: λ's value if it is frozen or `start="given"`; 1 if not given.
+        lam: λ's value if it is frozen, and otherwise one of its starts; 1 if not given.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
         intercept: whether to fit b. Unlike in `fit`, it is on by default.
         loss: as for `fit`. Its own parameters stay as they are.
         solver: as for `fit`.
+        mean: as for `fit`. If it is a pytree, its arrays are tuned, under the name "mean".
+        noise_groups: a label for each row, or with a list of observations, for each of those. Each group gets a noise
+            of its own, and a row's is then `model.lam / model.weights`. Bounds on "lam" hold for each.
         objective: "likelihood", the default where the loss has one; "leave_one_out"; or "validation".
         validation: (X, y) or (X, y, weights) to validate on, or the share of rows to hold out; by default 0.25.
-        start: "data" starts from the scales of X and y, "given" from `k` and `lam`.
-        freeze: parameters that keep their given values, as "lam", "variance" or "left.gamma".
+        start: "data" runs from the best few of many starts that X and y suggest, and from `k` and `lam` too.
+            "given" runs only from those.
+        freeze: parameters that keep their given values, as "lam", "variance", "left.gamma" or, for a part that
+            was `named`, "season.period".
+        bounds: from such names, or "lengthscale", to `(lowest, highest)`. Either may be None, and for a parameter
+            with a value a feature, either may have one too.
+        prior: `prior(k, lam)` gives a log density, which is added to the log likelihood.
         optimizer: any optax optimiser, in place of L-BFGS.
         max_steps: of the optimiser, in each run.
         tol: stop when the gradient of the loss a row is this small, or is nearly so and a step gains a hundredth
             of it. A line search that fails elsewhere restarts, and if it fails again the run ends unconverged.
         restarts: further runs, from random starts.
         subset: tune on this many random rows, or on these row numbers, and then fit all.
-        key: for `restarts`, `subset` and `validation`.
+        batch_size: with `Nystrom` and the squared loss, go on from the result on `subset` (by default 1,000 rows) with
+            `max_steps` steps of Adam, each on so many random rows. These move the centres too. It cannot be traced.
+        key: for `restarts`, `subset`, `validation` and the batches.
         progress: show a bar; by default only on long interactive runs.
 
     Returns:
         `(model, trace)`: the best `Model` seen, with the choices as `model.kernel` and `model.lam`, and a `Trace`.
 
     Raises:
-        ValueError: as for `fit`, and for an objective that the loss lacks or an unknown name in `freeze`.
+        ValueError: as for `fit`, and for an objective that the loss lacks or an unknown name in `freeze` or `bounds`.
         FitError: if the final fit cannot be trusted. Not converging raises nothing: read `trace.converged`.
+
+    Warns:
+        UserWarning: on concrete values, if the result explains nothing, or the targets' scales are far apart.
 
     >>> x = np.linspace(0.0, 6000.0, 40)
     >>> model, trace = jk.tune(jk.RBF(), x, 5.0 + np.sin(x / 1000))
@@ -118,13 +143,27 @@ def tune(
     restarts = reading.as_count(restarts, "restarts", least=0)
     reading.check_range(tol, "tol")
     lam = 1.0 if lam is None else lam
+    X, y, weights = rows_placed_for(solver, X, y, weights)
     problem = placed_for(
-        solver, Problem.read(k, X, y, lam, weights, intercept, trust_lengths=start == "given")
+        solver, Problem.read(k, X, y, lam, weights, intercept, mean=mean, trust_lengths=start == "given")
     )
+    held_out: list[Problem] = []
+    if rows.is_data(validation):
+        held_out = [problem.with_rows(*cast(Tree, validation), name="the validation data").masked()]
+        problem = problem._replace(kernel=held_out[0].kernel)  # which may have gained an operator
+    ids = None if noise_groups is None else rows.numbered_groups(noise_groups, X, problem)
+    problem, groups = problem._replace(noise_groups=placed(ids)), 0 if ids is None else int(ids.max()) + 1
     free = free_parameters(problem.kernel, freeze)
+    limits = read_bounds(bounds, problem, free)
     final_solver = choose_solver(solver, problem, storage_of(loss))
     loss = bind_loss(loss, problem, final_solver)
     kind = _objective_kind(objective, loss, validation)
+    if groups and not (loss._is_quadratic and free[-1]):
+        raise ValueError(
+            "noise_groups is for the squared loss, with lam not frozen. For known noises, give weights."
+        )
+    for part in held_out:
+        check_rules(loss, part._replace(intercept=False))
 
     @functools.cache
     def keys() -> jax.Array:
@@ -133,54 +172,88 @@ def tune(
 
     if key is not None:
         keys()  # which refuses what is no key
+    settings = Settings(optimizer, max_steps, tol, progress)
+    first_settings = settings
+    if batch_size is not None:
+        minibatches.check(problem, loss, final_solver, kind)
+        batch_size, subset = (
+            reading.as_count(batch_size, "batch_size"),
+            _FIRST_ROWS if subset is None else subset,
+        )
+        solver, first_settings = None, settings._replace(optimizer=None, max_steps=_FIRST_STEPS)
     sample = problem if subset is None else rows.subset_of(problem, subset, keys()[0])
-    held_out: list[Problem] = []
+    if not held_out if kind is Validation else loss._is_quadratic:
+        sample = with_copies_merged(sample)
     if kind is Validation:
-        sample, *held_out = placed_for(solver, rows.split_for_validation(sample, validation, loss, keys()[1]))
+        sample, *held_out = placed_for(
+            solver,
+            (sample, *held_out) if held_out else rows.split_for_validation(sample, validation, keys()[1]),
+        )
     solver = choose_solver(
         solver, sample, storage_of(loss, for_likelihood=kind is Likelihood), for_likelihood=kind is Likelihood
     )
     sample, *held_out = (placed(solver.padded(part)) for part in (sample, *held_out))
-    spaces = [
-        space_for(sample, loss, free, problem.size, sharpness)
-        for sharpness in (_SHARPNESS if start == "data" else (None,))
-    ]
-    solver = solver.bind(lax.stop_gradient(spaces[min(1, len(spaces) - 1)].start), settle=True)
-    candidates = [kind(space, loss, solver, *held_out) for space in spaces]
-    origin = spaces[0].origin()
-    criterion = _lowest(candidates, [evaluate(lax.stop_gradient(one), origin)[0] for one in candidates])
+    starts = starts_for(sample, loss, free, limits, problem.size, groups, from_data=start == "data")
+    solver = solver.bind(lax.stop_gradient(starts.typical), settle=True)
+    criterion = kind(starts.space, loss, solver, _read_prior(prior, kind, sample), starts.zero, *held_out)
 
-    frozen = lax.stop_gradient(criterion)
-    starts = [origin, *(frozen.space.scatter(jax.random.fold_in(keys()[2], i)) for i in range(restarts))]
-    outcome = _best_run(frozen, starts, optimizer, max_steps, tol, progress)
+    scatter_keys = [jax.random.fold_in(keys()[2], i) for i in range(restarts)]
+    anchor, outcome = best_run(lax.stop_gradient(criterion), starts, scatter_keys, first_settings)
+    criterion = criterion._replace(space=starts.space._replace(anchor=anchor))
+    if prior and not is_traced(outcome) and np.isinf(outcome.value):
+        frozen = lax.stop_gradient(criterion)
+        if not np.isfinite(value := frozen.log_prior(frozen.space.at(outcome.position))):
+            raise ValueError(
+                f"The prior is not finite where tuning starts: it is {value}. For limits, use bounds."
+            )
+    searched = outcome
+    if batch_size is not None:
+        outcome, final_solver = minibatches.learn(
+            criterion, outcome, problem, final_solver, batch_size, settings, keys()[1]
+        )
     position = (
         at_minimum(criterion, outcome.position, outcome.converged)
         if is_traced(criterion)
         else outcome.position
     )
-    kernel, tuned_lam, on_floor, history = _tuned(criterion, position, outcome.history)
-    tuned = problem._replace(kernel=kernel, lam=tuned_lam)
-    model = (_fit_raising_lam if free[-1] else solve_model)(tuned, loss, final_solver)
+    kernel, noises, on_floor, history = _tuned(criterion, position, outcome.history)
+    tuned = with_noises(problem._replace(kernel=kernel), noises)
+    model = (
+        _fit_raising_lam(tuned, loss, final_solver, limits.highest_lam())
+        if free[-1]
+        else solve_model(tuned, loss, final_solver)
+    )
     if start == "data" and not is_traced(tuned):  # only now are the lengthscales known
         Problem.read(as_given(tuned.kernel), X, y, 1.0, weights, intercept)
     if has_failed(model.info):
         lax.stop_gradient(model).check()
-    return model, _trace(
-        outcome._replace(history=history), on_floor, *lax.stop_gradient((tuned.lam, model.lam))
-    )
+    nothing = verdict.judge(lax.stop_gradient(criterion), searched)
+    lams = lax.stop_gradient((tuned.lam, model.lam))
+    return model, _trace(outcome._replace(history=history), on_floor, nothing, *lams)
 
 
-def _trace(outcome: Outcome, on_floor: jax.Array, tuned_lam: jax.Array, fitted_lam: jax.Array) -> Trace:
-    if is_traced((outcome.history, on_floor, tuned_lam, fitted_lam)):
-        return Trace(outcome.history, outcome.steps, outcome.converged, on_floor | (fitted_lam > tuned_lam))
-    at_bound = bool(on_floor) or float(fitted_lam) > float(tuned_lam)
+def _trace(
+    outcome: Outcome, on_floor: jax.Array, nothing: jax.Array, tuned_lam: jax.Array, fitted_lam: jax.Array
+) -> Trace:
+    if is_traced((outcome.history, on_floor, nothing, tuned_lam, fitted_lam)):
+        at_bound = on_floor | (fitted_lam > tuned_lam)
+        return Trace(outcome.history, outcome.steps, outcome.converged, at_bound, nothing)
     history = np.asarray(outcome.history)[: int(outcome.steps) + 1]
-    return Trace(
-        *(
-            copied_like(np.asarray(part), on_floor)
-            for part in (history, outcome.steps, outcome.converged, at_bound)
-        )
-    )
+    parts = history, outcome.steps, outcome.converged, bool(on_floor) or float(fitted_lam) > float(tuned_lam)
+    return Trace(*(copied_like(np.asarray(part), on_floor) for part in (*parts, nothing)))
+
+
+def _read_prior(
+    prior: Callable[..., Tree] | None, kind: type[Criterion], problem: Problem
+) -> UserCode | None:
+    if prior is None:
+        return None
+    if kind is Validation:
+        raise ValueError("prior adds to a log likelihood, and a validation loss is none. Use bounds.")
+    if not callable(prior):
+        raise TypeError(f"prior must be a function of (k, lam), not {prior!r}.")
+    finish = one_number(problem.lam.dtype, "A prior must give one number")
+    return UserCode.of(prior).bind(finish, unbound(problem.kernel._own()), problem.lam)[0]
 
 
 def _objective_kind(objective: str | None, loss: Loss, validation: rows.HeldOut | None) -> type[Criterion]:
@@ -194,56 +267,18 @@ def _objective_kind(objective: str | None, loss: Loss, validation: rows.HeldOut 
     return _OBJECTIVES[objective]
 
 
-def _best_run(
-    criterion: Criterion,
-    starts: list[Tree],
-    optimizer: optax.GradientTransformation | None,
-    max_steps: int,
-    tol: float,
-    progress: bool | None,
-) -> Outcome:
-    with progress_bar("tune", max_steps * len(starts), progress and not is_traced(criterion)) as bar:
-
-        def report(value: float) -> None:
-            if not bar.disable:
-                bar.set_postfix(loss=float(_reported(criterion, value)), refresh=False)
-            bar.update()
-
-        if optimizer is None and not is_traced((criterion, starts, tol)):
-            outcomes = [
-                minimise_on_host(criterion, np.asarray(one), max_steps, float(tol), report) for one in starts
-            ]
-        else:
-            outcomes = [
-                minimise(criterion, one, max_steps, tol, report, optimizer or LBFGS) for one in starts
-            ]
-    return _lowest(outcomes, [outcome.value for outcome in outcomes])
-
-
-def _lowest(candidates: list[Tree], values: list[jax.Array]) -> Tree:
-    if is_traced(values):
-        best = jnp.argmin(jnp.stack(values))
-        return jax.tree.map(lambda *leaves: jnp.stack(leaves)[best], *candidates)
-    return candidates[np.argmin(jax.device_get(values))]
-
-
-@compiled
-def _reported(criterion: Criterion, values: jax.Array) -> jax.Array:
-    return lax.stop_gradient(criterion).reported(values.astype(criterion.space.floor.dtype))
-
-
 @compiled
 def _tuned(
     criterion: Criterion, position: jax.Array, history: jax.Array
 ) -> tuple[Kernel, jax.Array, jax.Array, jax.Array]:
     """The kernel, λ, whether λ is on its floor, and the history as it is reported."""
     space = criterion.space
-    best = space.at(position)
-    on_floor = space.free[-1] & (best.lam < 2 * space.floor * best.kernel_scale())
-    return best.kernel, best.lam, on_floor, _reported(criterion, history)
+    kernel, noises = space.parameters(position)
+    on_floor = space.free[-1] & jnp.any(noises < 2 * space.least_lam(kernel))
+    return kernel, noises, on_floor, lax.stop_gradient(criterion).reported(history.astype(noises.dtype))
 
 
-def _fit_raising_lam(problem: Problem, loss: Loss, solver: Solver) -> Model:
+def _fit_raising_lam(problem: Problem, loss: Loss, solver: Solver, highest: float) -> Model:
     """Noisy targets, or rows that tuning did not see, may need more than the floor."""
     frozen = lax.stop_gradient(problem)
 
@@ -256,7 +291,8 @@ def _fit_raising_lam(problem: Problem, loss: Loss, solver: Solver) -> Model:
     model, factor = fit(frozen.lam), cast(jax.Array, 1)
     if is_traced(model.info.ok) or not model.info.ok:
         start = model, jnp.ones_like(frozen.lam)
-        model, factor = repeat(lambda state: ~state[0].info.ok & (state[1] < 4096), again, start)
+        may_double = lambda model, factor: (factor < 4096) & (2 * model.lam <= highest)  # noqa: E731
+        model, factor = repeat(lambda state: ~state[0].info.ok & may_double(*state), again, start)
     if is_traced((problem, loss, solver)):
         return solve_model(problem._replace(lam=factor * problem.lam), loss, solver)
     return model

@@ -12,8 +12,8 @@ from jaxkern._base.columns import by_feature_name, column_labels
 from jaxkern._base.info import nan_unless
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, is_traced
+from jaxkern._base.robust import fill_masked
 from jaxkern._base.types import ArrayLike, Points
-from jaxkern._solvers.problem import fill_masked
 from jaxkern._tuning.search import LBFGS, at_minimum, minimise
 from jaxkern._unsupervised.parzen import Parzen, Smoother
 from jaxkern._unsupervised.windows import WINDOWS

@@ -9,9 +9,10 @@ from jax import lax
 
 from jaxkern._base import reading
 from jaxkern._base.pytree import Pytree, Tree, is_traced, static
+from jaxkern._base.sparse import SparseRows
 from jaxkern._base.types import Points, Scalar
 from jaxkern._base.user_code import compiled
-from jaxkern._kernels import distances
+from jaxkern._kernels import distances, entries
 from jaxkern._kernels.base import Constant, Kernel, KernelLike, On, Product
 from jaxkern._kernels.stationary import Periodic, Stationary
 from jaxkern._kernels.vector import by_feature, flatten_rows
@@ -113,7 +114,7 @@ def diagnose(
 
     Args:
         k: a kernel, or a function of two points.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
         lam: the λ at which to count degrees of freedom.
         max_rows: at most so many random rows are measured.
         key: for that draw.
@@ -151,9 +152,13 @@ def _stationary_part(k: Kernel) -> tuple[Stationary | None, Callable[[Tree], jax
 
 def _geometry(problem: Problem, embedded: Tree) -> dict[str, Tree]:
     core, find = _stationary_part(problem.kernel)
-    A = find(embedded) if core else flatten_rows(problem.X, problem.lam.dtype)
+    term, A = core._term if core else distances.square, find(embedded) if core else problem.X
     shape = core.gamma / core.gamma.mean() if core and core.gamma.ndim else jnp.ones_like(problem.lam)
-    terms = distances.by_differences(core._term if core else distances.square, by_feature(shape, A), A, A)
+    if isinstance(A, SparseRows):
+        terms = entries.by_differences(term, A, A)
+    else:
+        A = flatten_rows(A, problem.lam.dtype)
+        terms = distances.by_differences(term, by_feature(shape, A), A, A)
     apart = terms > 0  # leaves out each point itself, and its repeats
     lengths = jnp.where(apart, terms, 1) ** (1 / (core._power if core else 2))
     near = -lax.top_k(jnp.where(apart, -lengths, -jnp.inf), min(_NEIGHBOURS, len(A) - 1))[0]

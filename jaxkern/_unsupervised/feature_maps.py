@@ -1,17 +1,16 @@
 """Finite feature maps for kernels whose feature space is infinite."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._base import reading
-from jaxkern._base.platform import matmul
 from jaxkern._base.types import Points
 from jaxkern._kernels import monomials
-from jaxkern._kernels.stationary import RBF, Matern
-from jaxkern._kernels.vector import by_feature
+from jaxkern._kernels.base import Kernel, as_kernel
+from jaxkern._kernels.stationary import RBF
+from jaxkern._kernels.vector import by_feature, read_points
+from jaxkern._kernels.waves import check_has_waves, term_count, waves
 
 
 def taylor_features(k: RBF, X: Points, degree: int) -> jax.Array:
@@ -48,13 +47,11 @@ def taylor_features(k: RBF, X: Points, degree: int) -> jax.Array:
     return jnp.sqrt(k.variance) * (values if table.shape[1] else envelope)
 
 
-def fourier_features(
-    k: RBF | Matern, X: Points, count: int = 1024, key: jax.Array | None = None
-) -> jax.Array:
+def fourier_features(k: Kernel, X: Points, count: int = 1024, key: jax.Array | None = None) -> jax.Array:
     """Random cosines whose inner product is k on average, with an error of about variance/√count.
 
     Args:
-        k: an `RBF` or a `Matern`.
+        k: a built-in stationary kernel, `Linear` or `Tasks`, or any sum, product or map of them.
         X: the points, (n, d) or (n,).
         count: how many features.
         key: for the frequencies. The same key and count give the same map, so use them for new points too.
@@ -70,24 +67,16 @@ def fourier_features(
     >>> bool(abs(phi[0] @ phi[1] - jk.Matern()(0.0, 0.5)) < 0.05)
     True
     """
-    if not isinstance(k, RBF | Matern):
-        raise TypeError(f"fourier_features is for jk.RBF and jk.Matern, not {k!r}.")
-    k, A = k._read(X)
-    count = reading.as_count(count, "count")
-    keys, pairs = jax.random.split(jax.random.key(0) if key is None else key, 3), -(-count // 2)
-
-    def draw(sampler: Callable[..., jax.Array], key: jax.Array, *shape: int) -> jax.Array:
-        return sampler(key, shape, jnp.float32).astype(A.dtype)  # so that both float types give one map
-
-    frequencies = (
-        draw(jax.random.normal, keys[0], A.shape[1], pairs) * jnp.sqrt(2 * by_feature(k.gamma, A))[:, None]
+    k = as_kernel(k)
+    check_has_waves(k, "fourier_features")
+    k, rows = read_points(k, X)
+    count, key = (
+        reading.as_count(count, "count", least=2 * term_count(k) - 1),
+        jax.random.key(0) if key is None else key,
     )
-    if isinstance(k, Matern):  # Student's t with 2ν degrees of freedom
-        frequencies /= jnp.sqrt(
-            jnp.mean(draw(jax.random.normal, keys[1], round(2 * k.nu), pairs) ** 2, axis=0, keepdims=True)
-        )
-    angles = matmul(A, frequencies) + 2 * jnp.pi * draw(jax.random.uniform, keys[2], 1, pairs)
-    return (
-        jnp.sqrt(2 * k.variance / count)
-        * jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)[:, :count]
-    )
+    amplitudes, angles = waves(k, k._embed(rows), key, -(-count // 2))
+    phases = jax.random.uniform(jax.random.split(key, 3)[2], (1, angles.shape[1]), jnp.float32)
+    angles += 2 * jnp.pi * phases.astype(angles.dtype)
+    return (2 / count) ** 0.5 * jnp.hstack([amplitudes * jnp.cos(angles), amplitudes * jnp.sin(angles)])[
+        :, :count
+    ]

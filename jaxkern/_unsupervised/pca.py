@@ -10,6 +10,7 @@ from jaxkern._base import reading
 from jaxkern._base.info import FitError, Info
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, is_float, show
+from jaxkern._base.sparse import is_sparse
 from jaxkern._base.types import Points
 from jaxkern._base.user_code import compiled
 from jaxkern._fitting.expansion import Expansion
@@ -47,7 +48,7 @@ def kernel_pca(
 
     Args:
         k: a kernel, or a function of two points.
-        X: the points, (n, d) or (n,), or a DataFrame, or a dict or tuple of arrays with n rows.
+        X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
         components: how many, at most n.
         method: "dense", or "iterative", which never holds K and is the default for few components of many rows.
         key: for the iterative method's start.
@@ -86,7 +87,7 @@ def kernel_pca(
 
 def _centred_if_linear(problem: Problem) -> Problem:
     """α sums to zero, so moving a linear kernel's centres changes no component. Far from zero, K would cancel."""
-    if type(problem.kernel) is not Linear:
+    if type(problem.kernel) is not Linear or is_sparse(problem.X):
         return problem
 
     def centred(leaf: jax.Array) -> jax.Array:

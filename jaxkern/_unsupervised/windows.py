@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._base.platform import matmul, plan
+from jaxkern._base.tiles import even_size, map_rows, split
 from jaxkern._kernels.distances import squared_distances
-from jaxkern._linalg.tiles import even_size, map_rows, split
 
 WINDOWS = ("gaussian", "epanechnikov")
 

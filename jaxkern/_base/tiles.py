@@ -1,11 +1,12 @@
 """Cutting rows into tiles of one static size."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, row_count
@@ -25,6 +26,23 @@ def tile_shape(entries: int, A: Tree, B: Tree) -> tuple[int, int]:
     """Square tiles, stretched when one side has few rows."""
     height = even_size(row_count(A), max(math.isqrt(entries), entries // max(1, row_count(B))))
     return height, even_size(row_count(B), max(1, entries // max(1, height)))
+
+
+def widest_pair(block: Callable[[Tree, Tree], jax.Array], rows: Tree) -> int:
+    """The most values that one step of `block` holds for a pair of rows. An inner product holds one."""
+    counts = 101, 103  # primes, so that a size shows whether it runs over both sides
+
+    def sizes(jaxpr: Jaxpr) -> Iterator[int]:
+        for eqn in jaxpr.eqns:
+            yield from (getattr(variable.aval, "size", 0) for variable in eqn.outvars)
+            for nested in jaxprs_in_params(eqn.params):
+                yield from sizes(nested)
+
+    def side(count: int) -> Tree:
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), rows)
+
+    found, pairs = sizes(jax.make_jaxpr(block)(*map(side, counts)).jaxpr), math.prod(counts)
+    return max([1, *(size // pairs for size in found if size % pairs == 0)])
 
 
 def query_tile(centers: int) -> int:

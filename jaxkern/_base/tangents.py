@@ -1,0 +1,86 @@
+"""Helpers for derivative rules that do no work for inputs which are not being differentiated."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from jaxkern._base.pytree import Tree, is_float
+
+Mask = tuple[bool, ...]
+_WRAPPINGS = 6  # enough for loops that are nested three deep
+
+
+def moving(tangents: Tree) -> Mask:
+    """For each leaf, whether it is being differentiated."""
+    return tuple(not isinstance(leaf, SymbolicZero) and is_float(leaf) for leaf in jax.tree.leaves(tangents))
+
+
+def select(tree: Tree, mask: Mask) -> list[jax.Array]:
+    return [leaf for leaf, chosen in zip(jax.tree.leaves(tree), mask, strict=True) if chosen]
+
+
+def substitute(tree: Tree, mask: Mask, values: list[jax.Array]) -> Tree:
+    """The inverse of `select`."""
+    leaves, structure = jax.tree.flatten(tree)
+    new = iter(values)
+    return jax.tree.unflatten(
+        structure, [next(new) if chosen else leaf for leaf, chosen in zip(leaves, mask, strict=True)]
+    )
+
+
+def push_forward(fn: Callable[..., Tree], primals: tuple[Tree, ...], tangents: tuple[Tree, ...]) -> Tree:
+    """The tangent of `fn(*primals)`, for tangents that may hold symbolic zeros."""
+    mask = moving(tangents)
+    of_moving = lambda values: fn(*substitute(primals, mask, values))  # noqa: E731
+    return jax.jvp(of_moving, (select(primals, mask),), (select(tangents, mask),))[1]
+
+
+def zero_tangents(tree: Tree) -> Tree:
+    return jax.tree.map(
+        lambda leaf: jnp.zeros_like(leaf) if is_float(leaf) else np.zeros(leaf.shape, jax.dtypes.float0), tree
+    )
+
+
+def with_value(formula: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `formula`, which equals it but for rounding.
+
+    It has no rule of its own, since JAX drops those from a differentiated loop, and a second derivative would be zero.
+    """
+    # The clamp keeps a fused multiply-add from finding a remainder in the difference.
+    largest = np.asarray(jnp.finfo(formula.dtype).max)
+    formula = jax.lax.clamp(-largest, formula, largest)
+    return jax.lax.stop_gradient(value) + (formula - jax.lax.stop_gradient(formula))
+
+
+class LastingRule:
+    """`jax.custom_jvp`, for a function whose body has no derivative, or a wrong one.
+
+    When JAX differentiates a `scan`, it replaces such calls by their bodies as it hoists constants, and a second
+    derivative would be silently wrong. So the body is the same call again, in checkpoints, of which a pass undoes one.
+    """
+
+    def __init__(self, body: Callable[..., Tree], nondiff_argnums: tuple[int, ...] = ()) -> None:
+        inner = jax.custom_jvp(body, nondiff_argnums)
+
+        def sheltered(*arguments: Tree) -> Tree:
+            fixed = {index: arguments[index] for index in nondiff_argnums}
+
+            def call(arrays: dict[int, Tree]) -> Tree:
+                return inner(*(value for _, value in sorted((arrays | fixed).items())))
+
+            for _ in range(_WRAPPINGS):
+                call = jax.checkpoint(call, prevent_cse=False)
+            return call({index: value for index, value in enumerate(arguments) if index not in fixed})
+
+        self._both = inner, jax.custom_jvp(sheltered, nondiff_argnums)
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        return self._both[1](*arguments)
+
+    def defjvp(self, rule: Callable[..., Tree], symbolic_zeros: bool = False) -> Callable[..., Tree]:
+        for fn in self._both:
+            fn.defjvp(rule, symbolic_zeros=symbolic_zeros)
+        return rule

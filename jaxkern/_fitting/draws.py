@@ -1,0 +1,124 @@
+"""Posterior draws as functions, by Matheron's rule: a draw from the prior, less the fit to its own noisy values."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._base.info import FitError, nan_unless
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Pytree, Tree, is_traced, row_count, static
+from jaxkern._base.readings import points_of
+from jaxkern._base.types import Observations
+from jaxkern._base.user_code import UserCode, compiled
+from jaxkern._fitting.expansion import Expansion
+from jaxkern._fitting.latent import Gaussian
+from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.observed import Observed
+from jaxkern._kernels.waves import waves
+from jaxkern._solvers.base import Solver
+from jaxkern._solvers.problem import Problem
+
+_WAVES, _SHARING = 512, 16  # so many draws share one set of waves. More sets make their variance more exact
+
+
+class Draws(Pytree):
+    """What `Model.sample_functions` returns."""
+
+    _mean: Expansion
+    _deviations: Expansion
+
+    def __call__(self, Z: Observations) -> jax.Array:
+        """Every draw at m points, (count, m) or (count, m, t). A draw is the same function in every call."""
+        axis = -(self._deviations.alpha.ndim - 1)
+        return jax.tree.map(
+            lambda mean, rest: mean[None] + jnp.moveaxis(rest, axis, 0), self._mean(Z), self._deviations(Z)
+        )
+
+
+class VarianceEstimate(Pytree):
+    """What `Model.variance_estimator` returns."""
+
+    _deviations: Expansion
+
+    def __call__(self, Z: Observations) -> jax.Array:
+        """The estimate at m points, shaped as `Model.variance`'s result."""
+        axis = -(self._deviations.alpha.ndim - 1)
+        return jax.tree.map(lambda values: jnp.mean(values**2, axis=axis), self._deviations(Z))
+
+
+class _PriorDraws(Pytree):
+    """Of one point. Their waves are drawn again in each call, and so need no memory between calls."""
+
+    kernel: Kernel
+    key_data: jax.Array
+    scale: jax.Array
+    count: int = static()
+
+    def __call__(self, x: Tree) -> jax.Array:
+        A = self.kernel._embed(jax.tree.map(lambda leaf: leaf[None], x))
+
+        def some(key: jax.Array) -> jax.Array:
+            first, second = jax.random.split(key)
+            amplitudes, angles = waves(self.kernel, A, first, _WAVES, stretch=True)
+            features = jnp.hstack([amplitudes * jnp.cos(angles), amplitudes * jnp.sin(angles)])
+            weights = jax.random.normal(second, (2 * _WAVES, _SHARING), jnp.float32).astype(features.dtype)
+            return matmul(features, weights)[0]
+
+        keys = jax.random.split(
+            jax.random.wrap_key_data(self.key_data, impl="threefry2x32"), -(-self.count // _SHARING)
+        )
+        return self.scale / _WAVES**0.5 * lax.map(jax.checkpoint(some), keys).ravel()[: self.count]
+
+
+def deviations(
+    f: Expansion,
+    problem: Problem,
+    parts: list[Gaussian],
+    scale: jax.Array,
+    key: jax.Array,
+    shape: tuple[int, ...],
+) -> Expansion:
+    """Draws of the posterior less its mean f, as one expansion with outputs of this shape: (count,) or (count, t)."""
+    count, outputs = shape[0], (*shape, 1)[1]
+    first, *keys = jax.random.split(key, len(parts) + 1)
+    prior = _PriorDraws(f._kernel._own(), jax.random.bits(first, (2,), jnp.uint32), scale, count * outputs)
+    k = Observed.around(f._kernel).with_mean(UserCode.of(prior), points_of(f.centers), f.alpha.dtype)
+    seen = _seen(k, problem, parts[0].solver.keeping(f.centers)).reshape(problem.size, count, outputs)
+    columns = jnp.split(seen, len(parts), axis=2)
+    found = [_fit(*part, values, scale, one) for part, values, one in zip(parts, columns, keys, strict=True)]
+    alpha, offsets = (jnp.concatenate(side, axis=-1) for side in zip(*found, strict=True))
+    if not is_traced(offsets) and not jnp.isfinite(offsets).all():
+        raise FitError(
+            f"{parts[0].solver!r} could not resolve the draws in {alpha.dtype}. Raise lam, or use float64."
+        )
+    return Expansion._of(
+        problem._replace(kernel=k), f.centers, alpha.reshape(-1, *shape), offsets.reshape(shape)
+    )
+
+
+@compiled
+def _seen(k: Kernel, problem: Problem, solver: Solver) -> jax.Array:
+    return solver.as_seen(problem, k._known)
+
+
+@partial(compiled, static_argnums=2)
+def _fit(
+    problem: Problem, solver: Solver, classes: int, values: jax.Array, scale: jax.Array, key: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """α and the intercept that cancel `values`, which are (rows, count, outputs)."""
+    shape = values.shape[1:]
+    if classes:
+        mixing = problem.X[1].reshape(-1, classes, classes)
+        values = matmul(mixing, values.transpose(0, 2, 1))
+    Y, counted = values.reshape(problem.size, -1), problem.weights != 0
+    spread = scale * jnp.sqrt(problem.lam) * lax.rsqrt(jnp.where(counted, problem.weights, 1))
+    noise = spread[:, None] * jax.random.normal(key, Y.shape, jnp.float32).astype(Y.dtype)
+    fitted = solver.solve(problem._replace(y=-Y - noise).masked())
+    alpha, offsets = fitted.alpha, fitted.offsets
+    if classes:
+        mixing = fitted.centers[1].reshape(-1, classes, classes)
+        alpha = matmul(alpha.reshape(len(mixing), classes, -1).transpose(0, 2, 1), mixing)
+        offsets = jnp.zeros(shape, alpha.dtype)
+    return alpha.reshape(row_count(alpha), *shape), nan_unless(fitted.info.ok, offsets.reshape(shape))

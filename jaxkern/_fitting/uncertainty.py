@@ -1,0 +1,306 @@
+"""What a model says of its own error."""
+
+from functools import partial
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern._base import reading
+from jaxkern._base.extents import extent
+from jaxkern._base.info import FitError, Info
+from jaxkern._base.pytree import Pytree, Tree, is_traced, row_count
+from jaxkern._base.readings import points_of
+from jaxkern._base.small import at_padded_rows, is_eager, placed
+from jaxkern._base.sparse import is_sparse
+from jaxkern._base.types import Observations
+from jaxkern._fitting import averaging, draws, latent, variances
+from jaxkern._fitting.cutting import CutOnDemand
+from jaxkern._fitting.draws import Draws, VarianceEstimate
+from jaxkern._fitting.expansion import Expansion
+from jaxkern._fitting.latent import Gaussian
+from jaxkern._kernels.observed import Observed
+from jaxkern._kernels.terms import only_term
+from jaxkern._kernels.waves import check_has_waves
+from jaxkern._linalg.eigen import check_decomposable
+from jaxkern._losses.base import Loss
+from jaxkern._solvers.base import Posterior, Solver
+from jaxkern._solvers.problem import Problem
+
+
+class Uncertain(CutOnDemand):
+    """The part of `Model` that gives variances and samples."""
+
+    info: Info
+    loss: Loss
+    solver: Solver
+    lam: jax.Array
+    _problem: Problem | None
+    _posterior: Posterior | None
+
+    def check(self) -> Self:
+        raise NotImplementedError
+
+    def variance(self, Z: Observations) -> jax.Array:
+        """The posterior variance of f + b, without the noise λ/w.
+
+        For a likelihood other than the squared loss it is Laplace's approximation under the prior K/λ, and each
+        call costs a solve.
+
+        Args:
+            Z: m points, in the form that X had, or observations from `at`.
+
+        Returns:
+            (m,), which all targets of the squared loss share. For another loss it is shaped as the values.
+
+        Raises:
+            TypeError: for a loss that is no likelihood.
+            ValueError: for a model that was compacted, or loaded for its mean only.
+            FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
+        """
+        model, Z, shaped = self._asked(Z)
+        if not self.loss._is_quadratic:
+            columns = [
+                scale * variances.variance(k, posterior, rows, size)
+                for (k, rows), posterior, scale, size in model._laplace(Z)
+            ]
+            return shaped(
+                self._resolved(jnp.stack(columns, axis=1).reshape(row_count(Z), *self.alpha.shape[1:]))
+            )
+        posterior, size = model._padded_posterior(Z)
+        found = at_padded_rows(lambda Z: variances.variance(model._kernel, posterior, Z, size), Z, size)
+        return shaped(self._resolved(found))
+
+    def covariance(self, Z: Observations) -> jax.Array:
+        """The posterior covariance of f + b, without the noise. It raises as `variance` does.
+
+        Args:
+            Z: m points, in the form that X had, or observations from `at`, which count one for each number.
+
+        Returns:
+            (m, m), which all targets of the squared loss share. For t outputs of another loss, (m, t, m, t).
+        """
+        model, Z, _ = self._asked(Z)
+        return model._covariance(Z)
+
+    def _covariance(self, Z: Tree) -> jax.Array:
+        if self.loss._is_quadratic:
+            posterior, size = self._padded_posterior(Z)
+            return self._resolved(
+                at_padded_rows(partial(variances.covariance, self._kernel, posterior), Z, size, axes=2)
+            )
+        found = jnp.stack(
+            [scale * variances.covariance(k, one, rows) for (k, rows), one, scale, _ in self._laplace(Z)]
+        )
+        apart = found.transpose(1, 0, 2)[..., None] * jnp.eye(len(found), dtype=found.dtype)[None, :, None]
+        return self._resolved(apart.reshape((row_count(Z), *self.alpha.shape[1:]) * 2))
+
+    def sample(self, key: jax.Array, Z: Observations, count: int = 1) -> jax.Array:
+        """Joint posterior draws of f + b, in time cubic in the queries. It raises as `variance` does.
+
+        Args:
+            key: a JAX random key.
+            Z: m points, in the form that X had, or observations from `at`.
+            count: how many draws.
+
+        Returns:
+            (count, m) or (count, m, t).
+        """
+        model, Z, shaped = self._asked(Z)
+        mean, count = model._exactly(Expansion._values, Z), reading.as_count(count, "count", least=0)
+        joint = mean if self.loss._is_quadratic else mean.ravel()
+        check_decomposable(
+            len(joint), mean, "A joint sample", "Ask at fewer points, or use sample_functions."
+        )
+        found = variances.sample(key, joint, model._covariance(Z).reshape(len(joint), len(joint)), count)
+        return shaped(found.reshape(count, *mean.shape), axis=1)
+
+    def sample_functions(self, key: jax.Array, count: int = 1) -> Draws:
+        """Posterior draws of f + b as functions, which can be called and differentiated anywhere.
+
+        Making them costs one solve, and a call costs time linear in the queries. Their mean and covariance are the
+        posterior's, and their prior is a sum of 512 random waves.
+
+        Args:
+            key: a JAX random key.
+            count: how many draws.
+
+        Returns:
+            A callable pytree. At m points, or observations from `at`, it gives (count, m) or (count, m, t).
+
+        Raises:
+            TypeError: as for `variance`, and for a kernel of your own or a `Polynomial`.
+            ValueError, FitError: as for `variance`.
+
+        >>> draws = jk.fit(jk.RBF(), [0.0, 1.0], [1.0, 2.0], lam=1e-4).sample_functions(jax.random.key(0), 3)
+        >>> np.round(draws([1.0])[:, 0]).tolist()
+        [2.0, 2.0, 2.0]
+        """
+        shape = reading.as_count(count, "count"), *self.alpha.shape[1:]
+        return Draws(self._bare(), self._deviations("sample_functions", key, shape))
+
+    def variance_estimator(self, key: jax.Array | None = None, count: int = 128) -> VarianceEstimate:
+        """A cheap stand-in for `variance`, for `CG`, under which that costs a solve for each tile of queries.
+
+        It costs one solve, and then each query costs a few times what the mean does. It is the mean square of `count`
+        draws, so it is unbiased, with a relative standard error of about √(2/count) however small the variance is.
+        It raises as `sample_functions` does.
+
+        Args:
+            key: for the draws.
+            count: how many draws.
+
+        Returns:
+            A callable pytree, which takes and gives what `variance` does.
+        """
+        shape = reading.as_count(count, "count"), *(() if self.loss._is_quadratic else self.alpha.shape[1:])
+        return VarianceEstimate(
+            self._deviations("variance_estimator", jax.random.key(0) if key is None else key, shape)
+        )
+
+    def predict_proba(self, Z: Observations, *, averaged: bool = False) -> jax.Array:
+        """The probability of each class.
+
+        Args:
+            Z: m points, in the form that X had.
+            averaged: average over Laplace's posterior for f. By default f is taken as known, which is overconfident.
+
+        Returns:
+            (m, classes), or (m, t, 2) for several columns of two-class labels.
+
+        Raises:
+            TypeError: for any loss but `Logistic` and `Softmax`.
+        """
+        mean = self(Z)
+        at_mean = at_padded_rows(lambda f: self.loss._probabilities(placed(f)), mean)
+        if not averaged:
+            return at_mean
+        if self.loss._coupled_classes == 1:
+            return averaging.logistic(mean, self.variance(Z))
+        model, Z, _ = self._asked(Z)
+        (((k, rows), posterior, scale, size),) = model._laplace(Z)
+        blocks = scale * variances.blocks(k, posterior, rows, size, self.loss._coupled_classes)
+        return averaging.softmax(mean.reshape(blocks.shape[:2]), self._resolved(blocks)).reshape(mean.shape)
+
+    def component(self, name: str) -> "Component":
+        """One term of the kernel's sum. The terms, the intercept and the mean add up to the model.
+
+        Args:
+            name: as given to `Kernel.named`.
+
+        Returns:
+            A callable pytree, with `variance`, `covariance` and `sample` as here.
+
+        Raises:
+            ValueError: unless exactly one term has the name.
+
+        >>> k = jk.Linear().named("line") + jk.Periodic().named("season")
+        >>> x = np.linspace(0.0, 4.0, 41)
+        >>> print(f"{jk.fit(k, x, 3 * x + np.cos(2 * np.pi * x), 0.01).component('line')([2.0])[0]:.1f}")
+        6.0
+        """
+        self._refuse_batch()
+        dtype = np.dtype(self.alpha.dtype)
+        term = only_term(self._kernel._own(), name, jnp.zeros((), dtype))
+        k = Observed.around(self._kernel, kernel=term, _has_intercept=False, _mean=None)
+        return Component(self._replace(_kernel=k.traced(points_of(self.centers), dtype)))
+
+    def _deviations(self, purpose: str, key: jax.Array, shape: tuple[int, ...]) -> Expansion:
+        if is_sparse(self.centers):
+            raise ValueError(f"{purpose} needs dense rows. Fit on X.toarray().")
+        check_has_waves(self._kernel._own(), purpose)
+        if self.loss._is_quadratic:
+            problem = self._rows(purpose).masked()
+            problem = problem._replace(
+                kernel=problem.kernel._without_mean(), lam=problem.lam + self._added_to_lam()
+            )
+            parts, scale = [Gaussian(problem, self.solver.keeping(self.centers), 0)], jnp.ones_like(self.lam)
+        else:
+            parts, scale = self._gaussians(purpose), lax.rsqrt(self.lam + self._added_to_lam())
+        return draws.deviations(self, self._rows(purpose).masked(), parts, scale, key, shape)
+
+    def _added_to_lam(self) -> jax.Array | float:
+        return self.info.jitter if self.solver.jitter else 0.0
+
+    def _gaussians(self, purpose: str) -> list[Gaussian]:
+        if not self.loss.is_likelihood:
+            raise TypeError(
+                f"Variances and samples are for a loss that is a likelihood, not for {self.loss!r}."
+            )
+        problem = self._rows(purpose).masked()
+        problem = problem._replace(lam=problem.lam + self._added_to_lam())
+        return latent.gaussians(problem, self.loss, self.solver, self.centers, self.alpha, self.intercept)
+
+    def _laplace(self, Z: Tree) -> list[tuple[Tree, ...]]:
+        """For each Gaussian: a kernel and queries, the posterior, the factor on it, and its number of centres."""
+        return [
+            (
+                one.queries(self._kernel, Z),
+                *latent.posterior_of(one.problem, one.solver),
+                len(self.alpha) * max(one.classes, 1),
+            )
+            for one in self._gaussians("Laplace's approximation")
+        ]
+
+    def _rows(self, purpose: str) -> Problem:
+        self._refuse_batch()
+        if self._problem is None:
+            raise ValueError(f"{purpose} needs the training rows, which a compact or streamed model lacks.")
+        return self._problem
+
+    def _uncertainty(self) -> Posterior:
+        if not self.loss._is_quadratic:
+            raise TypeError(f"leave_one_out is for the squared loss, not for {self.loss!r}.")
+        if self._posterior is None:
+            raise ValueError("This model was compacted, or loaded for its mean only, so it has no variances.")
+        posterior = self._posterior
+        if posterior.is_complete or not is_eager() or is_traced(posterior):
+            return posterior
+        if "_completed" not in vars(posterior):  # no field, so that the model's structure stays as it was
+            posterior._set(_completed=posterior.completed())
+        return vars(posterior)["_completed"]
+
+    def _padded_posterior(self, Z: Tree) -> tuple[Posterior, int]:
+        """And its number of centres."""
+        if padded := self._as_fitted(Z):
+            return padded._uncertainty(), len(padded.alpha)
+        posterior, size = self._uncertainty(), self._padded_size(Z)
+        longer = size and posterior.resized(size)
+        return (longer, size) if longer and size else (posterior, len(self.alpha))
+
+    def _resolved(self, values: jax.Array) -> jax.Array:
+        if not is_traced(values) and not extent(values).finite:
+            self.check()
+            cure = self._posterior.cure() if self._posterior else "Raise lam, or use float64."
+            raise FitError(f"{self.solver!r} could not resolve the variances. {cure}")
+        return values
+
+    def _refuse_batch(self) -> None:
+        if self.lam.ndim:
+            raise ValueError(
+                "This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models)."
+            )
+
+
+class Component(Pytree):
+    """What `Model.component` returns. Its methods take and give what the model's do."""
+
+    _model: Uncertain
+
+    def __call__(self, Z: Observations) -> jax.Array:
+        """The term's posterior mean."""
+        return self._model(Z)
+
+    def variance(self, Z: Observations) -> jax.Array:
+        """Its posterior variance. Terms that can stand in for each other are far less certain than their sum."""
+        return self._model.variance(Z)
+
+    def covariance(self, Z: Observations) -> jax.Array:
+        """Its posterior covariance."""
+        return self._model.covariance(Z)
+
+    def sample(self, key: jax.Array, Z: Observations, count: int = 1) -> jax.Array:
+        """Joint posterior draws of it."""
+        return self._model.sample(key, Z, count)

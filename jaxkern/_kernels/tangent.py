@@ -1,0 +1,205 @@
+"""The tangent kernel of a user's network."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern._base import reading
+from jaxkern._base.parameters import positive
+from jaxkern._base.platform import matmul, plan
+from jaxkern._base.pytree import Tree, is_float, row_count, show, take
+from jaxkern._base.tangents import select, substitute
+from jaxkern._base.tiles import even_size, map_rows, split
+from jaxkern._base.types import ArrayLike, Scalar
+from jaxkern._base.user_code import TracedMethod, UserCode, map_code
+from jaxkern._kernels.base import Kernel, Multiplier, Plain, Point, Tiled, one_row
+from jaxkern._kernels.gradients import Factors, factored
+from jaxkern._kernels.guess import Guess
+
+Params = TypeVar("Params")
+
+
+class Tangent(Plain):
+    """`_code` is the user's `apply`."""
+
+    _params: Tree  # a part that holds more than arrays, as an Equinox module does, is `UserCode`
+    variance: jax.Array = positive(1.0, allow_zero=True, shape="scalar")
+
+    def _construct(self, values: dict[str, Tree]) -> None:
+        self._set(**values | {"variance": reading.as_parameter(values["variance"], "variance")})
+
+    @property
+    def params(self) -> Tree:
+        return map_code(lambda code: code.fn, self._params)
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        first, second = (jax.grad(self._network)(self._weights(), point) for point in (x, z))
+        return self.variance * sum(jnp.sum(a * b) for a, b in zip(first, second, strict=True))
+
+    def _text(self) -> str:
+        count = sum(leaf.size for leaf in self._weights())
+        return f"tangent_kernel({self._code!r}, {count:,} parameters, variance={show(self.variance)})"
+
+    def _applied(self, x: Point) -> Tree:
+        return self.fn(self.params, x)
+
+    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
+        def finish(value: Tree) -> jax.Array:
+            shapes = [np.shape(leaf) for leaf in jax.tree.leaves(value)]
+            if len(shapes) != 1 or np.prod(shapes[0]) != 1:
+                raise ValueError(
+                    f"apply must give one number for one point, but gave shape {reading.shapes(value)}. Choose an "
+                    "output, as in lambda params, x: apply(params, x)[0], or give each row the number of its own."
+                )
+            return jnp.asarray(jax.tree.leaves(value)[0], dtype).reshape(())
+
+        return self._replace(_traced=TracedMethod.trace(self, "_applied", finish, one_row(X)))
+
+    def _floats(self) -> tuple[bool, ...]:
+        return tuple(map(is_float, jax.tree.leaves(self._params)))
+
+    def _weights(self) -> list[jax.Array]:
+        return select(self._params, self._floats())
+
+    def _network(self, weights: list[jax.Array], x: Point) -> jax.Array:
+        k = self._replace(_params=substitute(self._params, self._floats(), weights))
+        return self._traced(k, x) if self._traced else jnp.reshape(k._applied(x), ())
+
+    def _outputs(self, weights: list[jax.Array], A: Tree) -> jax.Array:
+        return jax.vmap(self._network, (None, 0))(weights, A)
+
+    def _features(self, x: Point) -> list[Factors]:
+        return factored(functools.partial(jax.grad(self._network), self._weights()), x)
+
+    def _sizes(self, A: Tree) -> tuple[int, int]:
+        """How many values a row's features hold, and how many its backward pass does."""
+
+        def saved(count: int) -> int:
+            rows = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), A)
+            return _size(
+                jax.eval_shape(lambda: jax.vjp(lambda w: self._outputs(w, rows), self._weights())[1])
+            )
+
+        return _size(jax.eval_shape(self._features, one_row(A))), max(saved(3) - saved(2), 1)
+
+    def _pair(self, a: Tree, b: Tree) -> jax.Array:
+        return self._inner(self._features(a), self._features(b), lambda u, v: jnp.sum(u * v))
+
+    def _inner(self, first: list[Factors], second: list[Factors], dot: Callable[..., jax.Array]) -> jax.Array:
+        terms = (functools.reduce(operator.mul, map(dot, *both)) for both in zip(first, second, strict=True))
+        return self.variance * functools.reduce(operator.add, terms)
+
+    def _diagonal(self, A: Tree) -> jax.Array:
+        def own(x: Point) -> jax.Array:
+            features = self._features(x)
+            return self._inner(features, features, lambda u, v: jnp.sum(u * v))
+
+        return map_rows(jax.vmap(own), A, _rows_for(sum(self._sizes(A))))
+
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        most, features = _rows_for(sum(self._sizes(A))), jax.vmap(self._features)
+
+        def strip(a: Tree) -> jax.Array:
+            first = features(a)
+            return map_rows(
+                lambda b: self._inner(first, features(b), lambda U, V: matmul(U, V.T)), B, most, axis=1
+            )
+
+        return map_rows(strip, A, most)
+
+    def _values_per_pair(self, B: Tree) -> int:
+        return 1  # `_block` bounds its own memory, and each tile costs two passes over its rows
+
+    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+        """J(A) (J(B)ᵀ V), by a backward pass over B and a forward one over A, unless tiles serve the columns sooner."""
+        (features, activations), n, m = self._sizes(A), row_count(A), row_count(B)
+        most, weights = _rows_for(activations), self._weights()
+        work = 3 * max(_size(weights), activations)  # of a row's pass, in multiplications
+        side = min(_rows_for(features + activations), plan().kernel_entries ** 0.5)
+        tiles = n * m * features + work * (n * -(-m // side) + m * -(-n // side))
+        if not n or (columns > 2 and tiles < columns * (n + m) * work):
+            return None
+
+        def pulled_back(v: jax.Array) -> list[jax.Array]:
+            @functools.partial(jax.checkpoint, prevent_cse=False)
+            def part(rows: Tree, v: jax.Array) -> list[jax.Array]:
+                return jax.vjp(lambda weights: self._outputs(weights, rows), weights)[1](v)[0]
+
+            size, zero = even_size(m, most), jax.tree.map(jnp.zeros_like, weights)
+            tiles = split(B, size), split(v, size, zeros=True)
+            if size == m:
+                return part(*take(tiles, 0))
+            return lax.scan(
+                lambda total, tile: (jax.tree.map(jnp.add, total, part(*tile)), None), zero, tiles
+            )[0]
+
+        def column(v: jax.Array) -> jax.Array:
+            move = pulled_back(v)
+            return map_rows(lambda a: jax.jvp(lambda w: self._outputs(w, a), (weights,), (move,))[1], A, most)
+
+        return lambda V: self.variance * lax.map(jax.checkpoint(column, prevent_cse=False), V.T).T
+
+    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
+        unit = self._replace(variance=jnp.ones_like(self.variance))
+        return self._replace(variance=guess.variance / unit._mean_diagonal(A, guess.share))
+
+
+def _size(tree: Tree) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+
+
+def _rows_for(values: int) -> int:
+    """How many rows of so many values to hold at once."""
+    return max(1, min(plan().factor_tile[1], plan().network_values // values))
+
+
+def tangent_kernel(
+    apply: Callable[[Params, Point], ArrayLike], params: Params, *, variance: Scalar = 1.0
+) -> Kernel:
+    """The kernel of a real network: variance · ∇apply(params, x) · ∇apply(params, z), with gradients in `params`.
+
+    Its product with a vector takes one backward and one forward pass over the rows, and holds no Jacobian.
+
+    Args:
+        apply: `apply(params, x)` gives one number for one point, in JAX operations.
+        params: any pytree, such as Flax's parameters or an Equinox module. The gradient is in its arrays of floats.
+            They are leaves of the kernel, so gradients reach them, but `tune` leaves them as they are.
+        variance: one number, not negative: that of each parameter under the prior.
+
+    Returns:
+        The kernel, with `.params` and `.variance`.
+
+    Raises:
+        ValueError: if `params` holds no floats or holds NaN, and in use if `apply` gives more than one number.
+
+    >>> k = jk.tangent_kernel(lambda p, x: p["w"] @ x + p["b"], {"w": np.zeros(2), "b": 0.0})
+    >>> float(k([1.0, 2.0], [3.0, 4.0]))
+    12.0
+    """
+
+    def is_array(leaf: object) -> bool:
+        return isinstance(leaf, jax.Array | np.ndarray)
+
+    def is_code(node: object) -> bool:
+        return callable(node) and not all(map(is_array, jax.tree.leaves(node)))
+
+    def held(path: tuple[object, ...], node: Tree) -> Tree:
+        if is_code(node):
+            return UserCode.of(node)
+        name = "params" + jax.tree_util.keystr(path)
+        with jax.ensure_compile_time_eval():
+            return node if isinstance(node, jax.Array) else jnp.asarray(reading.as_array(node, name))
+
+    k = Tangent(UserCode.of(apply), jax.tree.map_with_path(held, params, is_leaf=is_code), variance)
+    if not _size(k._weights()):
+        raise ValueError("params holds no floats, so the network has no gradient. Write 1.0 for 1.")
+    reading.check_finite(
+        [weight.reshape(-1) if not weight.ndim else weight for weight in k._weights()], "params"
+    )
+    return k

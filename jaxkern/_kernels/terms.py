@@ -1,0 +1,50 @@
+"""One term of a sum, as a kernel on the whole sum's embedded rows."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._base.pytree import Tree, row_count
+from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
+
+
+class _Silent(Kernel):
+    """Zero, on another kernel's rows."""
+
+    kernel: Kernel
+    zero: jax.Array
+
+    def _embed(self, X: Tree) -> Tree:
+        return self.kernel._embed(X)
+
+    def _pair(self, a: Tree, b: Tree) -> jax.Array:
+        return self.zero
+
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        return jnp.broadcast_to(self.zero, (row_count(A), row_count(B)))
+
+    def _bind(self, X: Tree, dtype: Tree) -> "_Silent":
+        return self._replace(kernel=self.kernel._bind(X, dtype))
+
+
+def only_term(k: Kernel, name: str, zero: jax.Array) -> Kernel:
+    """k with all but the named term of its sums silenced. Factors of that term stay."""
+    wanted = k.part(name)
+
+    def holds(part: Kernel) -> bool:
+        return any(inner is wanted for inner in part._walk())
+
+    def visit(part: Kernel) -> Kernel:
+        if part is wanted:
+            return part
+        if isinstance(part, On):
+            return part._replace(kernel=visit(part.kernel))
+        if isinstance(part, Sum | Product):
+            own, other = ("left", "right") if holds(part.left) else ("right", "left")
+            inner, rest = getattr(part, own), getattr(part, other)
+            if isinstance(part, Sum):
+                return part._replace(**{own: visit(inner), other: _Silent._assembled(kernel=rest, zero=zero)})
+            if inner is not wanted or isinstance(rest, Constant):
+                return part._replace(**{own: visit(inner)})
+        raise ValueError(f"{name!r} is no term of a sum: it is inside {part!r}. Name that as a whole.")
+
+    return visit(k)

@@ -1,0 +1,159 @@
+"""Random waves whose mean product is a kernel: k(a, b) = E amplitude(a) · amplitude(b) · cos(angle(a) − angle(b))."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import logsumexp
+
+from jaxkern._base.parameters import is_users
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Tree
+from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
+from jaxkern._kernels.cosine import Cosine
+from jaxkern._kernels.dot_product import Linear
+from jaxkern._kernels.spectral import SpectralMixture
+from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic, Stationary
+from jaxkern._kernels.tasks import Tasks
+
+_KNOWN = (
+    Constant,
+    Cosine,
+    On,
+    Product,
+    Sum,
+    Linear,
+    Tasks,
+    RBF,
+    Laplacian,
+    Matern,
+    Periodic,
+    RationalQuadratic,
+    SpectralMixture,
+)
+_STRETCHES = 4
+
+
+class Waves(NamedTuple):
+    amplitudes: jax.Array  # (rows, count)
+    angles: jax.Array
+
+
+def check_has_waves(k: Kernel, purpose: str) -> None:
+    for part in k._walk():
+        if (
+            not isinstance(part, _KNOWN)
+            or is_users(part.evaluate)
+            or is_users(getattr(part, "profile", Kernel))
+        ):
+            raise TypeError(
+                f"{purpose} is for the built-in stationary kernels, Linear and Tasks, with their sums, products and "
+                f"maps, not for {part!r}."
+            )
+
+
+def term_count(k: Kernel) -> int:
+    """The fewest waves that give each term one."""
+    if isinstance(k, Sum):
+        return term_count(k.left) + term_count(k.right)
+    if isinstance(k, Product):
+        return max(term_count(k.left), term_count(k.right))
+    return term_count(k.kernel) if isinstance(k, On) else k.count if isinstance(k, SpectralMixture) else 1
+
+
+def waves(k: Kernel, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    """At embedded rows. `stretch` draws more of the high frequencies, and weighs them less.
+
+    A posterior's variance lies in the frequencies that the data do not resolve, which the prior seldom draws.
+    """
+    if isinstance(k, On):
+        return waves(k.kernel, A, key, count, stretch)
+    if isinstance(k, Stationary):
+        return _stationary(k, A, key, count, stretch)
+    if isinstance(k, SpectralMixture):
+        return _mixture(k, A, key, count, stretch)
+    keys = [jax.random.fold_in(key, 100 + index) for index in range(3)]
+    if isinstance(k, Sum):
+        first = count * term_count(k.left) // term_count(k)
+        parts = map(waves, (k.left, k.right), A, keys, (first, count - first), (stretch, stretch))
+        weighed = [
+            part._replace(amplitudes=part.amplitudes * (count / part.angles.shape[1]) ** 0.5)
+            for part in parts
+        ]
+        return jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), *weighed)
+    if isinstance(k, Product):
+        left, right = map(waves, (k.left, k.right), A, keys, (count, count), (stretch, stretch))
+        order = jax.random.permutation(keys[2], count)  # or the terms of two sums would meet only their like
+        return Waves(left.amplitudes * right.amplitudes[:, order], left.angles + right.angles[:, order])
+    if isinstance(k, Cosine):
+        signs = jax.random.rademacher(keys[0], (1, count), jnp.float32).astype(A.dtype)
+        return Waves(jnp.full((len(A), count), jnp.sqrt(k.variance)), signs * k._angles(A, 0 * A[:1]))
+    if isinstance(k, Constant):
+        amplitudes = jnp.full((len(A), count), jnp.sqrt(k.variance))
+    else:
+        assert isinstance(k, Linear | Tasks)
+        roots = jnp.sqrt(k.variance)
+        features = matmul(A, jnp.hstack([k.factor, jnp.diag(roots)])) if isinstance(k, Tasks) else roots * A
+        amplitudes = matmul(
+            features, jax.random.rademacher(keys[0], (features.shape[1], count), jnp.float32).astype(A.dtype)
+        )
+    return Waves(amplitudes, jnp.zeros_like(amplitudes))
+
+
+def _mixture(k: SpectralMixture, A: jax.Array, key: jax.Array, count: int, stretch: bool) -> Waves:
+    """Each component has its own waves: those of an RBF kernel, with its frequencies added under random signs."""
+    parts, (frequencies, gammas) = [], k._tables(A.shape[1])
+    for q in range(k.count):
+        keys, own = jax.random.split(jax.random.fold_in(key, q)), len(range(q, count, k.count))
+        envelope = RBF._assembled(gamma=gammas[q], variance=k.variance[q] * count / own)
+        amplitudes, angles = _stationary(envelope, A, keys[0], own, stretch)
+        signs = jax.random.rademacher(keys[1], (A.shape[1], own), jnp.float32).astype(A.dtype)
+        parts.append(Waves(amplitudes, angles + matmul(A, 2 * jnp.pi * frequencies[q][:, None] * signs)))
+    return jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), *parts)
+
+
+def _stationary(k: Stationary, A: jax.Array, key: jax.Array, count: int, stretch: bool) -> Waves:
+    gamma, A, _ = k._measured(A, A)
+    keys, d = jax.random.split(key, 3), A.shape[1]
+
+    def draw(sampler: Callable[..., jax.Array], key: jax.Array, *shape: int) -> jax.Array:
+        return sampler(key, shape, jnp.float32).astype(A.dtype)  # so that both float types give one map
+
+    def stretched(
+        values: jax.Array, most: float, log_ratio: Callable[..., jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """Each times one of a few factors, and its weight. `log_ratio` is that of a factor's density to the true."""
+        if not stretch:
+            return values, jnp.ones(count, A.dtype)
+        factors = jnp.geomspace(1, most, _STRETCHES, dtype=A.dtype)
+        values = (
+            values
+            * factors[jax.random.randint(jax.random.fold_in(key, 100), (1, count), 0, _STRETCHES, jnp.int32)]
+        )
+        ratios = log_ratio(factors[:, None], values)
+        return values, _STRETCHES * jnp.exp(-logsumexp(ratios, axis=0))
+
+    normal = draw(jax.random.normal, keys[0], d, count)
+    if isinstance(k, Laplacian):
+        frequencies, weights = (
+            draw(jax.random.cauchy, keys[0], d, count) * gamma[:, None],
+            jnp.ones(count, A.dtype),
+        )
+    elif isinstance(k, Matern):  # Student's t with 2ν degrees of freedom
+        squares = jnp.mean(
+            draw(jax.random.normal, keys[1], round(2 * k.nu), count) ** 2, axis=0, keepdims=True
+        )
+        squares, weights = stretched(squares, 1e-4, lambda c, u: -k.nu * (jnp.log(c) + u / c - u))
+        frequencies = normal * jnp.sqrt(2 * gamma)[:, None] / jnp.sqrt(squares)
+    else:
+        normal, weights = stretched(
+            normal,
+            (1 + 10 / d**0.5) ** 0.5,
+            lambda c, z: jnp.sum(z**2, axis=0, keepdims=True) * (1 - c**-2) / 2 - d * jnp.log(c),
+        )
+        frequencies = normal * jnp.sqrt(2 * gamma)[:, None]
+        if isinstance(k, RationalQuadratic):  # a mixture of RBF kernels
+            frequencies *= jnp.sqrt(jax.random.gamma(keys[1], k.alpha, (1, count), A.dtype) / k.alpha + 1e-30)
+    angles = matmul(A, frequencies)
+    return Waves(jnp.broadcast_to(jnp.sqrt(k.variance) * jnp.sqrt(weights)[None], angles.shape), angles)

@@ -1,0 +1,225 @@
+"""The Cholesky factor of S K S + diag(shift) for a `Markov` kernel, which is the Kalman filter, in linear time.
+
+Its loops have known lengths, so JAX differentiates them as they are, to any order.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._base.platform import precision
+from jaxkern._base.pytree import Pytree, Tree
+from jaxkern._base.tangents import moving, select, substitute
+from jaxkern._kernels.markov import Markov
+from jaxkern._linalg import scans
+from jaxkern._linalg.scans import arriving, at_rows, in_lanes, in_rows, moved, times
+from jaxkern._linalg.scans import transposed as T
+from jaxkern._linalg.series import Series, cuts_for, form_of, order_of, sorted_product
+from jaxkern._linalg.systems import KernelSystem, System
+
+
+class SeriesSystem(KernelSystem):
+    order: jax.Array  # of the rows in time
+    cuts: jax.Array  # of the rows among themselves
+
+    @classmethod
+    def along(cls, system: KernelSystem) -> Self:
+        form = form_of(system.kernel, system.rows)
+        order = order_of(form)
+        cuts = cuts_for(Series.of(form, order), form)
+        return cls(system.shift, system.kernel, system.rows, system.scale, order, cuts)
+
+    def series(self) -> Series:
+        return Series.of(form_of(self.kernel, self.rows), self.order)
+
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        series = self.series()
+        return sorted_product(series.form, series, self.cuts, V[self.order])
+
+    def held_if_small(self) -> System:
+        return self
+
+    def with_ties_reversed(self) -> Self:
+        mirrored = self.cuts.sum(axis=0, dtype=jnp.int32)[self.order] - jnp.arange(
+            1, self.size + 1, dtype=jnp.int32
+        )
+        return self._replace(order=self.order[mirrored])
+
+
+def even_at_ties(fn: Callable[..., Tree], system: SeriesSystem, *inputs: Tree) -> Tree:
+    """`fn(system, side, *inputs)`. At a kink, its derivative in the times is the mean over both orders of the ties."""
+    if len(system.cuts) == 1:
+        return fn(system, "right", *inputs)
+    return _at_kinks(fn, system, inputs)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _at_kinks(fn: Callable[..., Tree], system: SeriesSystem, inputs: Tree) -> Tree:
+    return fn(system, "right", *inputs)
+
+
+@partial(_at_kinks.defjvp, symbolic_zeros=True)
+def _at_kinks_jvp(fn: Callable[..., Tree], primals: tuple, tangents: tuple) -> tuple[Tree, Tree]:
+    mask = moving(tangents)
+
+    def value(leaves: list[jax.Array]) -> Tree:
+        system, inputs = substitute(primals, mask, leaves)
+        found = fn(system, "right", *inputs)
+        if not any(moving((tangents[0].rows, tangents[1]))):
+            return found
+        return jax.tree.map(lambda a, b: (a + b) / 2, found, fn(system.with_ties_reversed(), "left", *inputs))
+
+    return jax.jvp(value, (select(primals, mask),), (select(tangents, mask),))
+
+
+class _Run(NamedTuple):
+    """What a run of rows does to the state x before it."""
+
+    transition: jax.Array  # given x and the rows, the state after has this times x in its mean
+    covariance: jax.Array  # and this covariance
+    information: jax.Array  # of the rows about x
+
+
+def _solved(A: jax.Array, B: jax.Array) -> jax.Array:
+    with jax.default_matmul_precision(precision()):
+        return jnp.moveaxis(jnp.linalg.solve(jnp.moveaxis(A, 2, 0), jnp.moveaxis(B, 2, 0)), 0, 2)
+
+
+def _joined(before: _Run, after: _Run) -> _Run:
+    matrix = times(before.covariance, after.information) + _identity(before.covariance)
+    transition, covariance = jnp.split(_solved(matrix, jnp.concatenate(before[:2], axis=1)), 2, axis=1)
+    return _Run(
+        times(after.transition, transition),
+        _symmetric(times(times(after.transition, covariance), T(after.transition))) + after.covariance,
+        _symmetric(times(T(transition), times(after.information, before.transition))) + before.information,
+    )
+
+
+def _identity(like: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(jnp.eye(len(like), dtype=like.dtype)[..., None], like.shape)
+
+
+def _symmetric(A: jax.Array) -> jax.Array:
+    return (A + T(A)) / 2
+
+
+def _predicted(covariance: jax.Array, change: jax.Array, prior: jax.Array) -> jax.Array:
+    """The prior's covariance is stationary, so only the difference from it moves."""
+    apart = covariance - _identity(covariance) * prior[:, None, None]
+    half = times(change, apart)
+    return covariance + _symmetric(2 * half + times(half, T(change)))
+
+
+class _Rows(NamedTuple):
+    changes: jax.Array  # from the row before
+    seen: jax.Array  # what a row observes of the state
+    noises: jax.Array
+
+    @classmethod
+    def of(cls, series: Series, scale: jax.Array, shift: jax.Array) -> Self:
+        seen = in_lanes((scale[:, None] * series.loadings)[..., None])
+        return cls(series.changes(), seen, in_lanes(shift[:, None, None], 1))
+
+
+class _Filtered(NamedTuple):
+    gains: jax.Array
+    spreads: jax.Array  # the variance of each innovation
+    covariances: jax.Array  # of the state, given the rows so far
+
+
+def _filtered(rows: _Rows, prior: jax.Array) -> _Filtered:
+    def step(covariance: jax.Array, row: _Rows) -> tuple[jax.Array, _Filtered]:
+        predicted = _predicted(covariance, row.changes, prior)
+        cross = times(predicted, row.seen)
+        spread = times(T(row.seen), cross) + row.noises
+        gain = cross / spread
+        covariance = predicted - gain * T(cross)
+        return covariance, _Filtered(gain, spread, covariance)
+
+    def extended(run: _Run, row: _Rows) -> tuple[_Run, None]:
+        gain, spread, covariance = step(run.covariance, row)[1]
+        transition = moved(row.changes, run.transition)
+        told = times(T(row.seen), transition)
+        return _Run(transition - gain * told, covariance, run.information + T(told) * (told / spread)), None
+
+    start = zero = jnp.zeros_like(rows.changes[0])
+    if zero.shape[2] > 1:
+        runs = scans.along(extended, _Run(_identity(zero), zero, zero), rows)[0]
+        start = scans.starts(_joined, _Run(*[zero[..., :1]] * 3), runs).covariance
+    return scans.along(step, start, rows)[1]
+
+
+def smoothed(system: SeriesSystem, queries: Markov, past: jax.Array, future: jax.Array) -> jax.Array:
+    """Each query's variance, given so many of the first rows and so many of the last.
+
+    One filter runs from each end. A smoother that works back from one filter would lose digits as k/λ.
+    """
+    assert queries.times is not None
+    series, prior = system.series(), queries.prior
+
+    def from_one_end(side: Tree) -> jax.Array:
+        moments, loadings, scale, shift, z, count, is_backwards = side
+
+        def change(gaps: jax.Array) -> jax.Array:
+            return jnp.where(is_backwards, T(onwards := queries.change(gaps)), onwards)
+
+        own = Series(queries._replace(change=change), moments, loadings)
+        covariances = _filtered(_Rows.of(own, scale, shift), prior).covariances
+        return _predicted(at_rows(covariances, jnp.maximum(count - 1, 0)), own.since(z, count), prior)
+
+    scale, shift = system.scale[system.order], system.shift[system.order]
+    forwards = *series[1:], scale, shift, queries.times, past, False
+    backwards = *series.backwards()[1:], scale[::-1], shift[::-1], -queries.times, future, True
+    both = lax.map(from_one_end, jax.tree.map(lambda *ends: jnp.stack(ends), forwards, backwards))
+    # The posterior is (P⁻¹ + Q⁻¹ − I)⁻¹, in units of the prior. A state of no variance is left out.
+    units = jnp.sqrt(jnp.where(prior > 0, prior, 1))[:, None, None]
+    (P, Q), h = both / (units * T(units))[None], units * queries.loadings.T[:, None]
+    matrix = P + Q - times(Q, P) + _identity(P) * (prior <= 0).astype(P.dtype)[:, None, None]
+    return times(T(times(P, h)), _solved(matrix, times(Q, h)))[0, 0]
+
+
+class KalmanFactor(Pytree):
+    """Each array but `order` is in lanes."""
+
+    order: jax.Array
+    changes: jax.Array  # of the filtered mean, from the row before
+    foreseen: jax.Array  # what a row observes of the state at the row before
+    gains: jax.Array
+    spreads: jax.Array
+
+    @classmethod
+    def of(cls, system: SeriesSystem) -> Self:
+        series, order = system.series(), system.order
+        rows = _Rows.of(series, system.scale[order], system.shift[order])
+        gains, spreads, _ = _filtered(rows, series.form.prior)
+        foreseen = moved(T(rows.changes), rows.seen)
+        return cls(order, rows.changes - gains * T(foreseen), foreseen, gains, spreads)
+
+    def _as_given(self, lanes: jax.Array) -> jax.Array:
+        rows = in_rows(lanes, len(self.order))[:, 0]
+        return jnp.zeros_like(rows).at[self.order].set(rows, unique_indices=True)
+
+    @property
+    def pivots(self) -> jax.Array:
+        return jnp.sqrt(self._as_given(self.spreads)[:, 0])
+
+    def log_determinant(self) -> jax.Array:
+        return jnp.log(self.spreads).sum()
+
+    def _innovations(self, B: jax.Array) -> jax.Array:
+        Y = in_lanes(B[self.order, None])
+        return Y - times(T(self.foreseen), arriving(self.changes, self.gains * Y))
+
+    def whiten(self, B: jax.Array) -> jax.Array:
+        """L⁻¹ B."""
+        return self._as_given(self._innovations(B) * lax.rsqrt(self.spreads))
+
+    def solve(self, B: jax.Array) -> jax.Array:
+        """A⁻¹ B."""
+        scaled = self._innovations(B) / self.spreads
+        later = arriving(T(self.changes), -self.foreseen * scaled, reverse=True)
+        return self._as_given(scaled + times(T(self.gains), later))

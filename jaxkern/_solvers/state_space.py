@@ -1,0 +1,182 @@
+"""The exact solver for long series."""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._base.info import RESIDUAL_LIMIT, Info
+from jaxkern._base.pytree import Tree
+from jaxkern._base.readings import Readings
+from jaxkern._kernels.base import Kernel, On, Product, Sum
+from jaxkern._linalg.coupled import CoupledSystem
+from jaxkern._linalg.curvature import Curvature
+from jaxkern._linalg.direct import DirectInverse
+from jaxkern._linalg.factor import Factor
+from jaxkern._linalg.gaussian import Density
+from jaxkern._linalg.implicit import relative_residual
+from jaxkern._linalg.kalman import KalmanFactor, SeriesSystem, even_at_ties, smoothed
+from jaxkern._linalg.products import kernel_product
+from jaxkern._linalg.series import form_of
+from jaxkern._linalg.trend import with_trend
+from jaxkern._solvers.base import Fitted, Solver, Stored
+from jaxkern._solvers.determinants import likelihood_constant, uncoupled_log_determinant
+from jaxkern._solvers.exact import ExactPosterior, exact_ridge, scaled_equations, unweighted_system
+from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.row_span import Preconditioner, RowSpan
+
+_ROUNDING_LIMIT = 2e-3  # of the targets' size. The greatest error is up to five times the estimate
+
+
+class StateSpace(Solver):
+    """Exact, in time and memory linear in n, for points of one feature, such as times.
+
+    The kernel must be made of `Matern`, `Laplacian`, `Cosine` and numbers, by sums and products. The times may be
+    unsorted, repeated and unevenly spaced. It takes no arguments.
+
+    Raises:
+        ValueError: in use, for any other kernel, or for points of more features.
+
+    >>> t = np.linspace(0.0, 60.0, 500)
+    >>> model = jk.fit(jk.Matern(0.01) * jk.Cosine(6.0), t, np.cos(np.pi * t / 3), 0.01, solver=jk.StateSpace())
+    >>> print(f"{model([27.0])[0]:.1f}")
+    -1.0
+    """
+
+    def bind(self, problem: Problem, *, settle: bool = False) -> Self:
+        if state_size(problem.kernel, problem.X) is None:
+            raise ValueError(f"StateSpace {_refusal(problem.kernel._own(), problem.X)}")
+        return self
+
+    def solve(self, problem: Problem) -> Fitted:
+        fitted = exact_ridge(problem, _inverse, RESIDUAL_LIMIT, SeriesSystem.along)
+        posterior = SeriesPosterior(**vars(fitted.posterior))
+        sums = _sums_resolve(*lax.stop_gradient((posterior.system, fitted.alpha, problem.centred()[0])))
+        return fitted._replace(posterior=posterior, info=fitted.info._requiring(sums))
+
+    def span(self, problem: Problem, classes: int = 1, kinked: bool = False) -> RowSpan:
+        system = SeriesSystem.along(unweighted_system(problem))
+        return _SeriesSpan.of(problem, system, None, [_Filter(20 if classes == 1 else 1000)])
+
+    def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
+        system, Y, trend, _ = scaled_equations(problem)
+        density = even_at_ties(_density, SeriesSystem.along(system), Y, trend)
+        innovations = density.beta * density.pivots[:, None] ** 2
+        info = Info.of(jnp.zeros_like(density.value), RESIDUAL_LIMIT)._requiring(
+            density.resolved(system, innovations)
+        )
+        return density.value + likelihood_constant(problem), info
+
+    def log_determinant(self, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
+        if curvature.shares is None:
+            return uncoupled_log_determinant(self, problem, curvature)
+        entries = CoupledSystem.of(unweighted_system(problem), curvature.over(problem.lam)).by_entries()
+        value = even_at_ties(
+            lambda system, _: KalmanFactor.of(system).log_determinant(), SeriesSystem.along(entries)
+        )
+        return value, Info.of(jnp.zeros_like(value), RESIDUAL_LIMIT)._requiring(jnp.isfinite(value))
+
+    def posterior(self, stored: Stored) -> "SeriesPosterior":
+        assert stored.problem is not None
+        system = SeriesSystem.along(scaled_equations(stored.problem)[0])
+        return SeriesPosterior(
+            system, _inverse(system), stored.essentials["solved"], stored.problem.intercept
+        )
+
+
+def state_size(k: Kernel, X: Tree) -> int | None:
+    """How many numbers the state has, if the kernel has a `Markov` form on these points."""
+    prior = jax.eval_shape(lambda X: (form := k._markov(k._embed(X))) and form.prior, X)
+    return None if prior is None else prior.size
+
+
+def _refusal(k: Kernel, X: Tree) -> str:
+    if isinstance(X, Readings):
+        return "fits f's values, and not observations from jk.at. Use jk.Cholesky() or jk.CG()."
+    one_time = jnp.zeros((1, 1), jax.tree.leaves(k)[0].dtype) if jax.tree.leaves(k) else None
+    for part in k._walk():
+        if (
+            isinstance(part, Kernel)
+            and not isinstance(part, On | Product | Sum)
+            and not part._markov(one_time)
+        ):
+            return (
+                f"takes Matern, Laplacian and Cosine, with their sums, products and scalings, not {part!r}. "
+                "Use another solver, or Matern(nu=2.5) for RBF and a sum of Cosine terms for Periodic."
+            )
+    shapes = [leaf.shape for leaf in jax.tree.leaves(X)]
+    return (
+        f"needs one time a row, which all the kernel's parts share, and the points have shape {shapes[0]}"
+        f"{' and more' * (len(shapes) > 1)}. To choose a column, apply `on` once, to the whole kernel."
+    )
+
+
+def _inverse(system: Tree) -> DirectInverse:
+    return DirectInverse(KalmanFactor.of(lax.stop_gradient(system)))
+
+
+def _sums_resolve(system: SeriesSystem, alpha: jax.Array, Y: jax.Array) -> jax.Array:
+    """Whether rounding each term of a prediction moves it little. The scan's own residual can be small by luck."""
+    signs = jax.random.rademacher(jax.random.key(0), alpha.shape, jnp.float32).astype(alpha.dtype)
+    scale, noise = system.scale[:, None], float(jnp.finfo(Y.dtype).eps) * system.kernel_times(signs * alpha)
+    return relative_residual(scale * noise, scale * Y, system.balance()) <= _ROUNDING_LIMIT
+
+
+def _density(system: SeriesSystem, _: str, Y: jax.Array, trend: jax.Array | None) -> Density:
+    """The filter solves nothing, so there is no residual, and the scaled innovations stand in for β."""
+    factor = KalmanFactor.of(system)
+    white = factor.whiten(with_trend(Y, trend))
+    if trend is not None:
+        products = jnp.sum(white[:, -1:] * white, axis=0, keepdims=True)
+        white = white[:, :-1] - white[:, -1:] * products[:, :-1] / jnp.where(
+            products[:, -1:] == 0, 1, products[:, -1:]
+        )
+    value = -(jnp.sum(white**2) + Y.shape[1] * factor.log_determinant()) / 2
+    pivots, white = lax.stop_gradient((factor.pivots, white))
+    return Density(value, jnp.zeros_like(Y), pivots, white / pivots[:, None])
+
+
+class _Filter(Preconditioner):
+    def build(self, system: Tree) -> KalmanFactor:
+        return KalmanFactor.of(lax.stop_gradient(system))
+
+
+class _SeriesSpan(RowSpan):
+    has_cheap_solves = True
+
+    def among(self, chosen: jax.Array) -> tuple[jax.Array, Self]:
+        return jnp.arange(len(chosen)), self
+
+
+class SeriesPosterior(ExactPosterior):
+    system: SeriesSystem
+
+    def variances(self, kernel: Kernel, Z: Tree, centers: int) -> jax.Array:
+        """Slopes and components have no state here, and cost a pass over the rows each."""
+        if state_size(kernel, Z) is None:
+            return super().variances(kernel, Z, centers)
+        rows, system = kernel._embed(Z), self.system
+        found = even_at_ties(_at_queries, system, rows)
+        if not self.intercept:
+            return found
+        matched = kernel_product(kernel, rows, system.rows, system.scale[:, None] * self.solved[:, -1:])
+        return found + self._of_intercept(1 - matched.T, full=False)
+
+    def inverse_diagonal(self) -> jax.Array:
+        return 1 / (self.system.scale**2 * even_at_ties(_without_own_row, self.system) + self.system.shift)
+
+    def row_factor(self) -> Factor | None:
+        return None
+
+
+def _at_queries(system: SeriesSystem, side: str, rows: Tree) -> jax.Array:
+    queries = form_of(system.kernel, rows)
+    assert queries.times is not None
+    past = system.series().cuts(queries.times, side)
+    return smoothed(system, queries, past, system.size - past)
+
+
+def _without_own_row(system: SeriesSystem, _: str) -> jax.Array:
+    past = jnp.zeros_like(system.order).at[system.order].set(jnp.arange(system.size, dtype=jnp.int32))
+    return smoothed(system, system.series().form, past, system.size - 1 - past)

@@ -1,0 +1,1 @@
+"""Distances between distributions, measures of dependence, and their tests."""

@@ -1,0 +1,105 @@
+"""Merges copied rows for tuning.
+
+A copy predicts its original exactly, whatever the kernel is. So copies let the likelihood grow without limit as λ
+falls, and leak across a validation split. One row with their total weight gives the same fit.
+"""
+
+import math
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxkern._base.pytree import Tree, is_traced
+from jaxkern._base.readings import Readings
+from jaxkern._base.small import bound_like, is_small
+from jaxkern._base.types import Array
+from jaxkern._solvers.problem import Problem
+
+_SAME = 1e-6  # of the columns' ranges, as after a trip through text or float32
+_ROUNDED = 1e-3  # of the targets' range: how far apart a copy at the same point may be, as if printed to three digits
+_NEAR = 0.03  # of the usual distance between neighbours. Two pairs this near can send λ to its floor
+_PROBES = 16  # rows from which that distance is measured
+_WINDOW = 6  # each row is compared with so many others, in the order of a projection
+_COPIES_A_MEASUREMENT = 4  # fewer may agree by chance, and can lower λ only fivefold
+
+
+def with_copies_merged(problem: Problem) -> Problem:
+    """One row of each group of copies takes the group's weight, and the others are masked."""
+    if isinstance(problem.X, Readings):
+        return problem
+    weights = problem.given_weights
+    inputs = (
+        (problem.X, problem.noise_groups),
+        problem.y,
+        np.ones(problem.size, problem.y.dtype) if weights is None else weights,
+    )
+    if not is_traced(inputs) and all(map(is_small, jax.tree.leaves(inputs))):  # NumPy compiles nothing
+        merged, any_copies = _merged(np, *jax.device_get(inputs))
+        merged = bound_like(merged, problem.y)
+    else:
+        merged, any_copies = _merged_on_device(*inputs)
+    return problem._replace(given_weights=merged) if is_traced(any_copies) or any_copies else problem
+
+
+@jax.jit
+def _merged_on_device(X: Tree, y: jax.Array, weights: jax.Array) -> tuple[Tree, Tree]:
+    return _merged(jnp, *lax.stop_gradient((X, y)), weights)
+
+
+def _merged(xp: ModuleType, X: Tree, y: Array, weights: Array) -> tuple[Tree, Tree]:
+    n, counted = len(y), weights != 0
+    rows, points = xp.arange(n), _on_unit_cube(xp, X, counted, y.dtype)
+    direction = np.random.default_rng(0).normal(size=(1, points.shape[1])).astype(points.dtype)
+    order = xp.argsort(xp.where(counted, xp.sum(points * direction, axis=1), np.inf), stable=True)
+    points, Y, counted = points[order], _on_unit_cube(xp, y, counted, y.dtype)[order], counted[order]
+    earlier = xp.maximum(rows[None] - xp.arange(_WINDOW + 1)[:, None], 0)
+    squares = xp.stack([xp.sum((points - points[index]) ** 2, axis=1) for index in earlier])
+
+    def leaders(linked: Array) -> Array:
+        """For each row, the first of those that a chain of links joins it to."""
+        parent = xp.where(linked & counted[None], earlier, rows[None]).min(axis=0)
+        for _ in range(n.bit_length()):
+            parent = parent[parent]
+        return parent
+
+    def total(index: Array, values: Array) -> Array:
+        return np.bincount(index, values, n) if xp is np else jnp.bincount(index, values, length=n)
+
+    def agree(others: Array, tolerance: Array | float) -> Array:
+        return xp.all(xp.abs(others - Y[None]) <= tolerance, axis=2)
+
+    # Where targets differ at one point, the rows are measurements, and they show the noise.
+    at_point = leaders(squares <= _SAME**2)
+    measured = total(at_point, (~agree(Y[at_point][None], _ROUNDED)[0]).astype(weights.dtype))[at_point] > 0
+    near = (squares <= _near(xp, points, Y, counted) ** 2) & agree(Y[earlier], _SAME)
+    original = leaders(near | (squares <= _SAME**2))
+    is_copy = (original != rows) & ~measured
+    is_copy &= xp.sum(is_copy) > _COPIES_A_MEASUREMENT * xp.sum(measured & (at_point != rows))
+    return total(order[xp.where(is_copy, original, rows)], weights[order]).astype(
+        weights.dtype
+    ), is_copy.any()
+
+
+def _on_unit_cube(xp: ModuleType, X: Tree, counted: Array, dtype: np.dtype) -> Array:
+    leaves = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])).astype(dtype) for leaf in jax.tree.leaves(X)]
+    columns = xp.concatenate(leaves, axis=1)
+    low = xp.min(columns, axis=0, keepdims=True, where=counted[:, None], initial=np.inf)
+    above = xp.where(counted[:, None], columns, low) - low
+    width = above.max(axis=0, keepdims=True)
+    return above / xp.where(width > 0, width, 1)
+
+
+def _near(xp: ModuleType, points: Array, Y: Array, counted: Array) -> Array:
+    """How near a row with an equal target must be, to be a copy. The rows that count come first."""
+    probes = xp.arange(_PROBES) * xp.sum(counted) // _PROBES
+    squares = xp.stack([xp.sum((points - probe[None]) ** 2, axis=1) for probe in points[probes]])
+    apart, differs = (
+        counted[None] & (squares > _SAME**2),
+        xp.any(xp.abs(Y[probes][:, None] - Y[None]) > _SAME, axis=2),
+    )
+    spacing = xp.exp(xp.log(xp.min(squares, axis=1, where=apart & differs, initial=1)).mean() / 2)
+    are_discrete = 20 * xp.sum(apart & ~differs) > xp.sum(apart)  # then neighbours agree by chance
+    return xp.where(are_discrete, _SAME, xp.maximum(_NEAR * spacing, _SAME))
