@@ -11,21 +11,16 @@ from bench.data import generated, rmse, uci
 from bench.measure import disagreement, in_fresh_process, resident_bytes, seconds
 
 
-def tuned(name, X, y):
-    """The kernel and λ, tuned on the first 2,000 training rows.
-
-    protein has near-copies of rows with equal targets, so its likelihood is greatest as λ goes to 0, which
-    predicts worse. There the objective is the error on the next 4,000 training rows.
-    """
-    validation = (X[2000:6000], y[2000:6000]) if name == "protein" else None
-    model = jk.tune(jk.Matern(np.ones(X.shape[1])), X[:2000], y[:2000], validation=validation)[0]
+def tuned(X, y):
+    """The kernel and λ, tuned on the first 2,000 training rows."""
+    model = jk.tune(jk.Matern(np.ones(X.shape[1])), X[:2000], y[:2000])[0]
     return np.asarray(model.kernel.gamma), float(model.kernel.variance), float(model.lam)
 
 
 def whole_set(folder, name, dtype):
     jax.config.update("jax_enable_x64", dtype == "float64")
     X, y, Z, truth = uci(folder, name, dtype)
-    gamma, variance, lam = tuned(name, X, y)
+    gamma, variance, lam = tuned(X, y)
     k = jk.Matern(gamma, variance=variance)
     taken, model = seconds(lambda: jk.fit(k, X, y, lam, intercept=True, solver=jk.CG(tol=1e-3)))
     return (
@@ -54,7 +49,7 @@ def gpytorch_solve(X, y, gamma, variance, lam, rank):
 
 def peer(folder):
     X, y = uci(folder, "protein", np.float32)[:2]
-    gamma, variance, lam = tuned("protein", X, y)
+    gamma, variance, lam = tuned(X, y)
     k = jk.Matern(gamma, variance=variance)
     runs = {"jaxkern, with compile": lambda: jk.fit(k, X, y, lam, solver=jk.CG(tol=1e-3)).alpha}
     for rank in (15, 200, 500):
