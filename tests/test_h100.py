@@ -11,6 +11,7 @@ from bench import h100
 from bench.compiled import convolutional, gradient, likelihood, mmd, ntk, predictions, product, shapes
 from bench.h100 import compile_for_h100
 from bench.product import in_cg
+from jaxkern._base.sparse import SparseRows
 from jaxkern._losses.base import storage_of
 
 pytestmark = pytest.mark.skipif(not h100.can_compile(), reason="compiling for an H100 needs jax[cuda13]")
@@ -118,6 +119,16 @@ def test_a_hundred_million_rows_with_50_000_centres_fit_the_card():
     assert found.temporary_bytes <= 40e9
     # The jitter's ladder, and the stopping tests of the fit and of the solve for the jitter's effect.
     assert found.waits == 3
+
+
+def test_a_product_of_sparse_rows_never_waits():
+    def on_text(indices, values, v):
+        X = SparseRows(indices.astype(jnp.int32), values, 100_000)
+        return jk.matvec(jk.Linear(), X, X, v)
+
+    found = compile_for_h100(on_text, (5000, 1280), (5000, 1280), (5000,))
+    assert found.temporary_bytes <= 1e9
+    assert found.waits == 0
 
 
 def test_a_long_series_never_waits():

@@ -7,7 +7,7 @@ import pytest
 import scipy.sparse as sp
 from conftest import every_route
 from jax.experimental.sparse import BCOO
-from reference import assert_close
+from reference import assert_close, temporary_bytes
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import manhattan_distances, rbf_kernel
 
@@ -49,6 +49,18 @@ def test_gram_and_product(k, route):
     K = jk.gram(k, D, E)
     assert_close(jk.gram(k, X, Z), K)
     assert_close(jk.matvec(k, Z, X, y), K.T @ y)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_many_rows_that_share_columns(platform):
+    """Rows are looked up a group at a time, and no group may see what the one before stored."""
+    many = words(150, seed=2, longest=400)
+    dense = many.toarray()
+    with jk.target_platform(platform):
+        assert_close(jk.gram(jk.Linear(), X, many), D @ dense.T)
+        assert_close(jk.gram(jk.Laplacian(0.2), X, many), np.exp(-0.2 * manhattan_distances(D, dense)))
+        model = jk.fit(jk.Linear(), many, np.sin(np.arange(150.0)))
+        assert_close(jax.grad(lambda z: model(z).sum())(E[:1])[0], dense.T @ model.alpha)
 
 
 @pytest.mark.parametrize("k", [KERNELS[1], *KERNELS[3:]], ids=["mixed", "by feature", "function"])
@@ -147,6 +159,12 @@ def test_rows_too_wide_to_be_dense():
     for call in (jk.parzen, lambda X: jk.gram(jk.Periodic(), X), lambda X: jk.gram(lambda a, b: a @ b, X)):
         with pytest.raises(ValueError, match="402,653,184,000 bytes"):
             call(wide)
+
+
+def test_a_gradient_in_the_queries_holds_no_value_for_each_pair_and_feature():
+    model, queries = jk.fit(jk.RBF(0.5), words(500, 20_000), np.ones(500)), np.zeros((4, 20_000))
+    slopes = jax.grad(lambda Z, model: model(Z).sum())
+    assert temporary_bytes(slopes, queries, model) < 500 * queries.nbytes / 2
 
 
 def test_bad_sparse_input_is_named():

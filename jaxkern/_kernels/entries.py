@@ -1,5 +1,6 @@
 """Inner products and distances between all rows of two sparse tiles, in time that follows their stored entries."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -9,16 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree
 from jaxkern._base.sparse import SEGMENT, SparseRows
 from jaxkern._base.tangents import push_forward
+from jaxkern._base.tiles import pick
 from jaxkern._kernels import distances as dense
 from jaxkern._kernels.unrolled import Term
 
 Pairwise = Callable[[jax.Array, jax.Array], jax.Array]
 
-_TABLE_VALUES, _MOST_TABLE_ROWS = 2**22, 16  # so many of one tile's rows are held dense at once
+_TABLE_VALUES, _MOST_TABLE_ROWS = 2**21, 32  # so many of one tile's rows are held dense at once
 _READ, _WRITTEN = 512, 64  # segments in a batch
+_TRUSTED = "promise_in_bounds"
 
 
 def inner_products(A: SparseRows, B: SparseRows) -> jax.Array:
@@ -57,6 +61,8 @@ class _Batches(NamedTuple):
 
     @classmethod
     def of(cls, A: SparseRows, size: int, skip: bool) -> "_Batches":
+        if plan().avoid_waits:  # skipping takes a loop of unknown length
+            size, skip = max(size, plan().pair_values // (SEGMENT * _MOST_TABLE_ROWS)), False
         indices, values = A.indices.reshape(-1, SEGMENT), A.values.reshape(-1, SEGMENT)
         stored, size = indices[:, 0] < A.features, min(size, len(indices))
         places = jnp.where(stored, jnp.cumsum(stored, dtype=jnp.int32) - 1, len(stored))
@@ -82,26 +88,54 @@ def _in_groups(array: jax.Array, size: int, fill: int) -> jax.Array:
     return jnp.pad(array, padding, constant_values=fill).reshape(-1, size, *array.shape[1:])
 
 
+class _Table(NamedTuple):
+    """A few rows, dense in the features that they store. That leaves it small enough for the cache."""
+
+    slots: jax.Array  # each feature's row of `values`, or 0, which stays empty
+    values: jax.Array  # (1 + entries, rows)
+
+    def __call__(self, indices: jax.Array) -> jax.Array:
+        return self.values.at[self.slots.at[indices].get(mode=_TRUSTED)].get(mode=_TRUSTED)
+
+    def holding(self, rows: _Batches) -> "_Table":
+        """A feature's slot is the place of any one of its entries."""
+        places = 1 + jnp.arange(rows.indices.size, dtype=jnp.int32).reshape(rows.indices.shape)
+        slots = rows._replace(values=places).fold(lambda slots, at, new, _: slots.at[at].set(new), self.slots)
+        return _Table(slots, self.values)._written(rows)
+
+    def without(self, rows: _Batches) -> "_Table":
+        values = self._written(rows._replace(values=jnp.zeros_like(rows.values))).values
+        return _Table(rows.fold(lambda slots, at, *_: slots.at[at].set(0), self.slots), values)
+
+    def _written(self, rows: _Batches) -> "_Table":
+        def write(table: jax.Array, at: jax.Array, values: jax.Array, owners: jax.Array) -> jax.Array:
+            return table.at[self.slots[at], owners[:, None]].set(values)
+
+        return self._replace(values=rows.fold(write, self.values))
+
+
 def _sums(fn: Pairwise, skip: bool, A: SparseRows, B: SparseRows) -> jax.Array:
-    size = min(max(_TABLE_VALUES // A.features, 1), _MOST_TABLE_ROWS, len(B))
+    size = min(max(math.isqrt(_TABLE_VALUES // B.values.shape[1]), 1), _MOST_TABLE_ROWS, len(B))
     read = _Batches.of(A, _READ, skip)
 
-    def against(table: jax.Array, rows: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        def add(total: jax.Array, indices: jax.Array, values: jax.Array, owners: jax.Array) -> jax.Array:
-            found = (table.at[indices[:, j]].get(mode="promise_in_bounds") for j in range(SEGMENT))
-            return total.at[owners].add(sum(fn(values[:, j, None], other) for j, other in enumerate(found)))
+    def batches(group: tuple[jax.Array, jax.Array]) -> _Batches:
+        return _Batches.of(SparseRows(*group, A.features), _WRITTEN, skip)
 
-        written = _Batches.of(SparseRows(*rows, A.features), _WRITTEN, skip)
-        table = written.fold(
-            lambda table, at, values, owners: table.at[at, owners[:, None]].set(values), table
-        )
-        total = read.fold(add, jnp.zeros((len(A), size), A.dtype))
-        # Clearing is quicker than a new table. The barrier makes it wait for the reads, so that it is done in place.
-        table, total = lax.optimization_barrier((table, total))
-        return written.fold(lambda table, at, _, owners: table.at[at, owners[:, None]].set(0), table), total
+    def against(table: _Table, number: jax.Array) -> tuple[_Table, jax.Array]:
+        def add(total: jax.Array, indices: jax.Array, values: jax.Array, owners: jax.Array) -> jax.Array:
+            return total.at[owners].add(
+                sum(fn(values[:, j, None], table(indices[:, j])) for j in range(SEGMENT))
+            )
+
+        # Clearing is quicker than a new table. If it came after the reads, XLA would copy the table.
+        table = table.without(batches(pick(groups, jnp.maximum(number - 1, 0))))
+        table = table.holding(batches(pick(groups, number)))
+        return table, read.fold(add, jnp.zeros((len(A), size), A.dtype))
 
     groups = _in_groups(B.indices, size, A.features), _in_groups(B.values, size, 0)
-    totals = lax.scan(against, jnp.zeros((A.features + 1, size), A.dtype), groups)[1]
+    entries = batches(pick(groups, 0)).indices.size
+    empty = _Table(jnp.zeros(A.features + 1, jnp.int32), jnp.zeros((1 + entries, size), A.dtype))
+    totals = lax.scan(jax.checkpoint(against, prevent_cse=False), empty, jnp.arange(len(groups[0])))[1]
     return totals.transpose(1, 0, 2).reshape(len(A), len(totals) * size)[:, : len(B)]
 
 
