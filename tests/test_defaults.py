@@ -9,6 +9,7 @@ import pytest
 from reference import assert_close
 
 import jaxkern as jk
+from bench.problems import generated_case
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -52,6 +53,15 @@ def test_a_ripple_on_a_trend(how, dtype):
     y = noisy(x / 3 + np.sin(2 * x), 0.1)
     _, trace = how(lambda x: jk.tune(jk.RBF(), x, y))(100 * x)
     assert -trace.loss[-1] > evidence(jk.RBF(lengthscale=1.3, variance=10), x, y, 0.01) - 0.5
+
+
+@pytest.mark.hard
+def test_a_variance_too_large_for_float32_is_not_paid_for_in_noise(float32):
+    """Friedman's function, with a noise of 1. At the best likelihood's variance, float32 needs a λ of about 30."""
+    case = generated_case("irrelevant, 5 of 10", 0)
+    model, _ = jk.tune(jk.Matern(np.ones(10)), case.X, case.y)
+    assert model.lam < 5
+    assert error(model, case.Z, case.truth) < 0.16  # scikit-learn's is 0.115, in float64
 
 
 @pytest.mark.slow

@@ -5,20 +5,18 @@ from collections.abc import Callable, Collection
 from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
 
 from jaxkern._base import reading
-from jaxkern._base.loops import repeat
 from jaxkern._base.pytree import Pytree, Tree, is_traced
 from jaxkern._base.small import copied_like, placed
 from jaxkern._base.types import ArrayLike, Observations, Scalar
-from jaxkern._base.user_code import UserCode, compiled, one_number, unbound
+from jaxkern._base.user_code import UserCode, one_number, unbound
 from jaxkern._fitting.failures import has_failed
-from jaxkern._fitting.model import Model, solve_model
-from jaxkern._kernels.base import Kernel, KernelLike, Mean, as_given
+from jaxkern._fitting.model import Model
+from jaxkern._kernels.base import KernelLike, Mean, as_given
 from jaxkern._losses.base import Loss, bind_loss, check_rules, storage_of
 from jaxkern._losses.squared import SQUARED
 from jaxkern._solvers.base import Solver
@@ -27,11 +25,11 @@ from jaxkern._solvers.problem import Problem
 from jaxkern._tuning import minibatches, rows, verdict
 from jaxkern._tuning.bounds import Bounds, read_bounds
 from jaxkern._tuning.copies import with_copies_merged
+from jaxkern._tuning.final_fit import FinalFit, Tuned
 from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
 from jaxkern._tuning.paths import free_parameters
 from jaxkern._tuning.runs import Settings, best_run
-from jaxkern._tuning.search import Outcome, at_minimum
-from jaxkern._tuning.space import with_noises
+from jaxkern._tuning.search import Outcome
 from jaxkern._tuning.starts import starts_for
 
 _OBJECTIVES = {"likelihood": Likelihood, "leave_one_out": LeaveOneOut, "validation": Validation}
@@ -195,11 +193,15 @@ def tune(
     sample, *held_out = (placed(solver.padded(part)) for part in (sample, *held_out))
     starts = starts_for(sample, loss, free, limits, problem.size, groups, from_data=start == "data")
     solver = solver.bind(lax.stop_gradient(starts.typical), settle=True)
-    criterion = kind(starts.space, loss, solver, _read_prior(prior, kind, sample), starts.zero, *held_out)
+    from_given = kind(starts.space, loss, solver, _read_prior(prior, kind, sample), starts.zero, *held_out)
 
     scatter_keys = [jax.random.fold_in(keys()[2], i) for i in range(restarts)]
-    anchor, outcome = best_run(lax.stop_gradient(criterion), starts, scatter_keys, first_settings)
-    criterion = criterion._replace(space=starts.space._replace(anchor=anchor))
+
+    def search(criterion: Criterion) -> tuple[Criterion, Outcome]:
+        anchor, outcome = best_run(lax.stop_gradient(criterion), starts, scatter_keys, first_settings)
+        return criterion._replace(space=criterion.space._replace(anchor=anchor)), outcome
+
+    criterion, outcome = search(from_given)
     if prior and not is_traced(outcome) and np.isinf(outcome.value):
         frozen = lax.stop_gradient(criterion)
         if not np.isfinite(value := frozen.log_prior(frozen.space.at(outcome.position))):
@@ -211,36 +213,26 @@ def tune(
         outcome, final_solver = minibatches.learn(
             criterion, outcome, problem, final_solver, batch_size, settings, keys()[1]
         )
-    position = (
-        at_minimum(criterion, outcome.position, outcome.converged)
-        if is_traced(criterion)
-        else outcome.position
-    )
-    kernel, noises, on_floor, history = _tuned(criterion, position, outcome.history)
-    tuned = with_noises(problem._replace(kernel=kernel), noises)
-    model = (
-        _fit_raising_lam(tuned, loss, final_solver, limits.highest_lam())
-        if free[-1]
-        else solve_model(tuned, loss, final_solver)
-    )
-    if start == "data" and not is_traced(tuned):  # only now are the lengthscales known
-        Problem.read(as_given(tuned.kernel), X, y, 1.0, weights, intercept)
-    if has_failed(model.info):
-        lax.stop_gradient(model).check()
-    nothing = verdict.judge(lax.stop_gradient(criterion), searched)
-    lams = lax.stop_gradient((tuned.lam, model.lam))
-    return model, _trace(outcome._replace(history=history), on_floor, nothing, *lams)
+    final_fit = FinalFit(problem, loss, final_solver, limits.highest_lam())
+    tuned = final_fit.at(criterion, outcome)
+    if batch_size is None:
+        tuned = final_fit.retuned(tuned, from_given, search)
+    if start == "data" and not is_traced(tuned.problem):  # only now are the lengthscales known
+        Problem.read(as_given(tuned.problem.kernel), X, y, 1.0, weights, intercept)
+    if has_failed(tuned.model.info):
+        lax.stop_gradient(tuned.model).check()
+    return tuned.model, _trace(tuned, verdict.judge(lax.stop_gradient(criterion), searched))
 
 
-def _trace(
-    outcome: Outcome, on_floor: jax.Array, nothing: jax.Array, tuned_lam: jax.Array, fitted_lam: jax.Array
-) -> Trace:
-    if is_traced((outcome.history, on_floor, nothing, tuned_lam, fitted_lam)):
-        at_bound = on_floor | (fitted_lam > tuned_lam)
+def _trace(tuned: Tuned, nothing: jax.Array) -> Trace:
+    outcome, over_floor = tuned.outcome, tuned.over_floor
+    found, fitted = lax.stop_gradient((tuned.problem.lam, tuned.model.lam))
+    if is_traced((outcome.history, over_floor, nothing, found, fitted)):
+        at_bound = (over_floor < 2) | (fitted > found)
         return Trace(outcome.history, outcome.steps, outcome.converged, at_bound, nothing)
     history = np.asarray(outcome.history)[: int(outcome.steps) + 1]
-    parts = history, outcome.steps, outcome.converged, bool(on_floor) or float(fitted_lam) > float(tuned_lam)
-    return Trace(*(copied_like(np.asarray(part), on_floor) for part in (*parts, nothing)))
+    parts = history, outcome.steps, outcome.converged, float(over_floor) < 2 or float(fitted) > float(found)
+    return Trace(*(copied_like(np.asarray(part), over_floor) for part in (*parts, nothing)))
 
 
 def _read_prior(
@@ -265,34 +257,3 @@ def _objective_kind(objective: str | None, loss: Loss, validation: rows.HeldOut 
     if objective == "leave_one_out" and not loss._is_quadratic:
         raise ValueError(f'leave_one_out is for the squared loss, not {loss!r}. Use objective="validation".')
     return _OBJECTIVES[objective]
-
-
-@compiled
-def _tuned(
-    criterion: Criterion, position: jax.Array, history: jax.Array
-) -> tuple[Kernel, jax.Array, jax.Array, jax.Array]:
-    """The kernel, λ, whether λ is on its floor, and the history as it is reported."""
-    space = criterion.space
-    kernel, noises = space.parameters(position)
-    on_floor = space.free[-1] & jnp.any(noises < 2 * space.least_lam(kernel))
-    return kernel, noises, on_floor, lax.stop_gradient(criterion).reported(history.astype(noises.dtype))
-
-
-def _fit_raising_lam(problem: Problem, loss: Loss, solver: Solver, highest: float) -> Model:
-    """Noisy targets, or rows that tuning did not see, may need more than the floor."""
-    frozen = lax.stop_gradient(problem)
-
-    def fit(lam: jax.Array) -> Model:
-        return solve_model(frozen._replace(lam=lam), *lax.stop_gradient((loss, solver)))
-
-    def again(state: tuple[Model, jax.Array]) -> tuple[Model, jax.Array]:
-        return fit(2 * state[0].lam), 2 * state[1]
-
-    model, factor = fit(frozen.lam), cast(jax.Array, 1)
-    if is_traced(model.info.ok) or not model.info.ok:
-        start = model, jnp.ones_like(frozen.lam)
-        may_double = lambda model, factor: (factor < 4096) & (2 * model.lam <= highest)  # noqa: E731
-        model, factor = repeat(lambda state: ~state[0].info.ok & may_double(*state), again, start)
-    if is_traced((problem, loss, solver)):
-        return solve_model(problem._replace(lam=factor * problem.lam), loss, solver)
-    return model
