@@ -3,10 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy  # which loads `stats` on first use, and so spares start-up its cost
 from jax import lax
 from jax.scipy.special import ndtr
-from scipy.special import ndtri
-from scipy.stats import qmc
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.user_code import compiled
@@ -31,7 +30,7 @@ def logistic(mean: jax.Array, variance: jax.Array) -> jax.Array:
 def softmax(mean: jax.Array, covariance: jax.Array) -> jax.Array:
     """For (m, classes) and (m, classes, classes), to about 10⁻³, by fixed quasi-random draws."""
     classes = mean.shape[1]
-    half = ndtri(qmc.Sobol(classes, seed=0).random(_DRAWS // 2))
+    half = scipy.special.ndtri(scipy.stats.qmc.Sobol(classes, seed=0).random(_DRAWS // 2))
     normal = jnp.asarray(np.vstack([half, -half]), mean.dtype)
 
     def one(query: tuple[jax.Array, jax.Array]) -> jax.Array:
