@@ -1,4 +1,4 @@
-"""Inner products and distances between all rows of two sparse tiles, in time that follows their stored entries."""
+"""Inner products and distances between all rows of two sparse tiles, without making them dense."""
 
 import math
 from collections.abc import Callable

@@ -55,7 +55,7 @@ def best_run(
         def search(best: Tree, run: Run) -> tuple[Tree, Outcome]:
             # A run may cross a long flat before it finds a signal, so until one has, none is given up.
             rival = Rival(xp.where(best < useful, best, np.inf).astype(run.position.dtype), run.patience)
-            objective = _anchored(criterion, run.anchor)
+            objective = anchored(criterion, run.anchor)
             if optimizer is None and not traced:
                 outcome = minimise_on_host(
                     objective, np.asarray(run.position), max_steps, float(tol), report, rival
@@ -102,16 +102,16 @@ def _ranked(criterion: Criterion, anchors: Anchor) -> Tree:
     """Row numbers, the best first. Frozen parameters and bounds can make starts equal, and repeats come last."""
     origin = criterion.space.origin()
     if is_traced((criterion, anchors)):
-        scores = lax.map(lambda anchor: _score(_anchored(criterion, anchor), origin), anchors)
+        scores = lax.map(lambda anchor: _score(anchored(criterion, anchor), origin), anchors)
         repeats = jnp.tril(scores[:, None] == scores[None], -1).any(axis=1)
         return jnp.argsort(jnp.where(repeats, jnp.inf, scores))
     # For few rows, a gradient that is not needed costs less than a second program.
     score = _score if criterion.space.start.size > SMALL_ROWS else lambda *inputs: evaluate(*inputs)[0]
     rows = np.sort(np.unique(anchors.values, axis=0, return_index=True)[1])
-    return sorted(rows, key=lambda row: float(score(_anchored(criterion, take(anchors, row)), origin)))
+    return sorted(rows, key=lambda row: float(score(anchored(criterion, take(anchors, row)), origin)))
 
 
-def _anchored(criterion: Criterion, anchor: Anchor) -> Criterion:
+def anchored(criterion: Criterion, anchor: Anchor) -> Criterion:
     return criterion._replace(space=criterion.space._replace(anchor=anchor))
 
 

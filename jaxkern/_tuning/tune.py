@@ -28,7 +28,7 @@ from jaxkern._tuning.copies import with_copies_merged
 from jaxkern._tuning.final_fit import FinalFit, Tuned
 from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
 from jaxkern._tuning.paths import free_parameters
-from jaxkern._tuning.runs import Settings, best_run
+from jaxkern._tuning.runs import Settings, anchored, best_run
 from jaxkern._tuning.search import Outcome
 from jaxkern._tuning.starts import starts_for
 
@@ -199,7 +199,7 @@ def tune(
 
     def search(criterion: Criterion) -> tuple[Criterion, Outcome]:
         anchor, outcome = best_run(lax.stop_gradient(criterion), starts, scatter_keys, first_settings)
-        return criterion._replace(space=criterion.space._replace(anchor=anchor)), outcome
+        return anchored(criterion, anchor), outcome
 
     criterion, outcome = search(from_given)
     if prior and not is_traced(outcome) and np.isinf(outcome.value):
