@@ -223,8 +223,7 @@ def _moments(features: Features, rows: Tree, weights_and_targets: jax.Array) -> 
         ),
         (split(rows, height), split(weights_and_targets, height, zeros=True)),
     )[0]
-    lower = jnp.block(
-        [[*row, zeros(len(a), size - a.shape[1])] for row, a in zip(pairs, strips, strict=True)]
-    )
+    # Padded, since an empty block of zeros that enters a `shard_map` crashes JAX 0.11's compiler.
+    lower = jnp.vstack([jnp.pad(row, ((0, 0), (0, size - row.shape[1]))) for row in map(jnp.hstack, pairs)])
     # A `where` between a large matrix and its transpose can hang XLA's CPU compiler.
     return jnp.tril(lower) + jnp.tril(lower, -1).T, B
