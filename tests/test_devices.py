@@ -1,12 +1,14 @@
+import contextlib
 import re
 import socket
 import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import assert_close, data, gaussian_process, uneven_weights
+from reference import assert_close, data, gaussian_process, rbf, uneven_weights
 
 import jaxkern as jk
 
@@ -51,6 +53,76 @@ def test_the_mesh_may_also_be_set_for_the_whole_program(mesh):
     with jax.set_mesh(mesh()):
         found = jk.fit(jk.RBF(0.3), X, y, 0.1, solver=jk.CG(rank=8, mesh=mesh()))(Z)
     assert_close(found, gaussian_process(X, y, Z, 0.1)[0], 1e-7)
+
+
+def by_rows(mesh, *arrays):
+    return jax.device_put(arrays, jax.NamedSharding(mesh, jax.P(mesh.axis_names)))
+
+
+def test_nystrom_is_traced_under_a_set_mesh():
+    mesh, X, y = MESHES["explicit"](), *data(12)[:2]
+    with jax.set_mesh(mesh):
+        found = jax.jit(lambda X: jk.fit(jk.RBF(0.3), X, y, 0.1, solver=jk.Nystrom(12, mesh))(Z))(X)
+    assert_close(found, gaussian_process(X, y, Z, 0.1)[0], 1e-7)
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+@pytest.mark.parametrize(
+    "solver",
+    [
+        lambda mesh: None,
+        pytest.param(lambda mesh: jk.CG(tol=1e-11, rank=4), marks=pytest.mark.slow),
+        pytest.param(SOLVERS["cg"], marks=pytest.mark.slow),
+        pytest.param(lambda mesh: jk.Nystrom(12, mesh), marks=pytest.mark.slow),
+    ],
+    ids=["default", "cg", "cg on the mesh", "nystrom on the mesh"],
+)
+def test_a_training_step_takes_a_batch_on_explicit_axes(solver, is_set):
+    mesh, X, y = MESHES["explicit"](), *data(12)[:2]
+    solver = solver(mesh)
+
+    def error(shift, X, y):
+        return jnp.sum((jk.fit(jk.RBF(0.3), X, y, 0.1, solver=solver)(X + shift) - y) ** 2)
+
+    def expected(shift):
+        return np.sum((gaussian_process(X, y, X + shift, 0.1)[0] - y) ** 2)
+
+    warns = pytest.warns(UserWarning, match="hold all rows.*jax.sharding.Mesh")
+    with (
+        jax.set_mesh(mesh) if is_set else contextlib.nullcontext(),
+        warns if isinstance(solver, jk.Nystrom) else contextlib.nullcontext(),
+    ):
+        value, slope = jax.jit(jax.value_and_grad(error))(0.2, *by_rows(mesh, X, y))
+    assert_close(value, expected(0.2), 1e-7)
+    assert_close(slope, (expected(0.2 + 1e-5) - expected(0.2 - 1e-5)) / 2e-5, 1e-6)
+
+
+def test_a_traced_tune_on_a_mesh_equals_an_eager_one_without():
+    def tuned(X, mesh):
+        solver = jk.Nystrom(8, mesh)
+        return jk.tune(jk.RBF(0.3), X, y, start="given", solver=solver, tol=1e-9, progress=False)[0](Z)
+
+    assert_close(jax.jit(lambda X: tuned(X, MESHES["automatic"]()))(X), tuned(X, None), 1e-3)
+
+
+def test_products_take_traced_rows_on_explicit_axes():
+    X, y, _ = data(12)
+    product = jax.jit(lambda X, y: jk.matvec(jk.RBF(0.3), X, X, y) - y)
+    assert_close(product(*by_rows(MESHES["explicit"](), X, y)), rbf(X, X) @ y - y)
+
+
+def test_rows_stay_sharded_under_a_set_mesh_of_automatic_axes():
+    mesh, X, y = MESHES["automatic"](), *data(12)[:2]
+    with jax.set_mesh(mesh):
+        model = jk.fit(jk.RBF(0.3), *by_rows(mesh, X, y), 0.1, solver=jk.Nystrom(12, mesh))
+        assert_close(model(Z), gaussian_process(X, y, Z, 0.1)[0], 1e-7)
+    assert [len(shard.data) for shard in model._problem.X.addressable_shards] == [4] * 3
+
+
+def test_a_function_under_a_set_mesh_is_refused_with_the_cure():
+    mesh = MESHES["explicit"]()
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"Leave jax\.set_mesh out"):
+        jk.fit(lambda a, b: jnp.exp(-jnp.sum((a - b) ** 2)), X, y, solver=jk.Nystrom(8, mesh))
 
 
 @pytest.mark.parametrize("iterative", [True, pytest.param(False, marks=pytest.mark.slow)])

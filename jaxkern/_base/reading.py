@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxkern._base import sparse
+from jaxkern._base.axes import gathered
 from jaxkern._base.extents import extent
 from jaxkern._base.placement import Shards, beside, on_device
 from jaxkern._base.pytree import Tree, is_float, is_traced, row_count
@@ -34,7 +35,7 @@ def as_array(value: Tree, name: str) -> Array:
     elif sparse.is_sparse(value) or sparse.is_jaxs(value):
         array = sparse.densified(value, name)
     elif is_traced(value):
-        array = jnp.asarray(value)
+        array = gathered(jnp.asarray(value))
     elif on_device(value) and len(value.devices()) == 1 and jax.sharding.get_abstract_mesh().empty:
         array = value
     elif hasattr(value, "columns"):

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxkern._base import small
+from jaxkern._base.axes import explicit_mesh
 from jaxkern._base.fingerprint import fingerprint
 from jaxkern._base.literals import warn_if_numbers_change
 from jaxkern._base.platform import precision
@@ -89,7 +90,15 @@ class UserCode(Pytree):
         assert self.program is not None
         jaxpr, structure = self.program.value
         values = jax.tree.leaves((self.fn_arrays, arguments))
-        return structure.unflatten(jax.core.eval_jaxpr(jaxpr, self.captured, *values))
+        try:
+            return structure.unflatten(jax.core.eval_jaxpr(jaxpr, self.captured, *values))
+        except ValueError as error:
+            if "context mesh" in str(error):
+                error.add_note(
+                    "A function that was traced under jax.set_mesh cannot run on a solver's mesh. "
+                    "Leave jax.set_mesh out: mesh= needs none."
+                )
+            raise
 
     def __repr__(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
@@ -133,6 +142,12 @@ def unbound(tree: Tree) -> Tree:
     return map_code(lambda code: code.unbound(), tree)
 
 
+def _on_mesh(mesh: jax.sharding.AbstractMesh, fn: Callable[..., Tree], *arguments: Tree) -> Tree:
+    """As under `jax.set_mesh`, so that the arrays which `fn` makes have the type of those it is given."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return fn(*arguments)
+
+
 def compiled(
     fn: Callable[..., Tree], static_argnums: int | tuple[int, ...] = (), *, short_sums: bool = False
 ) -> Callable[..., Tree]:
@@ -159,6 +174,8 @@ def compiled(
         leaves = jax.tree.leaves(arguments, is_leaf=_is_code)
         is_quick = small.is_eager() and jax.default_backend() == "cpu" and all(map(small.is_small, leaves))
         jitted = quick() if is_quick else usual
+        if (mesh := explicit_mesh(leaves)) and jax.sharding.get_abstract_mesh().empty:
+            jitted = functools.partial(_on_mesh, mesh, jitted)
         if not any(map(_is_code, leaves)):
             return jitted(*arguments)
         skeletons: list[_Keyed] = []

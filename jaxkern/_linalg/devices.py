@@ -47,7 +47,8 @@ class Devices:
 
     def _by_rows(self, rows: Tree) -> PartitionSpec | None:
         even = self.sharded and not row_count(rows) % self.count
-        return PartitionSpec(self.mesh.axis_names) if self.mesh and even else None
+        whole = jax.sharding.get_abstract_mesh().explicit_axes  # there, reading has gathered them
+        return PartitionSpec(self.mesh.axis_names) if self.mesh and even and not whole else None
 
     def map_rows(self, fn: Callable[[Tree, Tree], jax.Array], shared: Tree, rows: Tree) -> jax.Array:
         """`fn(shared, rows)`, whose result has a row for each."""

@@ -4,11 +4,12 @@ import warnings
 
 import jax
 
+from jaxkern._base.axes import explicit_mesh, is_sharded_by_type
 from jaxkern._base.info import FitError
 from jaxkern._base.placement import free_bytes, uncommitted, with_shards_kept
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree
-from jaxkern._base.small import is_eager, placed
+from jaxkern._base.small import is_eager, is_sharded, placed
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
@@ -57,11 +58,18 @@ def _default(problem: Problem, storage: Storage, has_room: bool) -> Solver:
 def rows_placed_for(solver: Solver | None, *by_row: Tree) -> Tree:
     """X, y and the weights, before they are read. Reading gathers a sharded array, unless the solver takes it."""
     mesh = solver.mesh if isinstance(solver, Solver) and solver._takes_shards else None
-    return (
-        by_row
-        if mesh is None or not jax.sharding.get_abstract_mesh().empty
-        else with_shards_kept(by_row, mesh)
-    )
+    if mesh is None:
+        return by_row
+    leaves = jax.tree.leaves(by_row)
+    if not (jax.sharding.get_abstract_mesh().explicit_axes or explicit_mesh(leaves)):
+        return with_shards_kept(by_row, mesh)
+    if any(is_sharded(leaf) or is_sharded_by_type(leaf) for leaf in leaves):
+        warnings.warn(
+            "Every device will hold all rows, because the mesh's axes are explicit. To keep the rows sharded "
+            "under a transformation or jax.set_mesh, make the mesh by jax.sharding.Mesh(devices, names).",
+            stacklevel=3,
+        )
+    return by_row
 
 
 def placed_for(solver: Solver | None, tree: Tree) -> Tree:
