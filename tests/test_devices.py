@@ -129,7 +129,7 @@ def test_a_function_under_a_set_mesh_is_refused_with_the_cure():
 @pytest.mark.slow
 def test_sharded_rows_are_never_gathered(iterative):
     mesh, (X, y, Z) = jax.sharding.Mesh(jax.devices(), ("rows",)), data(1203)
-    rows = jax.device_put((X, y, uneven_weights(1203)), jax.NamedSharding(mesh, jax.P("rows")))
+    rows = by_rows(mesh, X, y, uneven_weights(1203))
 
     def run(X, y, weights, mesh=mesh):
         return jk.fit(jk.RBF(0.3), X, y, 0.1, weights, True, solver=jk.Nystrom(20, mesh, iterative=iterative))
@@ -145,7 +145,7 @@ def test_sharded_rows_are_never_gathered(iterative):
 @pytest.mark.slow
 def test_another_loss_iterates_on_sharded_rows():
     mesh, (X, y, Z) = jax.sharding.Mesh(jax.devices(), ("rows",)), data(303)
-    rows = jax.device_put((X, y > 0), jax.NamedSharding(mesh, jax.P("rows")))
+    rows = by_rows(mesh, X, y > 0)
     found = jk.fit(jk.RBF(0.3), *rows, 0.1, loss=jk.Logistic(), solver=jk.Nystrom(20, mesh, iterative=True))
     assert_close(
         found(Z), jk.fit(jk.RBF(0.3), X, y > 0, 0.1, loss=jk.Logistic(), solver=jk.Nystrom(20))(Z), 1e-5
