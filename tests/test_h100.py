@@ -131,6 +131,16 @@ def test_a_product_of_sparse_rows_never_waits():
     assert found.waits == 0
 
 
+def test_distances_between_sparse_rows_wait_once_outside_every_loop():
+    def on_text(indices, values, v):
+        X = SparseRows(indices.astype(jnp.int32), values, 100_000)
+        return jk.matvec(jk.RBF(), X, X, v)
+
+    found = compile_for_h100(on_text, (5000, 1280), (5000, 1280), (5000,))
+    assert found.temporary_bytes <= 1e9
+    assert found.waits == found.text.partition("\nENTRY ")[2].count(" conditional(") == 1
+
+
 def test_a_long_series_never_waits():
     def both(gamma, X, y):
         model = jk.fit(jk.Matern(gamma), X, y, 0.1)

@@ -63,6 +63,18 @@ def test_many_rows_that_share_columns(platform):
         assert_close(jax.grad(lambda z: model(z).sum())(E[:1])[0], dense.T @ model.alpha)
 
 
+@pytest.mark.parametrize("offset", [0.0, 1e6], ids=["by products", "by differences"])
+def test_an_accelerator_chooses_an_accurate_route_for_all_tiles(offset):
+    near, v = words(300, seed=3), np.sin(np.arange(300.0))
+    rows = sp.hstack([near, np.full((300, 1), offset)]).tocsr()
+    K = rbf_kernel(near, gamma=0.05)
+    with jk.target_platform("gpu"):
+        assert_close(jk.gram(jk.RBF(0.05), rows), K)
+        assert_close(jk.fit(jk.RBF(0.05), rows, v).alpha, np.linalg.solve(K + np.eye(300), v))
+        slope = jax.grad(lambda gamma: jk.matvec(jk.RBF(gamma), rows, rows, v) @ v)(0.05)
+    assert_close(slope, v @ (K * np.log(K) / 0.05) @ v)
+
+
 @pytest.mark.parametrize("k", [KERNELS[1], *KERNELS[3:]], ids=["mixed", "by feature", "function"])
 @pytest.mark.slow
 def test_a_model_takes_queries_in_either_form(k):

@@ -41,14 +41,22 @@ def by_differences(term: Term, A: SparseRows, B: SparseRows) -> jax.Array:
     return in_a + _over_entries(lambda b, in_a: term(one, b) * (1 - in_a), B, marks).T
 
 
+def by_product(A: SparseRows, B: SparseRows) -> jax.Array:
+    """‖a − b‖², in one pass where differences take two."""
+    return squared_norms(A)[:, None] + squared_norms(B)[None] - 2 * inner_products(A, B)
+
+
+def is_product_accurate(gamma: jax.Array, B: SparseRows, allowed: jax.Array | bool) -> jax.Array:
+    """Whether B's rows are near enough to zero that `by_product` does not cancel."""
+    return dense.is_product_accurate(*lax.stop_gradient((gamma * squared_norms(B), allowed)))
+
+
 def squared_distances(gamma: jax.Array, A: SparseRows, B: SparseRows, allowed: jax.Array | bool) -> jax.Array:
-    """γ ‖a − b‖², in one pass if B's rows are near enough to zero that it does not cancel."""
-    safe = dense.is_product_accurate(*lax.stop_gradient((gamma * squared_norms(B), allowed)))
-    return gamma * lax.cond(
-        safe,
-        lambda: squared_norms(A)[:, None] + squared_norms(B)[None] - 2 * inner_products(A, B),
-        lambda: by_differences(dense.square, A, B),
-    )
+    """γ ‖a − b‖², by a product where that is safe. An accelerator chooses once for all tiles instead, in `routes`."""
+    differences = partial(by_differences, dense.square)
+    if plan().avoid_waits:
+        return gamma * differences(A, B)
+    return gamma * lax.cond(is_product_accurate(gamma, B, allowed), by_product, differences, A, B)
 
 
 class _Batches(NamedTuple):

@@ -148,10 +148,13 @@ class Stationary(VectorKernel):
         return self._at(distances.by_differences(self._term, *self._measured(A, B)))
 
     def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
-        if isinstance(B, SparseRows):
+        if not self._allows_products():
             return self, []
+        if isinstance(B, SparseRows):
+            accurate = entries.is_product_accurate(self.gamma, B, self._is_gentle())
+            return _ByProduct._assembled(kernel=self, centre=np.zeros((), B.dtype)), [accurate]
         gamma, _, points = self._measured(B, B)
-        if len(gamma) <= FUSED_FEATURES or not self._allows_products():
+        if len(gamma) <= FUSED_FEATURES:
             return self, []
         centre, accurate = distances.centre_for_product(gamma, points, allowed=self._is_gentle())
         return _ByProduct._assembled(kernel=self, centre=centre), [accurate]
@@ -178,12 +181,14 @@ class Stationary(VectorKernel):
 
 
 class _ByProduct(Kernel):
-    """Gives a stationary kernel's tiles only, for rows that were found to lie near `centre`."""
+    """Gives a stationary kernel's tiles only, for rows that were found to lie near `centre`, or if sparse near zero."""
 
     kernel: Stationary
     centre: jax.Array
 
-    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        if isinstance(A, SparseRows):
+            return self.kernel._at(self.kernel.gamma * entries.by_product(A, B))
         gamma, A, B = self.kernel._measured(A, B)
         return self.kernel._at(distances.by_product(gamma, A, B, self.centre))
 
