@@ -6,5 +6,5 @@ import os
 for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(name, None)
 
-# With no card, this check would keep JAX from loading the CUDA compiler, which `bench.h100` uses.
+# With no card, this check would keep JAX from loading the CUDA compiler, which `tests.workloads.h100` uses.
 os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")

@@ -9,27 +9,25 @@ import jax
 import jax.numpy as jnp
 
 import jaxkern as jk
-from bench import h100
-from bench.product import in_cg
+from tests.workloads import h100
+from tests.workloads.calls import (
+    convolutional,
+    gradient,
+    in_cg,
+    likelihood,
+    mmd,
+    ntk,
+    predictions,
+    product,
+    shapes,
+)
 
 SOLVERS = {"Cholesky": (jk.Cholesky(), 4096), "CG": (jk.CG(), 10**5), "Nystrom": (jk.Nystrom(2000), 10**6)}
 LOSSES = {"squared": jk.Squared(), "logistic": jk.Logistic(), "softmax": jk.Softmax(10), "hinge": jk.Hinge()}
 
 
-def predictions(make=jk.RBF, lam=0.1, **options):
-    return lambda gamma, X, y: jk.fit(make(gamma), X, y, lam, **options)(X[:1024]).sum()
-
-
-def likelihood(make=jk.RBF, **options):
-    return lambda gamma, X, y: jk.log_marginal_likelihood(make(gamma), X, y, 0.1, **options)
-
-
 def variances(solver):
     return lambda gamma, X, y: jk.fit(jk.RBF(gamma), X, y, 0.1, solver=solver).variance(X[:1024]).sum()
-
-
-def product(gamma, X, V):
-    return jk.matvec(jk.RBF(gamma), X, X, V)
 
 
 def of_slopes(solver):
@@ -44,14 +42,6 @@ def draws(gamma, X, y):
     return jk.fit(jk.RBF(gamma), X[:4096], y[:4096], 0.1).sample_functions(jax.random.key(0), 16)(X).sum()
 
 
-def ntk(gamma):
-    return jk.NTK(3, gamma[0])
-
-
-def convolutional(gamma):
-    return jk.ConvNTK(3, gamma[0], readout="average").on(lambda x: x.reshape(8, -1))
-
-
 def spectral(gamma):
     return jk.SpectralMixture(4, gamma=gamma[:4])
 
@@ -62,21 +52,8 @@ def tangent(gamma):
     return jk.tangent_kernel(lambda ws, x: functools.reduce(lambda h, w: jnp.tanh(h @ w), ws, x), layers)
 
 
-def mmd(gamma, X, y):
-    return jk.mmd(jk.RBF(gamma), X, X + y[:, None])
-
-
 def hsic(gamma, X, y):
     return jk.hsic(jk.RBF(gamma), jk.RBF(), X, y)
-
-
-def gradient(fn):
-    """With the value, in γ and X."""
-    return jax.value_and_grad(lambda *inputs: (fn(*inputs) ** 2).sum(), (0, 1))
-
-
-def shapes(n, d=8, *columns):
-    return (d,), (n, d), (n, *columns)
 
 
 def calls():

@@ -10,9 +10,9 @@ from sklearn.gaussian_process import kernels as sk
 from sklearn.preprocessing import StandardScaler
 
 import jaxkern as jk
-from bench.data import rmse
+from bench.data import rmse, uci
 from bench.measure import seconds
-from bench.problems import cases
+from tests.workloads.regressions import RECIPES, Case, generated_case
 
 # For d features: ours, and the same for scikit-learn, whose `1.0 *` is a variance to tune.
 KERNELS = {
@@ -24,6 +24,12 @@ KERNELS = {
     "rbf + periodic": lambda d: (jk.RBF() + jk.Periodic(), 1.0 * sk.RBF() + 1.0 * sk.ExpSineSquared()),
 }
 MEAN_LIKE, FITS, NEGLIGIBLE = 0.9, 0.7, 0.01  # errors, over the target's spread
+
+
+def cases(folder=None, seeds=range(3)):
+    yield from (generated_case(name, seed) for name in RECIPES for seed in seeds)
+    for name in ("energy", "concrete", "airfoil") if folder else ():
+        yield Case(name, "ard", *uci(folder, name))
 
 
 def by_jaxkern(case, dtype):

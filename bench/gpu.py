@@ -22,10 +22,12 @@ import numpy as np
 from jax import lax
 
 import jaxkern as jk
-from bench import dense, h100, plans, product
+from bench import dense, plans, product
 from bench.data import generated
 from bench.measure import disagreement, race, seconds
 from jaxkern._linalg.factor import stored_entries
+from tests.workloads import h100
+from tests.workloads.calls import in_cg
 
 SIZES = {
     "full": dict(
@@ -150,7 +152,7 @@ def product_rate(sizes):
 
 def cg_step(sizes):
     X, y = generated(sizes["cg"], 8, np.float32)
-    step = race({"step": (product.in_cg, (X, y))}, 1)["step"]["seconds"]
+    step = race({"step": (in_cg, (X, y))}, 1)["step"]["seconds"]
     few = (
         jax.jit(lambda X, y: jk.fit(jk.RBF(0.125), X, y, solver=jk.CG(1e-9, 2, rank=256)).info)
         .lower(X, y)

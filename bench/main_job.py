@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from bench import h100
 from bench.data import rmse, uci
 from bench.measure import disagreement, seconds
+from tests.workloads import h100
 
 
 def tuned(X, y):

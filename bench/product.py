@@ -12,16 +12,7 @@ import jaxkern as jk
 from bench.data import generated
 from bench.measure import disagreement, race
 from bench.works import on_torch_device, plain_rbf
-from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.symmetric import MatrixFreeSystem
-from jaxkern._linalg.systems import KernelSystem
-
-GAMMA = 0.125
-
-
-def in_cg(X, v):
-    system = KernelSystem.of(jk.RBF(GAMMA), X, jnp.ones_like(v), 0.0)
-    return MatrixFreeSystem.on(Devices(), system).kernel_times(v[:, None])
+from tests.workloads.calls import GAMMA, in_cg
 
 
 def plain_tiling(height, width):

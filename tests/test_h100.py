@@ -5,12 +5,11 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from workloads import h100
+from workloads.calls import convolutional, gradient, in_cg, likelihood, mmd, ntk, predictions, product, shapes
+from workloads.h100 import compile_for_h100
 
 import jaxkern as jk
-from bench import h100
-from bench.compiled import convolutional, gradient, likelihood, mmd, ntk, predictions, product, shapes
-from bench.h100 import compile_for_h100
-from bench.product import in_cg
 from jaxkern._base.platform import ALGORITHMS
 from jaxkern._base.sparse import SparseRows
 from jaxkern._losses.base import storage_of

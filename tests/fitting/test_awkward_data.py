@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from reference import assert_close, gaussian_process, rbf
 from scipy.special import softmax
+from workloads import sweep
 
 import jaxkern as jk
-from bench import sweep
 
 pytestmark = pytest.mark.hard
 rng = np.random.default_rng(0)

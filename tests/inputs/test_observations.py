@@ -8,6 +8,7 @@ import pytest
 from conftest import every_route
 from reference import assert_close
 from scipy.special import erf
+from workloads.equations import poisson
 
 import jaxkern as jk
 
@@ -169,8 +170,6 @@ def test_integrals_over_intervals():
 
 @pytest.mark.slow
 def test_poissons_equation():
-    from bench.observations import poisson
-
     error, deviation = poisson()
     assert np.abs(error).max() < 1e-4
     assert np.all(np.abs(error) < 3 * deviation + 1e-6) and deviation.max() < 1e-3

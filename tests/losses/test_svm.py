@@ -6,9 +6,9 @@ import pytest
 from reference import assert_close
 from sklearn.linear_model import Ridge
 from sklearn.svm import SVC
+from workloads.classifications import PROBLEMS, problem
 
 import jaxkern as jk
-from bench.svm import PROBLEMS, problem
 
 
 def svm(k, X, y, lam, **options):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from reference import assert_close
+from workloads.regressions import generated_case
 
 import jaxkern as jk
-from bench.problems import generated_case
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -8,9 +8,9 @@ import pytest
 from reference import assert_close
 from scipy.optimize import minimize
 from scipy.stats import multivariate_normal
+from workloads.regressions import branin
 
 import jaxkern as jk
-from bench.problems import branin
 from jaxkern.sklearn import KernelRegressor
 
 x = np.linspace(0, 6, 40)

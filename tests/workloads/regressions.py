@@ -4,12 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.data import uci
-
 
 class Case(NamedTuple):
     name: str
-    kernel: str  # a key of `bench.defaults.KERNELS`
+    kernel: str  # the name of a kernel to tune
     X: np.ndarray
     y: np.ndarray
     Z: np.ndarray
@@ -96,9 +94,3 @@ def generated_case(name, seed):
     y = fn(*X.T) + noise * rng.normal(size=len(X))
     rows = np.r_[: len(X), : round(copied * len(X))]
     return Case(f"{name} ({seed})", kernel, X[rows], y[rows], Z, fn(*Z.T))
-
-
-def cases(folder=None, seeds=range(3)):
-    yield from (generated_case(name, seed) for name in RECIPES for seed in seeds)
-    for name in ("energy", "concrete", "airfoil") if folder else ():
-        yield Case(name, "ard", *uci(folder, name))
