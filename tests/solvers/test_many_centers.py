@@ -118,6 +118,7 @@ def test_float32_is_right_or_flagged(d, float32):
             best_in_span(rows, y, centers, centers, lam, weights, gamma),
         )
         accepted += int(model.info.ok)
+        assert model.info.ok or lam < 1, gamma
         error = np.quantile(np.abs(model(centers) - expected), 0.9) / np.ptp(expected)
         assert not model.info.ok or error < 0.015, (gamma, lam, weights.max(), error)
     assert accepted >= 10
@@ -145,7 +146,8 @@ def test_float32_hides_no_light_rows_or_short_features_and_takes_a_large_lam(flo
     )
     for raw in (rows[:600] * [1, length] for length in (1, 30, 100, 300)):
         model, expected = linear(raw), raw @ np.linalg.solve(raw.T @ raw + 0.1 * np.eye(2), raw.T @ y[:600])
-        assert not model.info.ok or np.abs(model(raw) - expected).max() < 0.02 * np.ptp(expected)
+        assert model.info.ok
+        assert_close(model(raw), expected, 1e-4)
 
 
 def test_many_centres_iterate_by_default_and_hold_two_half_matrices(float32_only):

@@ -168,7 +168,7 @@ def test_memory_is_linear():
 @pytest.mark.hard
 @pytest.mark.parametrize("nu", [0.5, 2.5])
 @pytest.mark.slow
-def test_float32_is_right_or_flagged(nu):
+def test_float32_is_right(nu):
     grid = np.linspace(0, 100, 4000, dtype=np.float32)
     targets = (np.sin(grid) + 0.05 * np.random.default_rng(0).normal(size=4000)).astype(np.float32)
 
@@ -180,15 +180,11 @@ def test_float32_is_right_or_flagged(nu):
         )
         return model(grid[::40] + 0.01), model.info.ok, value, info.ok
 
-    accepted = 0
     for gamma, lam in [(g, lam) for g in (1e-4, 0.5, 100.0) for lam in (1.0, 1e-2, 1e-4, 1e-7)]:
         found, expected = (run(grid.astype(d), targets.astype(d), gamma, lam) for d in ("float32", "float64"))
-        accepted += int(found[1] & found[3])
-        if found[1]:
-            assert_close(found[0], expected[0], 1e-2)
-        if found[3]:
-            assert abs(float(found[2]) - float(expected[2])) < 2 + 2e-3 * abs(float(expected[2]))
-    assert accepted >= 6
+        assert found[1] and found[3], (gamma, lam)
+        assert_close(found[0], expected[0], 1e-2)
+        assert abs(float(found[2]) - float(expected[2])) < 2 + 2e-3 * abs(float(expected[2]))
 
 
 @pytest.mark.hard

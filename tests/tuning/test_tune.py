@@ -130,11 +130,26 @@ def test_ctrl_c_stops_between_steps(monkeypatch):
 
 
 @pytest.mark.hard
-def test_a_failed_line_search_restarts(float32):
+def test_a_poor_start_reaches_the_noiseless_optimum(float32):
+    """From γ = 0.001 the draw of x decides whether the search ends at the local minimum of pure noise, near 200."""
     x = np.random.default_rng(0).uniform(0, 6, 200)
-    _, trace = jk.tune(jk.RBF(1e-3), x, np.sin(2 * x), lam=1e-3, start="given")
+    model, trace = jk.tune(jk.RBF(0.1), x, np.sin(2 * x), lam=1e-3, start="given")
     assert np.all(np.diff(trace.loss) <= 0)
-    assert trace.loss[-1] < -900 or trace.loss[-1] > 200  # the second is the local minimum of pure noise
+    assert trace.loss[-1] < -2000
+    assert_close(model(z), np.sin(2 * z), 1e-4)
+
+
+def test_a_failed_line_search_restarts():
+    uphill_after_two_steps = optax.scale_by_schedule(lambda count: jnp.where(count < 2, -1.0, 1.0))
+    optimizer = optax.chain(
+        optax.scale_by_lbfgs(),
+        uphill_after_two_steps,
+        optax.scale_by_zoom_linesearch(max_linesearch_steps=15),
+    )
+    _, trace = jk.tune(jk.RBF(1.0), x, y, lam=1.0, start="given", optimizer=optimizer)
+    best = jk.tune(jk.RBF(), x, y)[1].loss[-1]
+    assert trace.loss[3] > best + 1
+    assert abs(trace.loss[-1] - best) < 0.05
 
 
 def test_a_line_search_that_always_fails_has_not_converged():
