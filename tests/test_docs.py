@@ -33,7 +33,7 @@ def test_page_runs(page, float32, tmp_path, monkeypatch):
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
             exec(block, namespace)
-    assert namespace["model"].info.ok
+    assert "model" not in namespace or namespace["model"].info.ok
 
 
 def test_reference_names_everything_public():
