@@ -10,10 +10,9 @@ import jaxkern as jk
 from bench.data import uci
 from bench.losses import GAMMA, LAM
 from bench.measure import disagreement, race
+from jaxkern._inputs.problem import bind_loss, read_problem
 from jaxkern._losses import multipliers
-from jaxkern._losses.base import bind_loss
 from jaxkern._losses.terms import Terms, fit_columns
-from jaxkern._solvers.problem import Problem
 
 
 def by_smo(loss, X, y):
@@ -21,8 +20,11 @@ def by_smo(loss, X, y):
 
 
 def by_multipliers(loss, X, y):
-    problem = Problem.read(jk.RBF(GAMMA), X, y, LAM, None, True)
-    terms, span = Terms.of(bind_loss(loss, problem, jk.Cholesky()), problem), jk.Cholesky().span(problem)
+    problem = read_problem(jk.RBF(GAMMA), X, y, LAM, None, True)
+    terms, span = (
+        Terms.of(bind_loss(loss, problem, jk.Cholesky()), problem),
+        jk.Cholesky().span(problem, loss._structure),
+    )
     return fit_columns(
         lambda terms, span: multipliers.minimise(terms, span, loss._box(terms, span)), terms, span
     ).alpha

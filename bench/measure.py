@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from jaxkern._base.placement import total_bytes
+from jaxkern._host.placement import total_bytes
 
 
 def narrow(fn):

@@ -1,9 +1,7 @@
 """Fast, differentiable kernel methods in JAX."""
 
 from jaxkern._base.info import FitError, Info
-from jaxkern._base.parameters import positive
 from jaxkern._base.platform import fused_products, matmul_precision, target_platform
-from jaxkern._base.precision import allow_float64
 from jaxkern._base.pytree import static
 from jaxkern._fitting.batches import fit_batches
 from jaxkern._fitting.expansion import Expansion
@@ -11,26 +9,20 @@ from jaxkern._fitting.fit import fit, log_marginal_likelihood
 from jaxkern._fitting.gram import gram, matvec
 from jaxkern._fitting.model import Model
 from jaxkern._fitting.solve import solve
+from jaxkern._host.parameters import constrain, positive, unconstrain
+from jaxkern._host.precision import allow_float64
+from jaxkern._inputs.observations import at
 from jaxkern._kernels.base import Constant, Kernel
-from jaxkern._kernels.constraints import constrain, unconstrain
-from jaxkern._kernels.convolutions import ConvNNGP, ConvNTK
-from jaxkern._kernels.cosine import Cosine
-from jaxkern._kernels.dot_product import Linear, Polynomial
+from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.function import kernel
-from jaxkern._kernels.networks import NNGP, NTK
-from jaxkern._kernels.observations import at
-from jaxkern._kernels.precomputed import Precomputed
-from jaxkern._kernels.spectral import SpectralMixture
-from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic, Stationary
+from jaxkern._kernels.indexed import Precomputed, Tasks
+from jaxkern._kernels.networks import NNGP, NTK, ConvNNGP, ConvNTK
+from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
+from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, Stationary
 from jaxkern._kernels.tangent import tangent_kernel
-from jaxkern._kernels.tanimoto import Tanimoto
-from jaxkern._kernels.tasks import Tasks
-from jaxkern._losses.base import Loss
-from jaxkern._losses.function import loss
+from jaxkern._losses.base import Loss, Squared, loss
 from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
-from jaxkern._losses.smooth import Huber, Logistic, Poisson, SquaredHinge
-from jaxkern._losses.softmax import Softmax
-from jaxkern._losses.squared import Squared
+from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHinge
 from jaxkern._saving.archive import load, save
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
@@ -38,7 +30,7 @@ from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.state_space import StateSpace
 from jaxkern._statistics.discrepancies import hsic, mmd
 from jaxkern._statistics.permutations import PermutationTest, independence_test, two_sample_test
-from jaxkern._tuning.path import LambdaPath, lambda_path
+from jaxkern._tuning.lambda_path import LambdaPath, lambda_path
 from jaxkern._tuning.tune import Trace, tune
 from jaxkern._unsupervised.bandwidths import nadaraya_watson, parzen
 from jaxkern._unsupervised.diagnosis import Diagnosis, diagnose

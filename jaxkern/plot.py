@@ -1,5 +1,7 @@
 """Pictures of fitted objects. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
+from __future__ import annotations
+
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
@@ -7,10 +9,10 @@ from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.ticker import MaxNLocator
 
 from jaxkern import LambdaPath, Model, Parzen, Trace
-from jaxkern._base.columns import Labels
 from jaxkern._base.pytree import Tree
 from jaxkern._base.types import ArrayLike
-from jaxkern._losses.labels import Classifier
+from jaxkern._host.tables import Labels
+from jaxkern._losses.base import Classifier
 
 __all__ = ["boundary", "density", "fit", "path", "trace"]
 

@@ -1,5 +1,7 @@
 """scikit-learn estimators. They take NumPy arrays and DataFrames, and need none of JAX's settings changed."""
 
+from __future__ import annotations
+
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Self, cast
@@ -14,20 +16,21 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
 import jaxkern as jk
-from jaxkern._base import reading, sparse, tables
-from jaxkern._base.columns import Labels, check_same_rows, column_labels, in_order, in_row_order
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree
-from jaxkern._base.robust import winsorised
+from jaxkern._base.reductions import winsorised
+from jaxkern._base.rows import is_sparse
 from jaxkern._base.types import ArrayLike
+from jaxkern._host import reading, tables
+from jaxkern._host.parameters import in_column_order
+from jaxkern._host.reading import densified, is_worth_keeping
+from jaxkern._host.tables import Labels, check_same_rows, column_labels, in_order, in_row_order
 from jaxkern._kernels.base import KernelLike, Product, Sum, as_kernel
-from jaxkern._kernels.labelled import in_column_order
-from jaxkern._losses.base import Loss
-from jaxkern._losses.labels import Classifier
-from jaxkern._saving.encoding import decode, encode
+from jaxkern._losses.base import Classifier, Loss
+from jaxkern._saving.archive import decode, encode
 from jaxkern._solvers.base import Solver
-from jaxkern._tuning.bounds import bounds_in_order
-from jaxkern._tuning.nested import nested_parameters, with_parameter
+from jaxkern._tuning.names import nested_parameters, with_parameter
+from jaxkern._tuning.space import bounds_in_order
 
 __all__ = ["KernelClassifier", "KernelRegressor"]
 
@@ -94,7 +97,7 @@ class _Estimator(BaseEstimator):
         tables.refuse_masks(X=X, y=y, sample_weight=weights)
         check_same_rows(X=X, y=y, sample_weight=weights)
         y = tables.as_numbers(y) if hasattr(y, "columns") and not tables.kinds_of_time(y) else y
-        y = reading.as_array(y, "y") if sparse.is_sparse(y) else y
+        y = reading.as_array(y, "y") if is_sparse(y) else y
         X, y = validate_data(self, tables.as_numbers(X), y, accept_sparse="csr", dtype=np.float64, **options)
         if weights is None:
             return X, y, None
@@ -179,7 +182,7 @@ class _Estimator(BaseEstimator):
         scale = bool(self.standardize) and not any(
             isinstance(part, _AS_GIVEN) for part in as_kernel(k)._walk()
         )
-        centre = scale and not (sparse.is_worth_keeping(X) and self._ignores_origin(k))
+        centre = scale and not (is_worth_keeping(X) and self._ignores_origin(k))
         self.scaler_: Tree = StandardScaler(with_mean=centre, with_std=scale)
         X = self._dense_if_centred(X)
         X = self.scaler_.set_output(transform="default").fit_transform(X, sample_weight=weights)
@@ -211,9 +214,9 @@ class _Estimator(BaseEstimator):
         return all(isinstance(part, Sum | Product | jk.Constant | jk.Stationary) for part in parts)
 
     def _dense_if_centred(self, X: Tree) -> Tree:
-        if self.scaler_.with_mean and sparse.is_sparse(X):
-            return sparse.densified(X, "X, which standardize=True would centre,")
-        return X.tocsr() if sparse.is_sparse(X) else X
+        if self.scaler_.with_mean and is_sparse(X):
+            return densified(X, "X, which standardize=True would centre,")
+        return X.tocsr() if is_sparse(X) else X
 
     def _scaled(self, X: Tree) -> Tree:
         return (

@@ -152,7 +152,7 @@ def answers(thing):
 
 
 if __name__ == "__main__":
-    from jaxkern._saving.encoding import FORMAT_VERSION
+    from jaxkern._saving.archive import FORMAT_VERSION
 
     (folder := FOLDER / f"v{FORMAT_VERSION}").mkdir(parents=True)
     objects = {name: make() for name, make in MAKERS.items()}

@@ -11,8 +11,8 @@ from workloads.h100 import compile_for_h100
 
 import jaxkern as jk
 from jaxkern._base.platform import ALGORITHMS
-from jaxkern._base.sparse import SparseRows
-from jaxkern._losses.base import storage_of
+from jaxkern._base.rows import SparseRows
+from jaxkern._fitting.choice import storage_of
 
 pytestmark = pytest.mark.skipif(not h100.can_compile(), reason="compiling for an H100 needs jax[cuda13]")
 MIB = 2**20

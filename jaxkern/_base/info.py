@@ -1,10 +1,12 @@
 """How a computation went."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 
-from jaxkern._base.float64 import is_widened
-from jaxkern._base.pytree import Pytree, Tree, is_traced
+from jaxkern._base.platform import is_widened
+from jaxkern._base.pytree import Pytree, Tree
 
 RESIDUAL_LIMIT = 1e-3  # in `bench.precision`, it keeps every `ok` fit's predictions within 1%
 
@@ -58,7 +60,7 @@ def nan_unless(ok: jax.Array, value: jax.Array) -> jax.Array:
 
 def nan_derivatives_unless(ok: jax.Array, values: Tree) -> Tree:
     """The same values. If the work that gave them failed, their derivatives are NaN."""
-    return jax.tree.map(lambda leaf: _guarded(ok, leaf) if is_traced(leaf) else leaf, values)
+    return jax.tree.map(partial(_guarded, ok), values)
 
 
 @jax.custom_jvp

@@ -1,14 +1,19 @@
-"""The settings that depend on the device: tile sizes, routes and product precision."""
+"""The settings that depend on the device: tile sizes, routes and the precision of matrix products."""
 
 import contextlib
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.lax import DotAlgorithmPreset
+from jax.typing import DTypeLike
 
-from jaxkern._base.algorithms import matmul_by
+from jaxkern._base.pytree import Tree
 
 
 class Plan(NamedTuple):
@@ -26,6 +31,7 @@ class Plan(NamedTuple):
     network_values: int = 2**25  # of a network's gradients or activations, held at once
     has_float64: bool = True
     scatters_in_order: bool = True  # whether a scatter-add rounds the same in every run
+    is_small_call: bool = False  # whether compiling outweighs running, so that one short route is best
     mosaic: bool = False  # whether products use the Mosaic GPU kernel, unless `fused_products` says otherwise
 
 
@@ -39,13 +45,9 @@ PLANS = {
     ),
     "tpu": _ACCELERATOR._replace(has_float64=False),
 }
-ALGORITHMS = ("TF32_TF32_F32_X3", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9")
-_PRECISIONS = ("highest", "high", "default")
-_NARROW = 8  # a product with a side this short is bound by memory, so tensor cores would gain nothing
 
 # These are part of jit's cache key, so changing one recompiles.
 chosen_plan = jax.make_user_context(None)
-_precision = jax.make_user_context("highest")
 _mosaic = jax.make_user_context(None)
 
 
@@ -107,6 +109,31 @@ def wants_mosaic() -> bool:
     return plan().mosaic if _mosaic.value is None else _mosaic.value
 
 
+is_widened = jax.make_user_context(False)  # whether a float32 call is now working in float64
+
+
+def working_type(dtype: DTypeLike | None) -> np.dtype:
+    """The float type in which a call that was given `dtype` is now working."""
+    return np.dtype("float64" if is_widened.value else dtype)
+
+
+# A float32 matrix product on tensor cores, or in plain float32 on a device that lacks the algorithm.
+#
+# Only lowering knows the device, and `lax.platform_dependent` cannot tell one card from another. So this is a primitive.
+
+
+ALGORITHMS = ("TF32_TF32_F32_X3", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9")
+
+
+_PRECISIONS = ("highest", "high", "default")
+
+
+_NARROW = 8  # a product with a side this short is bound by memory, so tensor cores would gain nothing
+
+
+_precision = jax.make_user_context("highest")
+
+
 def matmul_precision(name: str | DotAlgorithmPreset) -> contextlib.AbstractContextManager[None]:
     """Choose how float32 matrix products run in this block. float64 products are not affected.
 
@@ -142,3 +169,54 @@ def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     if name not in ALGORITHMS or a.dtype != jnp.float32 or min(*a.shape[-2:], *b.shape[-2:]) <= _NARROW:
         return jnp.matmul(a, b, precision=precision())
     return matmul_by(a, b, name)
+
+
+_ON_A_TPU = ("BF16_BF16_F32_X3", "BF16_BF16_F32_X6")
+_FIRST_CAPABILITY = 8  # Ampere brought TF32 and bfloat16
+
+_product = Primitive("matmul_by_algorithm")  # of (..., n, k) and (..., k, m), with the same leading axes
+
+
+@partial(jax.jit, static_argnums=2)
+def matmul_by(a: jax.Array, b: jax.Array, algorithm: str) -> jax.Array:
+    """As `jnp.matmul`, for matrices or stacks of them."""
+    product = partial(_product.bind, algorithm=algorithm)
+    with jax.numpy_rank_promotion("allow"):
+        return jnp.vectorize(product, signature="(n,k),(k,m)->(n,m)")(a, b)
+
+
+def _lower(context: Tree, a: Tree, b: Tree, *, algorithm: str, platform: str | None) -> Tree:
+    if platform == "cuda":
+        backend = context.module_context.backend  # an export has none, and there the user's choice stands
+        cards = [device for device in (backend.devices() if backend else []) if device.platform == "gpu"]
+        supported = all(float(card.compute_capability) >= _FIRST_CAPABILITY for card in cards)
+    else:
+        supported = platform == "tpu" and algorithm in _ON_A_TPU
+    product = partial(jnp.matmul, precision=algorithm if supported else "highest")
+    return mlir.lower_fun(product, multiple_results=False)(context, a, b)
+
+
+def _batch(operands: Tree, axes: Tree, *, algorithm: str) -> tuple[jax.Array, int]:
+    """An operand that the batch shares is not copied: the other one's batch joins its rows or its columns."""
+    (a, b), product = operands, partial(_product.bind, algorithm=algorithm)
+    if axes[1] is None:
+        a = jnp.moveaxis(a, axes[0], -3)
+        return product(jax.lax.collapse(a, a.ndim - 3, a.ndim - 1), b).reshape(*a.shape[:-1], -1), a.ndim - 3
+    if axes[0] is None:
+        b = jnp.moveaxis(b, axes[1], -2)
+        return product(a, jax.lax.collapse(b, b.ndim - 2)).reshape(*a.shape[:-1], *b.shape[-2:]), b.ndim - 2
+    return product(jnp.moveaxis(a, axes[0], 0), jnp.moveaxis(b, axes[1], 0)), 0
+
+
+_product.def_impl(matmul_by)
+_product.def_abstract_eval(
+    lambda a, b, algorithm: a.update(shape=(*a.shape[:-1], b.shape[-1]), weak_type=False)
+)
+ad.defbilinear(
+    _product,
+    lambda cotangent, _, b, **options: _product.bind(cotangent, b.mT, **options),
+    lambda cotangent, a, _, **options: _product.bind(a.mT, cotangent, **options),
+)
+batching.primitive_batchers[_product] = _batch
+for _platform in (None, "cuda", "tpu"):
+    mlir.register_lowering(_product, partial(_lower, platform=_platform), _platform)

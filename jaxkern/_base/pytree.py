@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import tree_leaves
 from jax.typing import DTypeLike
 
@@ -44,6 +45,7 @@ class Node:
     """Unflattening skips `__init__`, so a constructor may validate although gradients share its class."""
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
+    _field_names: ClassVar[list[str]]
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, repr=False, init="__init__" not in vars(cls))(cls)
@@ -52,6 +54,7 @@ class Node:
         children = [field.name for field in fields if field.name not in fixed]
 
         names, keys = fixed + children, list(map(jax.tree_util.GetAttrKey, children))
+        cls._field_names = names
 
         def flatten(node: Node) -> tuple[list[Tree], tuple[Hashable, ...]]:
             return [getattr(node, name) for name in children], tuple([getattr(node, name) for name in fixed])
@@ -79,6 +82,10 @@ class Node:
 
     def _replace(self, **fields: object) -> Self:
         return self._assembled(**vars(self) | fields)
+
+    def _extended(self, **attributes: object) -> Self:
+        """A copy that keeps any attributes which are no fields, and may gain more. Flattening drops those."""
+        return self._assembled(**vars(self) | attributes)
 
     def __repr__(self) -> str:
         fields = (f"{name}={show(value)}" for name, value in vars(self).items() if name[0] != "_")
@@ -124,3 +131,11 @@ def row_count(rows: Tree) -> int:
 
 def take(tree: Tree, index: int | slice | tuple[int, ...] | Array) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def one_row(X: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), X)
+
+
+def all_finite(tree: Tree) -> jax.Array:
+    return jnp.all(jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))

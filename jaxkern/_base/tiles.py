@@ -9,7 +9,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxkern._base.platform import plan
-from jaxkern._base.pytree import Tree, row_count
+from jaxkern._base.pytree import Tree, one_row, row_count
 
 Index = int | jax.Array
 
@@ -109,28 +109,45 @@ def map_rows(fn: Callable[[Tree], jax.Array], rows: Tree, largest: int, axis: in
     return lax.scan(write, result, jnp.minimum(jnp.arange(0, n, size), n - size))[0]
 
 
-def sum_tiles(
-    tile: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
-    A: jax.Array,
-    B: jax.Array,
+def sum_tiles(term: Callable[[Tree], Tree], tiles: Tree, *, compensated: bool = False) -> Tree:
+    """The sum of `term` over the leading axis of `tiles`. A gradient recomputes each term, and so stores none.
+
+    `compensated` uses Kahan's summation, for a great many tiles.
+    """
+    term = jax.jit(jax.checkpoint(term, prevent_cse=False))  # so that its shape and its loop share one trace
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, one_row(tiles)))
+
+    def add(total: Tree, tile: Tree) -> tuple[Tree, None]:
+        return jax.tree.map(jnp.add, total, term(tile)), None
+
+    def add_with_error(sums: tuple[jax.Array, jax.Array], tile: Tree) -> tuple[Tree, None]:
+        corrected = term(tile) - sums[1]
+        total = sums[0] + corrected
+        return (total, (total - sums[0]) - corrected), None
+
+    return (
+        lax.scan(add_with_error, (zero, zero), tiles)[0][0] if compensated else lax.scan(add, zero, tiles)[0]
+    )
+
+
+def tiled_product(
+    tile: Callable[[Tree, Tree, jax.Array], jax.Array],
+    A: Tree,
+    B: Tree,
     V: jax.Array,
     height: int,
     width: int,
+    *,
+    compensated: bool = False,
 ) -> jax.Array:
-    """For each tile of A's rows, the sum of `tile(a, b, v)`, which is linear in v, over the tiles of B and V.
+    """For each `height` rows of A, the sum of `tile(a, b, v)` over each `width` rows of B and V. It is linear in v."""
+    columns = split(B, width), split(V, width, zeros=True)
 
-    The last tiles overlap the ones before, so no input is copied. Its gradient would be slow.
-    """
-
-    def strip(a: jax.Array) -> jax.Array:
-        def add(total: jax.Array, first: jax.Array) -> tuple[jax.Array, None]:
-            start = jnp.minimum(first, len(V) - width)
-            b, v = (lax.dynamic_slice_in_dim(rows, start, width) for rows in (B, V))
-            new = start + jnp.arange(width, dtype=start.dtype) >= first
-            return total + tile(a, b, jnp.where(new[:, None], v, 0)), None
-
+    def strip(a: Tree) -> jax.Array:
         if width >= len(V):
             return tile(a, B, V)
-        return lax.scan(add, jnp.zeros((len(a), V.shape[1]), V.dtype), jnp.arange(0, len(V), width))[0]
+        return sum_tiles(lambda column: tile(a, *column), columns, compensated=compensated)
 
-    return map_rows(strip, A, height)
+    if height >= row_count(A):
+        return strip(A)
+    return merge(lax.map(jax.checkpoint(strip, prevent_cse=False), split(A, height)), row_count(A))

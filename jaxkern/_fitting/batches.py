@@ -1,5 +1,7 @@
 """A Nyström fit in one pass over data that does not fit in memory."""
 
+from __future__ import annotations
+
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator, Sized
@@ -9,27 +11,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base import reading
-from jaxkern._base.columns import Labels, in_order
-from jaxkern._base.float64 import in_float64
 from jaxkern._base.info import FitError
-from jaxkern._base.loops import progress_bar
-from jaxkern._base.placement import beside, runs_beside
-from jaxkern._base.precision import NO_FLOAT64, Call, can_widen, rule_applies, unrounded_result
 from jaxkern._base.pytree import Tree, cast_floats, is_traced
-from jaxkern._base.sparse import is_sparse
+from jaxkern._base.rows import is_sparse
 from jaxkern._base.types import ArrayLike, Points, Scalar
-from jaxkern._base.unrounded import Unrounded, without_remainders
-from jaxkern._base.user_code import compiled
-from jaxkern._fitting.conditioning import is_past_limit
+from jaxkern._fitting.conditioning import error_growth, is_past_limit, solver_needs_float64
 from jaxkern._fitting.model import Model
+from jaxkern._host import reading
+from jaxkern._host.compiling import Call, compiled
+from jaxkern._host.float64 import in_float64
+from jaxkern._host.placement import beside, runs_beside
+from jaxkern._host.precision import NO_FLOAT64, can_widen, rule_applies, unrounded_result
+from jaxkern._host.progress import progress_bar
+from jaxkern._host.tables import Labels, in_order
+from jaxkern._host.unrounded import Unrounded, without_remainders
+from jaxkern._inputs.problem import placed_for, read_problem
 from jaxkern._kernels.base import KernelLike
 from jaxkern._linalg.devices import Devices
-from jaxkern._losses.squared import SQUARED
-from jaxkern._solvers.choice import placed_for
-from jaxkern._solvers.features import Features, FeatureSystem
-from jaxkern._solvers.nystrom import Nystrom, solve_normal_equations
-from jaxkern._solvers.nystrom_posterior import NystromPosterior
+from jaxkern._losses.base import SQUARED
+from jaxkern._solvers.base import CONSTANT_CURVATURE
+from jaxkern._solvers.nystrom import Nystrom
+from jaxkern._solvers.nystrom_direct import Features, FeatureSystem, NystromPosterior, solve_normal_equations
 from jaxkern._solvers.problem import Problem
 
 Batch = tuple[Points, ArrayLike] | tuple[Points, ArrayLike, ArrayLike]
@@ -117,8 +119,8 @@ def _fit_all(
     _, priors, weights = by_batch = np.transpose(missed)
     _warn_if_far(np.asarray(features.prior.K), float(first.lam), *by_batch)
     if rule_applies(first.y.dtype) and not wide:
-        condition = solver._error_growth * (priors @ weights) / np.asarray(first.lam)
-        if is_past_limit(condition, rows) or solver.needs_float64(first, "squared"):
+        condition = error_growth(solver) * (priors @ weights) / np.asarray(first.lam)
+        if is_past_limit(condition, rows) or solver_needs_float64(solver, first, CONSTANT_CURVATURE):
             raise FitError(NO_FLOAT64)
     totals = [total.astype(float if wide else first.y.dtype) for total in totals]
     model = unrounded_result(_finish, wide, first, solver, centers, features, *totals, means)
@@ -176,7 +178,7 @@ def _read(
     if not len(cast(Sized, y)) or (weights is not None and not reading.as_array(weights, "weights").any()):
         return None
     try:
-        return Problem.read(
+        return read_problem(
             k, in_order(X, labels[0], "X"), in_order(y, labels[1], "y"), lam, weights, intercept
         )
     except ValueError as error:
@@ -185,8 +187,9 @@ def _read(
 
 @compiled
 def _begin(problem: Problem, solver: Nystrom) -> tuple[Tree, Features, jax.Array]:
-    centers, system = solver._equations(problem.masked())
-    return centers, system.features, problem.masked().centred()[1]
+    problem = problem.masked()
+    centers = solver._choose(problem)
+    return centers, solver._equations(problem, centers).features, problem.centred()[1]
 
 
 def _batch_sums(
@@ -194,11 +197,9 @@ def _batch_sums(
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
     """And the mean variance that the centres miss, the mean prior variance, and the total weight."""
     problem = problem.masked()
-    system = FeatureSystem.of(
-        features, problem.kernel._embed(problem.X), problem.weights, problem.lam, devices
-    )
-    sums, weight = system.moments(problem.Y - means[None]), problem.weights.sum()
-    prior = jnp.sum(problem.weights * problem.kernel._diagonal(system.rows)) / weight
+    system = FeatureSystem.of(features, problem.design(), problem.weights, problem.lam, devices)
+    sums, weight = system.moments(problem.Y - means), problem.weights.sum()
+    prior = jnp.sum(problem.weights * problem.kernel._diagonal(system.rows.embedded)) / weight
     return sums, jnp.stack([prior - jnp.diagonal(sums[0])[: features.count].sum() / weight, prior, weight])
 
 

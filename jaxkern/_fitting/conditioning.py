@@ -5,7 +5,9 @@ of K over λ, with each row counted by its weight and its loss's curvature. The 
 `bench.precision`, to keep every error well under 1%.
 """
 
+import functools
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -13,22 +15,49 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base.placement import on_device
+from jaxkern._base.derivatives import is_differentiated
+from jaxkern._base.masks import fill_masked
 from jaxkern._base.platform import plan
-from jaxkern._base.precision import Flag, Precision, any_of, rule_applies, settled, without_derivatives
-from jaxkern._base.pytree import Tree, is_traced, take
-from jaxkern._base.readings import Readings
-from jaxkern._base.small import is_small
-from jaxkern._base.tangents import is_differentiated
-from jaxkern._base.unrounded import Unrounded, holds_unrounded, is_unrounded
-from jaxkern._base.user_code import compiled
-from jaxkern._kernels.spacing import is_too_coarse
+from jaxkern._base.pytree import Tree, is_float, is_traced, take
+from jaxkern._base.reductions import median, typical_size
+from jaxkern._base.rows import ObservedRows, is_sparse, points_of
+from jaxkern._fitting.choice import choose_solver, has_float64_for, storage_of
+from jaxkern._host.compiling import compiled
+from jaxkern._host.padding import is_small
+from jaxkern._host.parameters import is_users
+from jaxkern._host.placement import on_device
+from jaxkern._host.precision import Flag, Precision, any_of, rule_applies, settled, without_derivatives
+from jaxkern._host.unrounded import Unrounded, holds_unrounded, is_unrounded
+from jaxkern._inputs.problem import padded_for
+from jaxkern._kernels.base import (
+    Combination,
+    Constant,
+    Kernel,
+    On,
+    Product,
+    Sum,
+    formula_dispatch,
+    mean_diagonal,
+)
+from jaxkern._kernels.dot_product import Tanimoto
+from jaxkern._kernels.networks import WideNetwork
+from jaxkern._kernels.observed import Observed, unobserved
+from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
+from jaxkern._kernels.stationary import Stationary
+from jaxkern._kernels.vector import flatten_rows
+from jaxkern._linalg.cg import default_aim
+from jaxkern._linalg.factor import cholesky
+from jaxkern._linalg.jitter import least_jitter
 from jaxkern._linalg.products import kernel_matrix
-from jaxkern._losses.base import Loss, storage_of
-from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, has_float64_for
+from jaxkern._linalg.systems import MatrixSystem
+from jaxkern._losses.base import Loss
+from jaxkern._losses.kinked import Kinked
+from jaxkern._losses.smooth import Poisson
+from jaxkern._losses.terms import Terms, terms_of
+from jaxkern._solvers.base import Solver, Structure
+from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
-from jaxkern._solvers.jitter import least_jitter
+from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
 
 
@@ -43,6 +72,9 @@ class Limit(NamedTuple):
 
 
 _FIT, _LIKELIHOOD = Limit(1500.0, 2.0**17, 4.2e4), Limit(2500.0, 5e5, 5e5)
+
+_JITTERS_TO_SPARE = 300
+
 _UNEVEN = 3.5  # how much larger the errors are if k(x, x) differs between rows, and so is rounded too
 _PROBES = 32  # rows from which the largest eigenvalue's share is estimated
 _LIGHTEST_ROW = 3e4  # the total weight, in those of the lightest row
@@ -88,18 +120,20 @@ def needs_float64(problem: Problem, loss: Loss, solver: Solver, *, for_likelihoo
         return True
     # With kinks, a derivative depends on exactly which rows lie on one, however large λ is.
     inputs = problem, loss, solver
-    needed = loss._kind == "kinked" and is_traced(inputs) and settled(is_differentiated(inputs))
+    needed = loss._has_kinks and is_traced(inputs) and settled(is_differentiated(inputs))
     problem, loss, solver = without_derivatives(inputs)
     limit = _LIKELIHOOD if for_likelihood else _FIT
     needed = needed is True or any_of(needed, _is_ill_conditioned(problem, loss, solver, limit))
-    return needed is True or any_of(needed, settled(solver.needs_float64(problem, loss._kind)))
+    return needed is True or any_of(needed, settled(solver_needs_float64(solver, problem, loss._structure)))
 
 
 def rows_need_float64(rows: Tree) -> bool:
     """Whether float32 cannot hold these rows, or they hold an operator, which may cancel as a difference does."""
-    nodes = jax.tree.leaves(rows, is_leaf=lambda node: isinstance(node, Unrounded | Readings))
+    nodes = jax.tree.leaves(rows, is_leaf=lambda node: isinstance(node, Unrounded | ObservedRows))
     return any(
-        any(node.applied) or is_unrounded(node.points) if isinstance(node, Readings) else is_unrounded(node)
+        any(node.applied) or is_unrounded(node.points)
+        if isinstance(node, ObservedRows)
+        else is_unrounded(node)
         for node in nodes
     )
 
@@ -108,13 +142,13 @@ def has_light_rows(problem: Problem) -> Flag:
     """Whether a row's noise may dwarf its leave-one-out variance, which is found as their sum less that noise."""
     if not rule_applies(problem.y.dtype) or holds_unrounded(problem.X):
         return False
-    return settled(_has_light_rows(Cholesky().padded(without_derivatives(problem))))
+    return settled(_has_light_rows(padded_for(None, without_derivatives(problem))))
 
 
 @compiled
 def _has_light_rows(problem: Problem) -> jax.Array:
     k, weights = problem.kernel, problem.weights
-    of_prior = problem.lam / k._mean_diagonal(k._embed(problem.masked().X), problem.share)
+    of_prior = problem.lam / mean_diagonal(k, k._embed(problem.masked().X), problem.share)
     return weights.sum() + of_prior > _LIGHTEST_ROW * jnp.min(weights, where=weights != 0, initial=jnp.inf)
 
 
@@ -130,8 +164,8 @@ def is_past_limit(bound: Tree, rows: Tree, limit: Limit = _FIT, share: Tree = 1.
 
 def _is_ill_conditioned(problem: Problem, loss: Loss, solver: Solver, limit: Limit) -> Flag:
     """Decided on the host if the bound is known there, and the spectrum makes no difference."""
-    jitter, growth = least_jitter(solver.jitter), solver._error_growth
-    variance, weights = problem.kernel._known_variance(problem.X), problem.given_weights
+    jitter, growth = least_jitter(solver.jitter), error_growth(solver)
+    variance, weights = known_variance(problem.kernel, problem.X), problem.given_weights
     is_on_host = not is_traced((problem.lam, weights)) and (is_small(weights) or not on_device(weights))
     if variance is not None and loss._curvature_bound is not None and is_on_host:
         total, rows = float(problem.size), problem.size
@@ -144,8 +178,8 @@ def _is_ill_conditioned(problem: Problem, loss: Loss, solver: Solver, limit: Lim
         bound = growth * total * loss._curvature_bound * variance / lam if lam else math.inf
         if (needed := is_past_limit(bound, rows, limit)) == is_past_limit(bound, rows, limit, share=0):
             return needed
-    always = any(getattr(part, "_needs_float64", False) for part in problem.kernel._walk())
-    return always or settled(_test_in_program(solver.padded(problem), loss, limit, jitter, growth))
+    always = any(map(_depends_on_angles, problem.kernel._walk()))
+    return always or settled(_test_in_program(padded_for(solver, problem), loss, limit, jitter, growth))
 
 
 @partial(compiled, static_argnums=(2, 3, 4))
@@ -153,7 +187,7 @@ def _test_in_program(problem: Problem, loss: Loss, limit: Limit, jitter: float, 
     problem, k = problem.masked(), problem.kernel
     embedded = k._embed(problem.X)
     variances = jnp.abs(k._diagonal(embedded))
-    trace = jnp.sum(problem.weights * loss._curvatures(problem) * variances)
+    trace = jnp.sum(problem.weights * greatest_curvature(loss, problem) * variances)
     trace = jnp.where(variances.min() < variances.max(), _UNEVEN * trace, trace)
     rows, share = jnp.sum(problem.weights != 0, dtype=trace.dtype), jnp.ones_like(trace)
     if (
@@ -164,3 +198,188 @@ def _test_in_program(problem: Problem, loss: Loss, limit: Limit, jitter: float, 
         K = kernel_matrix(k, probes, probes)
         share = jnp.linalg.norm(K) / jnp.abs(jnp.trace(K))
     return is_past_limit(growth * trace / (problem.lam + jitter), rows, limit, share)
+
+
+TOO_COARSE = (
+    "float32 cannot tell nearby values of X apart on the kernel's scale, and they were cast to it before the fit, as "
+    "the arguments of jit are. Subtract an offset first, or close over X."
+)
+_LARGE = 2**10  # below this, coarse values are more likely labels under a tiny lengthscale
+
+
+def is_too_coarse(k: Kernel, rows: Tree, weights: jax.Array | None) -> bool | jax.Array:
+    """Whether float32's spacing in some column is large beside a lengthscale, where rows have near neighbours."""
+    points, parts = points_of(rows), list(_stationary_parts(unobserved(k)))
+    if not parts or holds_unrounded(points) or is_sparse(points):
+        return False
+    return any(map(is_float, jax.tree.leaves(points))) and _is_too_coarse(parts, points, weights)
+
+
+def _stationary_parts(k: Kernel) -> Iterator[Stationary]:
+    """Those that see the points as they are."""
+    if isinstance(k, Sum | Product):
+        yield from _stationary_parts(k.left)
+        yield from _stationary_parts(k.right)
+    elif isinstance(k, Stationary):
+        yield k
+
+
+@compiled
+def _is_too_coarse(parts: list[Stationary], points: Tree, weights: jax.Array | None) -> jax.Array:
+    floats = jax.tree.map(
+        lambda leaf: leaf if is_float(leaf) else jnp.zeros_like(leaf), points
+    )  # integers were not cast
+    A = flatten_rows(floats if weights is None else fill_masked(floats, weights), jnp.float32)
+    lowest, highest = A.min(axis=0), A.max(axis=0)
+    largest, width = jnp.maximum(-lowest, highest), highest - lowest
+    spacing = jnp.nextafter(largest, jnp.inf) - largest
+    are_whole = (largest < 2**24) & jnp.all(jnp.floor(A) == A, axis=0)
+
+    def matters_to(k: Stationary) -> jax.Array:
+        length = k.lengthscale * (k.period / (2 * jnp.pi) if isinstance(k, Periodic) else 1)
+        # Values far from zero may well have been moved. Those that run up from zero may have been made in float32.
+        is_coarse = spacing > length * jnp.where(width < largest / 8, 1 / 50, 1 / 2).astype(A.dtype)
+        return is_coarse & (width > 0) & (width / len(A) < 10 * jnp.maximum(length, spacing))
+
+    return jnp.any((largest > _LARGE) & ~are_whole & jnp.stack(list(map(matters_to, parts))).any(axis=0))
+
+
+def known_total(value: jax.Array) -> float | None:
+    return None if is_traced(value) else float(np.asarray(value).sum())
+
+
+@formula_dispatch
+def known_variance(k: Kernel, X: Tree) -> float | None:
+    """k(x, x), if it is concrete and the same at all these rows. A fit then knows its precision while tracing."""
+    return None
+
+
+@known_variance.register
+def _(k: Constant, X: Tree) -> float | None:
+    return known_total(k.variance)
+
+
+@known_variance.register
+def _(k: Combination, X: Tree) -> float | None:
+    left, right = known_variance(k.left, X), known_variance(k.right, X)
+    return None if left is None or right is None else k._join(left, right)
+
+
+@known_variance.register
+def _(k: On, X: Tree) -> float | None:
+    return known_variance(k.kernel, X)
+
+
+@known_variance.register
+def _(k: Tanimoto, X: Tree) -> float | None:
+    return known_total(k.variance)
+
+
+@known_variance.register
+def _(k: Observed, X: Tree) -> float | None:
+    return None if isinstance(X, ObservedRows) else known_variance(k.kernel, X)
+
+
+@known_variance.register
+def _(k: Cosine, X: Tree) -> float | None:
+    return known_total(k.variance)
+
+
+@known_variance.register
+def _(k: SpectralMixture, X: Tree) -> float | None:
+    return known_total(k.variance)
+
+
+@known_variance.register
+def _(k: Stationary, X: Tree) -> float | None:
+    return None if is_users(k, "profile") else known_total(k.variance)
+
+
+def _depends_on_angles(k: Kernel) -> bool:
+    """ReLU's tangent kernel needs the angle between rows, which loses half its digits if they are close."""
+    return isinstance(k, WideNetwork) and k._is_tangent and k.activation == "relu"
+
+
+@functools.singledispatch
+def error_growth(solver: Solver) -> float:
+    """A solver's errors in float32, as a multiple of a Cholesky factor's.
+
+    The default is what `bench.sweep` shows for `CG`, which stops at a residual far above rounding, and for
+    `StateSpace`, whose scans add their rows one after another.
+    """
+    return 100.0
+
+
+@error_growth.register
+def _(solver: Cholesky) -> float:
+    return 1.0
+
+
+@error_growth.register
+def _(solver: Nystrom) -> float:
+    return 10.0  # the jitter on its centres is so many roundings
+
+
+@functools.singledispatch
+def solver_needs_float64(solver: Solver, problem: Problem, structure: Structure) -> Flag:
+    """Whether float32 is too little for this solver, however large λ is."""
+    return False
+
+
+@solver_needs_float64.register
+def _(solver: CG, problem: Problem, structure: Structure) -> Flag:
+    return solver.tol is not None and solver.tol < default_aim(problem.y.dtype)
+
+
+@solver_needs_float64.register
+def _(solver: Nystrom, problem: Problem, structure: Structure) -> Flag:
+    """Rounding would change the pivots, and the iterative method stops in float32 before derivatives settle."""
+    pivots = solver._count and solver.method == "pivoted"
+    if holds_unrounded(solver) or pivots or solver._iterates(problem, structure):
+        return True
+    return _is_delicate(solver, problem)
+
+
+@compiled
+def _is_delicate(solver: Nystrom, problem: Problem) -> jax.Array:
+    """Whether the centres are so nearly dependent that float32's jitter would show in a derivative, or the targets so
+    large that the likelihood's sums would cancel."""
+    k, problem = problem.kernel, problem.masked()
+    centers = k._embed(solver._choose(problem))
+    squares = jnp.sum(problem.weights[:, None] * problem.Y**2) / problem.lam
+    K = kernel_matrix(k, centers, centers)
+    margin = _JITTERS_TO_SPARE * 10 * float(jnp.finfo(K.dtype).eps) * len(K) ** 0.5 * jnp.diagonal(K)
+    return ~jnp.isfinite(cholesky(MatrixSystem(-margin, K)).pivots).all() | (
+        float(jnp.finfo(K.dtype).eps) * squares > 1
+    )
+
+
+@functools.singledispatch
+def greatest_curvature(loss: Loss, problem: Problem) -> jax.Array | float:
+    """About the most that L's second derivative may be at each row, by which a fit chooses its precision."""
+    if loss._curvature_bound is not None:
+        return loss._curvature_bound
+    terms = terms_of(loss, problem)
+    Y, share = terms.Y, problem.share[:, None]
+    mean = jnp.sum(share * Y, axis=0, keepdims=True)
+    # The targets of an unknown loss cannot be centred, so their offset costs digits too.
+    offset = jnp.abs(mean) / jnp.sqrt(jnp.sum(share * (Y - mean) ** 2, axis=0, keepdims=True))
+    return ((1 + offset) * jnp.maximum(terms._second(Y), terms._second(jnp.zeros_like(Y)))).max(axis=1)
+
+
+@greatest_curvature.register
+def _(loss: Kinked, problem: Problem) -> jax.Array | float:
+    """A kink has none, but α is as large as under a smooth loss whose slope turns within the targets' spread.
+
+    Where the heavy rows leave f free, the lightest decide it, and so they must not be lost beside the others.
+    """
+    Y, weights = Terms.of(loss, problem).Y, problem.weights
+    spread = typical_size(Y - median(Y, weights != 0)[None], weights != 0).min()
+    return (
+        jnp.mean(weights, where=weights != 0) / jnp.min(weights, where=weights != 0, initial=jnp.inf) / spread
+    )
+
+
+@greatest_curvature.register
+def _(loss: Poisson, problem: Problem) -> jax.Array:
+    return 1 + problem.Y.max(axis=1)  # the curvature is the rate, which is fitted to the counts

@@ -1,65 +1,64 @@
 """Hides the padding of a small eager fit.
 
-Cutting every array back to the user's rows takes longer than the fit, and predictions would only pad them again.
-So a new model keeps the padded one, and cuts the fields that have a row each when something first reads them.
+Cutting every array back to the user's rows takes longer than the fit, and predictions would only pad them again. So a
+new model keeps the padded one, and each field that has an entry a row is a view of it, computed when it is first read.
 """
-
-from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
 
-from jaxkern._base.pytree import Tree, row_count
-from jaxkern._base.small import MANY_QUERIES, is_eager, placed, resized
-from jaxkern._fitting.expansion import Expansion
+from jaxkern._base.pytree import Tree
+from jaxkern._host.padding import bound_like, placed, resized
+from jaxkern._inputs.problem import without_padding
+from jaxkern._linalg.factor import Factor
+from jaxkern._linalg.implicit import DirectInverse
+from jaxkern._solvers.base import Posterior
+from jaxkern._solvers.exact import ExactPosterior, row_factor
 
-_BY_ROW = ("centers", "alpha", "_remainders", "_problem", "_posterior")
+BY_ROW = ("centers", "alpha", "_remainders", "_problem", "_posterior")
 
 
-class CutOnDemand(Expansion):
-    """`_padded` and `_size` are no fields, so a copy, a pickle or a transformed model has only the cut arrays."""
+class CutOnDemand:
+    """A descriptor for such a field. It serves only a model that holds no value of its own for it."""
 
-    def _cut_to(self, size: int) -> Self:
-        """From a model whose rows past `size` are padding."""
-        fields = {name: value for name, value in vars(self).items() if name not in _BY_ROW}
-        if (twin := fields.get("_twin")) is not None:
-            fields["_twin"] = twin._cut_to(size)
-        return self._assembled(**fields, _padded=self, _size=size)
+    def __init__(self, name: str) -> None:
+        self.name = name
 
-    def _as_fitted(self, Z: Tree) -> Self | None:
-        """The padded model, if it is at hand and suits these queries."""
-        return vars(self).get("_padded") if row_count(Z) <= MANY_QUERIES and is_eager() else None
+    def __get__(self, model: Tree, owner: type | None = None) -> Tree:
+        return self if model is None else model._cut_fields[self.name]
 
-    def _padded_for(self, Z: Tree) -> Self:
-        return self._as_fitted(Z) or super()._padded_for(Z)
 
-    def _points(self) -> tuple[Tree, np.dtype]:
-        if "centers" in vars(self):
-            return super()._points()
-        centers, dtype = vars(self)["_padded"]._points()
-        return resized(centers, vars(self)["_size"]), dtype
+def cut_fields(padded: Tree, size: int) -> dict[str, Tree]:
+    """The fields of a model whose rows past `size` are padding, without those rows."""
+    # The first read may be inside a jitted function, or outside the block that allowed float64.
+    with jax.ensure_compile_time_eval(), jax.enable_x64(True):
+        remainders, posterior = padded._remainders, padded._posterior
+        parts = (
+            *resized((padded.centers, padded.alpha), size),
+            remainders and remainders._replace(alpha=resized(remainders.alpha, size)),
+            without_padding(padded._problem, size),
+            posterior and resized_posterior(posterior, size),
+        )
+        return dict(zip(BY_ROW, placed(parts), strict=True))
 
-    def _cut(self) -> None:
-        padded, size = vars(self)["_padded"], vars(self)["_size"]
-        # The first read may be inside a jitted function, or outside the block that allowed float64.
-        with jax.ensure_compile_time_eval(), jax.enable_x64(True):
-            centers, alpha = resized((padded.centers, padded.alpha), size)
-            parts = (
-                centers,
-                alpha,
-                padded._remainders
-                and padded._remainders._replace(alpha=resized(padded._remainders.alpha, size)),
-                padded._problem.cut(size),
-                padded._posterior and padded._posterior.resized(size),
-            )
-            self._set(**dict(zip(_BY_ROW, placed(parts), strict=True)))
 
-    if not TYPE_CHECKING:  # or any name would pass for an attribute
-
-        def __getattr__(self, name: str) -> Tree:
-            if name in _BY_ROW and "_padded" in vars(self):
-                self._cut()
-            return object.__getattribute__(self, name)
-
-    def __dir__(self) -> set[str]:
-        return {*super().__dir__(), *_BY_ROW}
+def resized_posterior(posterior: Posterior, size: int) -> Posterior | None:
+    """A concrete posterior with masked rows added at its end or taken from there, if it has a factor of one tile."""
+    factor = row_factor(posterior)
+    if factor is None or factor.count > 1:
+        return None
+    assert isinstance(posterior, ExactPosterior)
+    system, masked = posterior.system, posterior.masked
+    kept, L = min(size, factor.size), np.eye(size, dtype=factor.tiles.dtype)
+    L[:kept, :kept] = np.asarray(factor.tiles)[0, :kept, :kept]
+    return posterior._replace(
+        system=system._replace(
+            shift=resized(system.shift, size, 1),
+            rows=resized(system.rows, size),
+            scale=resized(system.scale, size, 0),
+        ),
+        inverse=DirectInverse(Factor(bound_like(L[None], factor.tiles), resized(factor.pivots, size, 1))),
+        solved=resized(posterior.solved, size, 0),
+        masked=masked and masked._replace(weights=resized(masked.weights, size, 0)),
+        trend=resized(posterior.trend, size),
+    )

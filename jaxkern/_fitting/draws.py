@@ -1,7 +1,10 @@
 """Posterior draws as functions, by Matheron's rule: a draw from the prior, less the fit to its own noisy values."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +14,17 @@ from jaxkern._base.info import nan_unless
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, row_count, static
 from jaxkern._base.types import Observations
-from jaxkern._base.user_code import UserCode, compiled
-from jaxkern._fitting import class_intercepts
 from jaxkern._fitting.expansion import Expansion
-from jaxkern._fitting.latent import Gaussian
+from jaxkern._fitting.variances import Gaussian
+from jaxkern._host.compiling import compiled
+from jaxkern._host.user_code import UserCode
+from jaxkern._inputs.operators import bound_mean, with_operators
 from jaxkern._kernels.base import Kernel
-from jaxkern._kernels.observed import Observed
+from jaxkern._kernels.observed import unobserved
 from jaxkern._kernels.waves import waves
-from jaxkern._solvers.base import Solver
-from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.base import Solver, with_centers
+from jaxkern._solvers.nystrom import Nystrom
+from jaxkern._solvers.problem import Problem, Process, Trend, class_contrasts
 
 _WAVES, _SHARING = 512, 16  # so many draws share one set of waves. More sets make their variance more exact
 
@@ -74,12 +79,13 @@ class _PriorDraws(Pytree):
 
 
 def with_prior_draws(
-    k: Kernel, points: Tree, scale: jax.Array, key: jax.Array, shape: tuple[int, ...], parts: int
-) -> tuple[Kernel, jax.Array]:
-    """Returns the kernel with draws from the prior as its mean, and a key for the noise in each of so many parts."""
-    keys = jax.random.split(key, parts + 1)
-    prior = _PriorDraws(k._own(), jax.random.bits(keys[0], (2,), jnp.uint32), scale, math.prod(shape))
-    return Observed.around(k).with_mean(UserCode.of(prior), points, scale.dtype), keys[1:]
+    process: Process, points: Tree, scale: jax.Array, key: jax.Array, shape: tuple[int, ...], parts: int
+) -> tuple[Trend, jax.Array]:
+    """Returns a trend with draws from the prior as its mean, and a key for the noise in each of so many parts."""
+    keys, k = jax.random.split(key, parts + 1), process.kernel
+    prior = _PriorDraws(unobserved(k), jax.random.bits(keys[0], (2,), jnp.uint32), scale, math.prod(shape))
+    mean = bound_mean(UserCode.of(prior), points, scale.dtype)
+    return with_operators(process.trend._replace(mean=mean), k, scale.dtype), keys[1:]
 
 
 def deviations(
@@ -92,9 +98,9 @@ def deviations(
 ) -> Expansion:
     """Draws of the posterior less its mean, as one expansion with outputs of this shape: (count,) or (count, t).
 
-    The problem's kernel comes from `with_prior_draws`.
+    The problem's trend comes from `with_prior_draws`.
     """
-    seen = _seen(problem, parts[0].solver.keeping(centers)).reshape(problem.size, shape[0], -1)
+    seen = _seen(problem, with_centers(parts[0].solver, centers)).reshape(problem.size, shape[0], -1)
     columns = jnp.split(seen, len(parts), axis=2)
     found = [_fit(*part, values, scale, one) for part, values, one in zip(parts, columns, keys, strict=True)]
     alpha, offsets = (jnp.concatenate(side, axis=-1) for side in zip(*found, strict=True))
@@ -103,15 +109,20 @@ def deviations(
 
 @compiled
 def _seen(problem: Problem, solver: Solver) -> jax.Array:
-    return solver.as_seen(problem, problem.kernel._known)
+    """At the rows, the part of the prior's draws that lies in the solver's span."""
+    draws_at = partial(problem.trend.mean_at, dtype=problem.lam.dtype)
+    if not isinstance(solver, Nystrom):
+        return cast(jax.Array, draws_at(problem.X))
+    centers = solver._choose(problem)
+    system = solver._equations(problem._replace(intercept=False), centers)
+    return system.values(matmul(system.features.basis.T, cast(jax.Array, draws_at(centers))))
 
 
-@partial(compiled, static_argnums=(2, 3))
+@partial(compiled, static_argnums=2)
 def _fit(
     problem: Problem,
     solver: Solver,
     classes: int,
-    intercepts: bool,
     values: jax.Array,
     scale: jax.Array,
     key: jax.Array,
@@ -125,10 +136,14 @@ def _fit(
     spread = scale * jnp.sqrt(problem.lam) * lax.rsqrt(jnp.where(counted, problem.weights, 1))
     noise = spread[:, None] * jax.random.normal(key, Y.shape, jnp.float32).astype(Y.dtype)
     problem = problem._replace(y=-Y - noise).masked()
-    fitted = class_intercepts.solve(problem, solver) if intercepts else solver.solve(problem)
+    fitted = solver.solve(problem)
     alpha, offsets = fitted.alpha, fitted.offsets
     if classes:
         mixing = fitted.centers[1].reshape(-1, classes, classes)
         alpha = matmul(alpha.reshape(len(mixing), classes, -1).transpose(0, 2, 1), mixing)
-        offsets = offsets.T if intercepts else jnp.zeros(shape, alpha.dtype)
+        offsets = (
+            matmul(class_contrasts(classes, alpha.dtype), offsets).T
+            if problem.intercept
+            else jnp.zeros(shape, alpha.dtype)
+        )
     return alpha.reshape(row_count(alpha), *shape), nan_unless(fitted.info.ok, offsets.reshape(shape))

@@ -1,15 +1,33 @@
 """The finite sum that the representer theorem promises."""
 
+from __future__ import annotations
+
+import functools
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base import reading
-from jaxkern._base.columns import (
+from jaxkern._base.platform import matmul, plan
+from jaxkern._base.pytree import Pytree, Tree, is_traced, row_count, show, static
+from jaxkern._base.reductions import segment_sum
+from jaxkern._base.rows import SparseRows, is_observation
+from jaxkern._base.tiles import map_rows
+from jaxkern._base.types import ArrayLike, Observations, Points
+from jaxkern._fitting import twins
+from jaxkern._fitting.twins import Origin, Remainders
+from jaxkern._host import reading
+from jaxkern._host.compiling import compiled
+from jaxkern._host.float64 import in_float64
+from jaxkern._host.padding import MANY_QUERIES, at_padded_rows, is_eager, padded_size, resized
+from jaxkern._host.parameters import in_column_order
+from jaxkern._host.placement import check_size, runs_beside
+from jaxkern._host.points import read_queries
+from jaxkern._host.precision import can_widen
+from jaxkern._host.tables import (
     Labels,
     by_feature_name,
     check_same_rows,
@@ -17,38 +35,16 @@ from jaxkern._base.columns import (
     feature_labels,
     in_order,
 )
-from jaxkern._base.float64 import in_float64
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.platform import matmul, plan
-from jaxkern._base.precision import can_widen
-from jaxkern._base.pytree import Node, Pytree, Tree, row_count, show, static
-from jaxkern._base.readings import exactly, is_observation
-from jaxkern._base.segments import segment_sum
-from jaxkern._base.sizes import check_size
-from jaxkern._base.small import MANY_QUERIES, at_padded_rows, is_eager, padded_size, resized
-from jaxkern._base.sparse import SparseRows
-from jaxkern._base.tiles import map_rows
-from jaxkern._base.types import ArrayLike, Observations, Points
-from jaxkern._base.unrounded import holds_unrounded, rounded
-from jaxkern._base.user_code import compiled
-from jaxkern._fitting import twins
-from jaxkern._fitting.twins import Origin, Remainders
-from jaxkern._kernels import observations
-from jaxkern._kernels.base import (
-    Kernel,
-    KernelLike,
-    as_given,
-    as_kernel,
-    prepare_with_rows,
-    rows_for,
-)
-from jaxkern._kernels.casting import read_queries
+from jaxkern._host.unrounded import exactly, holds_unrounded, rounded
+from jaxkern._inputs import observations
+from jaxkern._inputs.kernels import prepare_with_rows, rows_for
+from jaxkern._kernels.base import Kernel, KernelLike, as_given, as_kernel
 from jaxkern._kernels.dot_product import Linear, Polynomial
-from jaxkern._kernels.labelled import in_column_order
-from jaxkern._kernels.observed import Observed
-from jaxkern._kernels.routes import on_one_route
-from jaxkern._linalg.products import beyond_the_kernel, kernel_product, product_on_route
-from jaxkern._solvers.problem import Problem
+from jaxkern._kernels.observed import unobserved
+from jaxkern._linalg.markov import markov_form
+from jaxkern._linalg.products import kernel_product, product_on_route
+from jaxkern._linalg.routes import on_one_route
+from jaxkern._solvers.problem import Problem, Process, Trend
 
 
 class Expansion(Pytree):
@@ -69,11 +65,16 @@ class Expansion(Pytree):
     """
 
     _kernel: Kernel
+    _trend: Trend
     centers: Tree
     alpha: jax.Array
     intercept: jax.Array
     _labels: Labels = static()
     _remainders: Remainders | None  # None if it could not have been wide
+
+    # A new expansion may also hold these, for speed. They are no fields, so a copy or a transformed one lacks them.
+    _twin: ClassVar[Expansion | None] = None  # as `twins` describes
+    _embedded: ClassVar[Tree] = None  # the centres, as the fit embedded them
 
     def __init__(self, k: KernelLike, centers: Points, alpha: ArrayLike, intercept: ArrayLike = 0.0) -> None:
         dtype, labels = reading.float_type(centers, alpha), column_labels(centers)
@@ -90,6 +91,7 @@ class Expansion(Pytree):
             reading.check_finite(value, name)
         self._set(
             _kernel=k,
+            _trend=Trend(),
             centers=rows,
             alpha=reading.to_device(alpha, dtype, "alpha"),
             intercept=jnp.broadcast_to(reading.to_device(intercept, dtype, "intercept"), alpha.shape[1:]),
@@ -98,9 +100,10 @@ class Expansion(Pytree):
         )
 
     @staticmethod
-    def _of(problem: Problem, centers: Tree, alpha: jax.Array, intercept: jax.Array) -> "Expansion":
+    def _of(problem: Problem, centers: Tree, alpha: jax.Array, intercept: jax.Array) -> Expansion:
         return Expansion._assembled(
             _kernel=problem.kernel,
+            _trend=problem.trend,
             centers=centers,
             alpha=alpha,
             intercept=intercept,
@@ -111,12 +114,12 @@ class Expansion(Pytree):
     @property
     def kernel(self) -> KernelLike:
         """In the form in which it was given."""
-        return as_given(self._kernel)
+        return as_given(unobserved(self._kernel))
 
     @property
     def mean(self) -> Callable[[Tree], jax.Array] | None:
         """The mean function, in the form in which it was given, if there is one."""
-        return self._kernel._mean.fn if isinstance(self._kernel, Observed) and self._kernel._mean else None
+        return self._trend.mean.fn if self._trend.mean else None
 
     @runs_beside("self")
     def __call__(self, Z: Observations) -> jax.Array:
@@ -124,7 +127,7 @@ class Expansion(Pytree):
 
         Raises `ValueError` for NaN or other shapes.
         """
-        k, Z, shaped = self._asked(Z)
+        process, Z, shaped = self._asked(Z)
         if (outputs := self.intercept.size) > 1:
             needed = row_count(Z) * self.intercept.nbytes
             check_size(
@@ -133,33 +136,41 @@ class Expansion(Pytree):
                 self.intercept,
                 "Ask at fewer.",
             )
-        return shaped(twins.answer(self, Expansion._values, k, Z))
+        return shaped(twins.answer(self, Expansion._values, process, Z))
 
-    def _asked(self, Z: Tree) -> tuple[Kernel, Tree, Callable[..., jax.Array]]:
-        """Returns a kernel that takes the queries, their rows, and a function that shapes a result as they are."""
+    @property
+    def _process(self) -> Process:
+        return Process(self._kernel, self._trend)
+
+    def _asked(self, Z: Tree) -> tuple[Process, Tree, Callable[..., jax.Array]]:
+        """Returns a process that takes the queries, their rows, and a function that shapes a result as they are."""
         self._refuse_batch()
         if not is_observation(Z):
-            return self._kernel, self._read(Z), lambda values, axis=0: values
+            return self._process, self._read(Z), lambda values, axis=0: values
         centers, dtype = self._points()
         groups = observations.read_groups(Z, self._labels, dtype, "Z")
-        k, rows = observations.observe(self._kernel, groups, dtype, "Z", among=centers)
-        return k, rows, partial(observations.shaped, groups=groups, X=Z)
+        process, rows = observations.observe(self._process, groups, dtype, "Z", among=centers)
+        return process, rows, partial(observations.shaped, groups=groups, X=Z)
 
-    def _asking(self, k: Kernel) -> Self:
-        return self if k is self._kernel else self._replace(_kernel=k)
+    def _asking(self, process: Process) -> Self:
+        if process.kernel is self._kernel and process.trend is self._trend:
+            return self
+        return self._replace(_kernel=process.kernel, _trend=process.trend)
 
     def _refuse_batch(self) -> None:
         pass
 
-    def _bare(self) -> "Expansion":
+    def _bare(self) -> Expansion:
         """Only what its values need."""
-        bare = Expansion._assembled(**{name: getattr(self, name) for name in Expansion.__dataclass_fields__})
+        bare = Expansion._assembled(**{name: getattr(self, name) for name in Expansion._field_names})
         return bare._with_origin(self._origin())._with_twin_of(self)
 
     def _values(self, Z: Tree) -> jax.Array:
-        f, embedded = self._padded_for(Z), vars(self).get("_embedded")
+        f = self._padded_for(Z)
         return at_padded_rows(
-            lambda Z: _evaluate(f._kernel, f.centers, f.alpha, f.intercept, Z, embedded), Z, len(f.alpha)
+            lambda Z: _evaluate(f._process, f.centers, f.alpha, f.intercept, Z, self._embedded),
+            Z,
+            len(f.alpha),
         )
 
     @runs_beside("self")
@@ -169,7 +180,7 @@ class Expansion(Pytree):
         Returns:
             A scalar, or (t,).
         """
-        return twins.answer(self, _norm_of, self._kernel)
+        return twins.answer(self, _norm_of, self._process)
 
     @runs_beside("self")
     def primal_weights(self) -> jax.Array:
@@ -183,38 +194,52 @@ class Expansion(Pytree):
         """
         if not isinstance(self._kernel, Polynomial | Linear):
             raise TypeError(f"Only Polynomial and Linear kernels have primal weights, not {self._kernel!r}.")
-        return twins.answer(self, _primal_weights, self._kernel)
-
-    # An expansion may hold more than its fields, for speed or as `twins` describes. A copy has the fields alone.
+        return twins.answer(self, _primal_weights, self._process)
 
     def __getstate__(self) -> dict[str, Tree]:
-        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return {name: getattr(self, name) for name in self._field_names}
 
     def _replace(self, **fields: object) -> Self:
         return self._assembled(**self.__getstate__() | fields)
 
-    def _with_twin_of(self, other: Node) -> Self:
-        self._set(_twin=vars(other).get("_twin"), _is_wide=vars(other).get("_is_wide"))
-        return self
+    def _with_twin_of(self, other: Expansion) -> Self:
+        return self._extended(_twin=other._twin, _is_wide=other._is_wide)
+
+    @functools.cached_property
+    def _is_wide(self) -> bool | None:
+        """Whether it was found in float64, or None if only the running program can know."""
+        flag = holds_unrounded(self) or (self._remainders is not None and self._remainders.wide)
+        return None if is_traced(flag) else bool(np.any(jax.device_get(flag)))
+
+    # The twins of a concrete expansion that has lost its own. They are kept, since a posterior costs as much as a fit.
+
+    @functools.cached_property
+    def _twin_for_values(self) -> Expansion:
+        return twins.restored_now(self, variances=False)
+
+    @functools.cached_property
+    def _twin_for_variances(self) -> Expansion:
+        return twins.restored_now(self, variances=True)
 
     def _narrowed(self, problem: Problem, *others: Tree) -> Self:
         """Of a twin: the float32 expansion that stands for it, given the float32 arguments that it was made from."""
         exact = exactly if holds_unrounded((problem, others)) else rounded
-        narrow = in_float64(rounded, self._replace(_kernel=None, centers=None))
+        narrow = in_float64(rounded, self._replace(_kernel=None, _trend=None, centers=None))
         centers = in_float64(exact, self.centers)
-        return narrow._replace(_kernel=problem.kernel, centers=centers, _remainders=Remainders.of(self))
+        return narrow._replace(
+            _kernel=problem.kernel, _trend=problem.trend, centers=centers, _remainders=Remainders.of(self)
+        )
 
     def _origin(self) -> Origin | None:
         return self._remainders.origin if self._remainders else None
 
     def _with_origin(self, origin: Origin | None) -> Self:
-        self._set(_remainders=self._remainders and self._remainders._replace(origin=origin))
-        return self
+        return self._extended(_remainders=self._remainders and self._remainders._replace(origin=origin))
 
     def _can_restore(self, variances: bool) -> bool:
         return plan().has_float64
 
-    def _restored(self, variances: bool) -> "Expansion":
+    def _restored(self, variances: bool) -> Expansion:
         return twins.restored(self)
 
     def _as_just_fitted(self) -> Self:
@@ -227,7 +252,7 @@ class Expansion(Pytree):
     def _padded_size(self, Z: Tree) -> int | None:
         return padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
 
-    def _padded_for(self, Z: Tree) -> Self:
+    def _padded_for(self, Z: Tree) -> Expansion:
         """The same function with centres of α zero added, if that spares compiling. It is for compiled code only."""
         size = self._padded_size(Z)
         if size is None:
@@ -265,17 +290,19 @@ def _norm_of(f: Expansion) -> jax.Array:
 
 @compiled
 def _evaluate(
-    k: Kernel, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree, embedded: Tree
+    process: Process, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree, embedded: Tree
 ) -> jax.Array:
-    B, V = k._embed(centers) if embedded is None else embedded, alpha.reshape(len(alpha), -1)
+    k, V = process.kernel, alpha.reshape(len(alpha), -1)
+    B = k._embed(centers) if embedded is None else embedded
 
     def on_route(routed: Kernel) -> jax.Array:
         def tile(z: Tree) -> jax.Array:
-            A = k._embed(z)
-            return product_on_route(routed, A, B, V) + beyond_the_kernel(k, z, A, intercept)
+            return product_on_route(routed, k._embed(z), B, V) + process.trend.values(
+                z, intercept.reshape(1, -1)
+            )
 
         # A series is scanned once for each tile, however few queries that has.
-        return map_rows(tile, Z, max(plan().query_rows, len(V) if k._markov(B) else 0))
+        return map_rows(tile, Z, max(plan().query_rows, len(V) if markov_form(k, B) else 0))
 
     return on_one_route(on_route, k, B).reshape(row_count(Z), *alpha.shape[1:])
 

@@ -1,25 +1,83 @@
 """Works out why a solve failed. It runs on the host, and only after a failure."""
 
+import functools
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxkern._base.float64 import is_widened
 from jaxkern._base.info import RESIDUAL_LIMIT, FitError, Info
-from jaxkern._base.precision import NO_FLOAT64, unrounded_result
+from jaxkern._base.platform import is_widened
 from jaxkern._base.pytree import is_traced, take
-from jaxkern._fitting.conditioning import needs_float64, precision_for
-from jaxkern._kernels.spacing import TOO_COARSE, is_too_coarse
+from jaxkern._fitting.conditioning import TOO_COARSE, is_too_coarse, needs_float64, precision_for
+from jaxkern._host.precision import NO_FLOAT64, unrounded_result
+from jaxkern._inputs.problem import check_problem, check_rules
+from jaxkern._linalg.cg import default_limit
 from jaxkern._linalg.products import kernel_matrix
-from jaxkern._losses.base import Loss, check_rules
-from jaxkern._solvers.base import Solver
+from jaxkern._losses.base import Loss
+from jaxkern._losses.kinked import Hinge
+from jaxkern._solvers import nystrom_iteration
+from jaxkern._solvers.base import Solver, Structure, fallback
+from jaxkern._solvers.cg import CG, DEFAULT_CG_STEPS
+from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
 
 _SAMPLE_ROWS = 1024  # so that their eigenvalues take about a second
 _UNEVEN = 100  # a ratio of weights that any solver resolves
+
+
+class Suspect(NamedTuple):
+    """An option that may have made a fit fail."""
+
+    without: "Solver"  # if this solver succeeds, the option is to blame
+    message: str
+    used_up: bool = False  # whether the steps reported reach the option's limit
+
+
+@functools.singledispatch
+def suspects(solver: Solver, problem: Problem, structure: Structure, info: Info) -> list[Suspect]:
+    """The solver's options that may have made this fit fail, the likeliest first."""
+    return []
+
+
+@suspects.register
+def _(solver: CG, problem: Problem, structure: Structure, info: Info) -> list[Suspect]:
+    dtype, reached = info.residual.dtype, f"a relative residual of {float(info.residual):.2g}"
+    steps = (
+        f"CG stopped after {solver.max_steps} steps, and the fit has {reached}. Raise max_steps, rank or lam."
+    )
+    patient = solver._replace(max_steps=max(DEFAULT_CG_STEPS, 2 * solver.max_steps), _progress=False)
+    found = [Suspect(patient, steps, used_up=bool(info.steps >= solver.max_steps))]
+    if solver.tol and solver.tol < default_limit(dtype):
+        message = f"tol={solver.tol:g} is below what {dtype} reaches here: {reached}. Raise tol."
+        found.append(Suspect(patient._replace(tol=None), message))
+    return found
+
+
+@suspects.register
+def _(solver: Nystrom, problem: Problem, structure: Structure, info: Info) -> list[Suspect]:
+    tried_direct = not solver._iterates(problem, structure) or fallback(solver, problem, structure)
+    if tried_direct or (not solver.iterative and solver._direct_share(problem) > 1):
+        return []
+    cause = "converged, but its jitter and rounding may move f by over 1%. Use float64"
+    if not info.residual <= nystrom_iteration.own_tolerances(solver.tol, info.residual.dtype)[1]:
+        cause = f"stopped at a relative error of {float(info.residual):.2g}, after {int(info.steps)} steps. Raise tol or lam"
+    return [
+        Suspect(
+            solver._replace(iterative=False), f"Nystrom's iterative method {cause}, or pass iterative=False."
+        )
+    ]
+
+
+def variance_error(solver: Solver) -> FitError:
+    cures: dict[type, str] = {
+        CG: "Raise max_steps, rank or lam.",
+        Nystrom: "Use fewer centres or a larger lam.",
+    }
+    return FitError(f"{solver!r} could not resolve the variances. {cures.get(type(solver), 'Raise lam.')}")
 
 
 def has_failed(info: Info) -> bool:
@@ -47,17 +105,20 @@ def explain(
 def _explain(
     problem: Problem, loss: Loss, solver: Solver, info: Info, works: Callable[[Problem, Solver], jax.Array]
 ) -> ValueError:
-    problem.check()
+    check_problem(problem)
     problem = problem.masked()
     check_rules(loss, problem)
     if not precision_for(problem, loss, solver, needs_float64(problem, loss, solver)).sufficient:
         return FitError(NO_FLOAT64)
-    for suspect in solver.suspects(info):
+    for suspect in suspects(solver, problem, loss._structure, info):
         # Only for one least-squares solve are the steps reported the solver's own, which spares a long second try.
         if (loss._is_quadratic and suspect.used_up) or works(problem, suspect.without):
             return FitError(suspect.message)
-    if cause := loss._cause_of_failure(problem, solver):
-        return FitError(cause)
+    if isinstance(loss, Hinge) and problem.lam == 0:
+        return FitError(
+            f"lam=0 asks for a hard margin, but the kernel does not separate the classes by one that {solver!r} "
+            f"resolves in {problem.y.dtype}. Give lam above zero for a soft margin."
+        )
     weights = np.asarray(problem.weights)
     counted = np.flatnonzero(weights)
     usual = np.quantile(weights[counted], 0.1, method="lower")

@@ -1,30 +1,29 @@
 """`fit` and `log_marginal_likelihood`."""
 
+from __future__ import annotations
+
+import warnings
 from typing import Literal, overload
 
 import jax
 
 from jaxkern._base.info import Info, nan_derivatives_unless, nan_unless
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.precision import Flag, Precision, scalar_precisely
 from jaxkern._base.pytree import is_traced
 from jaxkern._base.types import ArrayLike, Observations, Scalar
-from jaxkern._base.user_code import compiled
+from jaxkern._fitting.choice import choose_solver, storage_of
 from jaxkern._fitting.conditioning import needs_float64, precision_for, solver_and_precision
 from jaxkern._fitting.failures import explain, has_failed
 from jaxkern._fitting.model import Model, solve_model
+from jaxkern._host.compiling import compiled
+from jaxkern._host.padding import is_eager
+from jaxkern._host.placement import runs_beside
+from jaxkern._host.precision import Flag, Precision, scalar_precisely
+from jaxkern._inputs.problem import bind_loss, padded_for, read_problem, takes_padding
 from jaxkern._kernels.base import KernelLike, Mean
-from jaxkern._losses.base import (
-    Loss,
-    bind_loss,
-    log_likelihood,
-    masked_for_likelihood,
-    obeys_rules,
-    storage_of,
-)
-from jaxkern._losses.squared import SQUARED
+from jaxkern._losses.base import SQUARED, Loss, obeys_rules
+from jaxkern._losses.minimise import log_likelihood, masked_for_likelihood
 from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, may_pad, placed_for, rows_placed_for
+from jaxkern._solvers.cg import CG
 from jaxkern._solvers.problem import Problem
 
 
@@ -71,9 +70,9 @@ def fit(
     >>> print(f"{model([2.0])[0]:.1f}")
     104.0
     """
-    X, y, weights = rows_placed_for(solver, X, y, weights)
-    problem = placed_for(
-        solver, Problem.read(k, X, y, lam, weights, intercept, mean=mean, for_padding=may_pad(solver))
+    for_padding = is_eager() and takes_padding(solver)
+    problem = read_problem(
+        k, X, y, lam, weights, intercept, mean=mean, solver=solver, for_padding=for_padding
     )
     model = solve_model(problem, *_prepared(problem, loss, solver))
     if has_failed(model.info):
@@ -149,8 +148,7 @@ def log_marginal_likelihood(
     >>> print(f"{jk.log_marginal_likelihood(jk.RBF(), [0.0], [0.0], lam=0.0):.4f}")
     -0.9189
     """
-    X, y, weights = rows_placed_for(solver, X, y, weights)
-    problem = placed_for(solver, Problem.read(k, X, y, lam, weights, intercept, mean=mean))
+    problem = read_problem(k, X, y, lam, weights, intercept, mean=mean, solver=solver)
     loss, solver, precision = _prepared(problem, loss, solver, for_likelihood=True)
     value, guarded, info = _log_likelihood(problem, loss, solver, precision)
     if with_info:
@@ -167,6 +165,8 @@ def _prepared(
     storage = storage_of(loss, for_likelihood=for_likelihood)
     chosen = choose_solver(solver, problem, storage, for_likelihood=for_likelihood)
     loss = bind_loss(loss, problem, chosen)
+    if isinstance(chosen, CG) and chosen._progress and not loss._is_quadratic:
+        warnings.warn("progress=True shows a bar for the squared loss only.", stacklevel=4)
     return loss, *solver_and_precision(
         problem, loss, chosen, is_default=solver is None, for_likelihood=for_likelihood
     )
@@ -183,7 +183,7 @@ def _log_likelihood(
 ) -> tuple[jax.Array, jax.Array, Info]:
     """Returns the value, the same or NaN if it failed, and the report."""
     value, (guarded, info) = scalar_precisely(
-        _as_given, precision.wide, solver.padded(problem), loss, solver, precision.valid
+        _as_given, precision.wide, padded_for(solver, problem), loss, solver, precision.valid
     )
     return value, nan_unless(info.ok, value) if is_traced(value) else guarded, info
 

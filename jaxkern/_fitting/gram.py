@@ -1,30 +1,32 @@
 """Gram matrices and their products."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import jax
 import numpy as np
 
-from jaxkern._base import casts, reading
-from jaxkern._base.columns import check_same_rows, column_labels, feature_labels, in_order
-from jaxkern._base.placement import runs_beside
 from jaxkern._base.platform import plan
-from jaxkern._base.precision import precisely, rule_applies
 from jaxkern._base.pytree import Tree, row_count
-from jaxkern._base.readings import given_points, is_observation
-from jaxkern._base.sizes import check_size
+from jaxkern._base.rows import given_points, is_observation
 from jaxkern._base.types import ArrayLike, Observations
-from jaxkern._base.unrounded import is_unrounded
-from jaxkern._base.user_code import compiled
 from jaxkern._fitting.conditioning import rows_need_float64
-from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare_with_rows, rows_for
-from jaxkern._kernels.casting import read_queries
-from jaxkern._kernels.labelled import in_column_order
-from jaxkern._kernels.observations import at, observe, read_groups
-from jaxkern._kernels.routes import on_one_route
+from jaxkern._host import reading
+from jaxkern._host.compiling import compiled
+from jaxkern._host.parameters import in_column_order
+from jaxkern._host.placement import check_size, runs_beside
+from jaxkern._host.points import exact_points, read_queries
+from jaxkern._host.precision import precisely, rule_applies
+from jaxkern._host.tables import check_same_rows, column_labels, feature_labels, in_order
+from jaxkern._host.unrounded import is_unrounded
+from jaxkern._inputs.kernels import prepare_with_rows, rows_for
+from jaxkern._inputs.observations import at, observe, read_groups
+from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, takes_vectors
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.products import kernel_matrix, kernel_product, product_entries
-from jaxkern._linalg.symmetric import symmetric_product
+from jaxkern._linalg.products import kernel_matrix, kernel_product, product_entries, symmetric_product
+from jaxkern._linalg.routes import on_one_route
+from jaxkern._solvers.problem import Process, Trend
 
 _MANY_TILES = 16  # with fewer, those on the diagonal leave little for symmetry to save
 
@@ -97,12 +99,14 @@ def _read(k: KernelLike, X: Tree, Z: Tree, dtype: np.dtype) -> tuple[Kernel, Tre
     if is_observation(X) or is_observation(Z):
         labels = column_labels(given_points(X))
         groups = partial(read_groups, labels=labels, dtype=dtype)
-        observed, X = observe(as_kernel(k), groups(X if is_observation(X) else at(X), name="X"), dtype, "X")
+        observed, X = observe(
+            Process(as_kernel(k), Trend()), groups(X if is_observation(X) else at(X), name="X"), dtype, "X"
+        )
         if Z is not None:
             observed, Z = observe(
                 observed, groups(Z if is_observation(Z) else at(Z), name="Z"), dtype, "Z", among=X
             )
-        return observed, X, Z
+        return observed.kernel, X, Z
     Z = in_order(Z, column_labels(X), "Z")
     k, X = as_kernel(k), rows_for(k, X, "X")
     reading.check_not_empty(X, "X")
@@ -111,7 +115,7 @@ def _read(k: KernelLike, X: Tree, Z: Tree, dtype: np.dtype) -> tuple[Kernel, Tre
         Z = read_queries(prepared, Z, rows if is_unrounded(rows) else X, dtype, "X")
         reading.check_not_empty(Z, "Z")
     if is_unrounded(Z) and not is_unrounded(rows):
-        rows = casts.unrounded(X, rows)
+        rows = exact_points(X, rows)
     return prepared, rows, Z
 
 
@@ -131,6 +135,6 @@ def _matvec(k: Kernel, X: Tree, Z: Tree, V: jax.Array) -> jax.Array:
     (A, B), columns = _embed(k, X, Z), V.reshape(len(V), -1)
     many = len(V) ** 2 > _MANY_TILES * product_entries(k, A, B, columns)
     # A user's function may be no kernel, but a kernel's derivative, say, which is not symmetric.
-    by_halves = Z is None and many and k._takes_vectors() and not plan().avoid_waits
+    by_halves = Z is None and many and takes_vectors(k) and not plan().avoid_waits
     product = symmetric_product(k, A, columns, Devices()) if by_halves else kernel_product(k, A, B, columns)
     return product.reshape(-1, *V.shape[1:])

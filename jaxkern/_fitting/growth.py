@@ -9,15 +9,14 @@ from jax import lax
 
 from jaxkern._base.info import RESIDUAL_LIMIT
 from jaxkern._base.platform import matmul
-from jaxkern._base.precision import unrounded_result
 from jaxkern._base.pytree import Pytree, Tree, static, take
-from jaxkern._base.readings import Readings, aligned, exactly
-from jaxkern._base.small import bound_like, padded_size
-from jaxkern._base.sparse import equally_wide
-from jaxkern._base.unrounded import holds_unrounded
-from jaxkern._base.user_code import compiled
-from jaxkern._linalg.direct import DirectInverse
+from jaxkern._base.rows import ObservedRows, aligned, equally_wide
+from jaxkern._host.compiling import compiled
+from jaxkern._host.padding import bound_like, padded_size
+from jaxkern._host.precision import unrounded_result
+from jaxkern._host.unrounded import exactly, holds_unrounded
 from jaxkern._linalg.factor import Factor
+from jaxkern._linalg.implicit import DirectInverse
 from jaxkern._linalg.systems import KernelSystem, add_to_diagonal, scaled_block
 from jaxkern._solvers.base import Fitted
 from jaxkern._solvers.exact import exact_ridge
@@ -32,12 +31,14 @@ def joinable(problem: Problem, new: Problem) -> tuple[Problem, Problem]:
         )
     else:
         old, added = _alike(problem.y.dtype, problem.X, new.X)
-    return problem._replace(kernel=new.kernel, X=old), new._replace(X=added)
+    return problem.with_process(new.process)._replace(X=old), new._replace(X=added)
 
 
 def _alike(dtype: np.dtype, *rows: Tree) -> tuple[Tree, Tree]:
-    if any(isinstance(one, Readings) for one in rows):
-        readings = [one if isinstance(one, Readings) else Readings.of_values(one, dtype) for one in rows]
+    if any(isinstance(one, ObservedRows) for one in rows):
+        readings = [
+            one if isinstance(one, ObservedRows) else ObservedRows.of_values(one, dtype) for one in rows
+        ]
         return equally_wide(*aligned(readings, dtype))
     return equally_wide(*rows)
 
@@ -88,11 +89,11 @@ class Extension(Pytree):
     def solve(self, problem: Problem) -> Fitted:
         """The fit of the masked problem as it is now."""
         problem = problem._replace(lam=problem.lam + self.jitter)
-        factor = lax.stop_gradient(self)._extended(lax.stop_gradient(problem))
+        factor = lax.stop_gradient(self)._grown(lax.stop_gradient(problem))
         fitted = exact_ridge(problem, lambda _: DirectInverse(factor), RESIDUAL_LIMIT)
         return fitted._replace(info=fitted.info._replace(jitter=self.jitter))
 
-    def _extended(self, problem: Problem) -> Factor:
+    def _grown(self, problem: Problem) -> Factor:
         factor = self.factor if len(self.factor.pivots) == problem.size else self.factor.padded(problem.size)
         if not self.count:
             return factor

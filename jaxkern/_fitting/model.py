@@ -1,42 +1,68 @@
-"""A fitted model, and the solves that make it and extend it."""
+"""A fitted model, and the eager shell around the solve that makes it or extends it."""
 
-from typing import Self, cast
+from __future__ import annotations
+
+import functools
+import math
+from functools import partial
+from typing import ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxkern._base import reading
-from jaxkern._base.float64 import is_widened
-from jaxkern._base.info import FitError, nan_derivatives_unless
-from jaxkern._base.parameters import is_users
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.precision import Call, Flag, Precision, any_of
-from jaxkern._base.pytree import Tree, is_traced, show, take
-from jaxkern._base.readings import Readings
-from jaxkern._base.small import at_padded_rows, placed, resized
+from jaxkern._base.info import FitError, Info, nan_derivatives_unless
+from jaxkern._base.platform import is_widened
+from jaxkern._base.pytree import Pytree, Tree, is_traced, row_count, show, take
+from jaxkern._base.rows import ObservedRows, is_sparse, points_of
 from jaxkern._base.types import ArrayLike, Observations
-from jaxkern._base.unrounded import widened, without_remainders
-from jaxkern._base.user_code import compiled
-from jaxkern._fitting import growth, twins, variances
+from jaxkern._fitting import draws, growth, twins, variances
+from jaxkern._fitting.choice import Storage, has_float64_for, solver_for_more_rows
 from jaxkern._fitting.conditioning import has_light_rows, needs_float64, precision_for
+from jaxkern._fitting.cutting import BY_ROW, CutOnDemand, cut_fields, resized_posterior
+from jaxkern._fitting.draws import Draws, VarianceEstimate
 from jaxkern._fitting.expansion import Expansion
-from jaxkern._fitting.failures import explain, has_failed
+from jaxkern._fitting.failures import explain, has_failed, variance_error
 from jaxkern._fitting.growth import Extension
 from jaxkern._fitting.twins import Origin
-from jaxkern._fitting.uncertainty import Uncertain
-from jaxkern._fitting.variances import LeaveOneOut
-from jaxkern._losses.base import Loss, minimise, obeys_rules, storage_of
-from jaxkern._solvers.base import Fitted, Solver
-from jaxkern._solvers.choice import choose_solver, has_float64_for
-from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.storage import Storage
+from jaxkern._fitting.variances import (
+    Gaussian,
+    LeaveOneOut,
+    averaged_logistic,
+    averaged_softmax,
+    gaussians,
+    posterior_of,
+)
+from jaxkern._host import reading
+from jaxkern._host.compiling import Call, compiled
+from jaxkern._host.padding import MANY_QUERIES, at_padded_rows, is_eager, placed, resized
+from jaxkern._host.parameters import is_users
+from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_beside
+from jaxkern._host.precision import Flag, Precision, any_of
+from jaxkern._host.progress import python_loop
+from jaxkern._host.reading import extent
+from jaxkern._host.unrounded import widened, without_remainders
+from jaxkern._inputs.operators import with_operators
+from jaxkern._inputs.problem import padded_for, read_more_rows, takes_padding
+from jaxkern._kernels.observed import Observed, unobserved
+from jaxkern._kernels.terms import only_term
+from jaxkern._kernels.waves import check_has_waves
+from jaxkern._linalg.cg import iterating_by
+from jaxkern._linalg.eigen import check_decomposable
+from jaxkern._losses.base import Loss, obeys_rules
+from jaxkern._losses.minimise import minimise
+from jaxkern._solvers.base import Fitted, Posterior, Solver, with_centers
+from jaxkern._solvers.cg import CG
+from jaxkern._solvers.exact import ExactPosterior, row_factor
+from jaxkern._solvers.nystrom_direct import DeferredPosterior
+from jaxkern._solvers.problem import NoTrend, Problem, Process
 
 _VALUES_A_ROW = 20  # that any solver holds
 _LONG_RUN_ROWS = 8192  # about where an iterative solve on a CPU takes long enough to want a progress bar
 
 
-class Model(Uncertain):
+class Model(Expansion):
     """What `fit` and `tune` return: an expansion, with what is needed for variances, updates and errors.
 
     Call it on m points for the values f + b, of shape (m,) or (m, t). Points take the form that X had.
@@ -51,10 +77,20 @@ class Model(Uncertain):
     0.50 0.50
     """
 
+    info: Info
+    loss: Loss
+    solver: Solver
+    lam: jax.Array
+    _problem: Problem | None  # a compact or streamed model has none
+    _posterior: Posterior | None
     _used: jax.Array | None  # with a reserved capacity, how many rows have been asked of it
 
+    # After a small eager fit, the padded model and the user's number of rows: see `cutting`.
+    _padded: ClassVar[Model | None] = None
+    _size: ClassVar[int] = 0
+
     def __init__(self, problem: Problem, loss: Loss, solver: Solver, fitted: Fitted) -> None:
-        outputs, masked = len(fitted.offsets), problem.masked()
+        outputs, masked = fitted.offsets.shape[1], problem.masked()
         shape = problem.y.shape[1:] if outputs == problem.Y.shape[1] else (outputs,)
         info = fitted.info._requiring(
             masked.valid() & obeys_rules(loss, masked) & jnp.any(problem.weights != 0)
@@ -86,9 +122,166 @@ class Model(Uncertain):
             (m,) or (m, t). Labels have the form in which they were given.
         """
         # A user's `predict` may look at all the rows together, so it gets no padding.
-        if is_users(self.loss.predict) or self.loss._is_quadratic:
+        if is_users(self.loss, "predict") or self.loss._is_quadratic:
             return self.loss.predict(self(Z))
         return at_padded_rows(lambda f: self.loss.predict(placed(f)), self(Z))
+
+    @runs_beside("self")
+    def variance(self, Z: Observations) -> jax.Array:
+        """The posterior variance of f + b, without the noise λ/w.
+
+        For a likelihood other than the squared loss it is Laplace's approximation under the prior K/λ, and each
+        call costs a solve.
+
+        Args:
+            Z: m points, in the form that X had, or observations from `at`.
+
+        Returns:
+            (m,), which all targets of the squared loss share. For another loss it is shaped as the values.
+
+        Raises:
+            TypeError: for a loss that is no likelihood.
+            ValueError: for a model that was compacted, or loaded for its mean only.
+            FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
+        """
+        process, Z, shaped = self._asked(Z)
+        return shaped(self._resolved(twins.answer(self, Model._variance, process, Z, variances=True)))
+
+    @runs_beside("self")
+    def covariance(self, Z: Observations) -> jax.Array:
+        """The posterior covariance of f + b, without the noise. It raises as `variance` does.
+
+        Args:
+            Z: m points, in the form that X had, or observations from `at`, which count one for each number.
+
+        Returns:
+            (m, m), which all targets of the squared loss share. For t outputs of another loss, (m, t, m, t).
+        """
+        process, Z, _ = self._asked(Z)
+        return self._joint_covariance(process, Z)
+
+    @runs_beside("self")
+    def sample(self, key: jax.Array, Z: Observations, count: int = 1) -> jax.Array:
+        """Joint posterior draws of f + b, in time cubic in the queries. It raises as `variance` does.
+
+        Args:
+            key: a JAX random key.
+            Z: m points, in the form that X had, or observations from `at`.
+            count: how many draws.
+
+        Returns:
+            (count, m) or (count, m, t).
+        """
+        process, Z, shaped = self._asked(Z)
+        mean, count = (
+            twins.answer(self, Expansion._values, process, Z),
+            reading.as_count(count, "count", least=0),
+        )
+        joint = mean if self.loss._is_quadratic else mean.ravel()
+        check_decomposable(
+            len(joint), mean, "A joint sample", "Ask at fewer points, or use sample_functions."
+        )
+        self._check_size(
+            f"count={count:,} at {len(mean):,} points", COPIES_OF_A_DRAW * count * mean.size, "Lower count."
+        )
+        covariance = self._joint_covariance(process, Z)
+        found = variances.sample(key, joint, covariance.reshape(len(joint), len(joint)), count)
+        return shaped(found.reshape(count, *mean.shape), axis=1)
+
+    @runs_beside("self")
+    def sample_functions(self, key: jax.Array, count: int = 1) -> Draws:
+        """Posterior draws of f + b as functions, which can be called and differentiated anywhere.
+
+        Making them costs one solve, and a call costs time linear in the queries. Their mean and covariance are the
+        posterior's, and their prior is a sum of 512 random waves.
+
+        Args:
+            key: a JAX random key.
+            count: how many draws.
+
+        Returns:
+            A callable pytree. At m points, or observations from `at`, it gives (count, m) or (count, m, t).
+
+        Raises:
+            TypeError: as for `variance`, and for a kernel of your own or a `Polynomial`.
+            ValueError, FitError: as for `variance`.
+
+        >>> draws = jk.fit(jk.RBF(), [0.0, 1.0], [1.0, 2.0], lam=1e-4).sample_functions(jax.random.key(0), 3)
+        >>> np.round(draws([1.0])[:, 0]).tolist()
+        [2.0, 2.0, 2.0]
+        """
+        shape = reading.as_count(count, "count"), *self.alpha.shape[1:]
+        return Draws(self._bare(), self._deviations("sample_functions", key, shape))
+
+    @runs_beside("self")
+    def variance_estimator(self, key: jax.Array | None = None, count: int = 128) -> VarianceEstimate:
+        """A cheap stand-in for `variance`, for `CG`, under which that costs a solve for each tile of queries.
+
+        It costs one solve, and then each query costs a few times what the mean does. It is the mean square of `count`
+        draws, so it is unbiased, with a relative standard error of about √(2/count) however small the variance is.
+        It raises as `sample_functions` does.
+
+        Args:
+            key: for the draws.
+            count: how many draws.
+
+        Returns:
+            A callable pytree, which takes and gives what `variance` does.
+        """
+        shape = reading.as_count(count, "count"), *(() if self.loss._is_quadratic else self.alpha.shape[1:])
+        return VarianceEstimate(
+            self._deviations("variance_estimator", jax.random.key(0) if key is None else key, shape)
+        )
+
+    @runs_beside("self")
+    def predict_proba(self, Z: Observations, *, averaged: bool = False) -> jax.Array:
+        """The probability of each class.
+
+        Args:
+            Z: m points, in the form that X had.
+            averaged: average over Laplace's posterior for f. By default f is taken as known, which is overconfident.
+
+        Returns:
+            (m, classes), or (m, t, 2) for several columns of two-class labels.
+
+        Raises:
+            TypeError: for any loss but `Logistic` and `Softmax`.
+        """
+        mean = self(Z)
+        at_mean = at_padded_rows(lambda f: self.loss._probabilities(placed(f)), mean)
+        if not averaged:
+            return at_mean
+        if self.loss._coupled_classes == 1:
+            return averaged_logistic(mean, self.variance(Z))
+        process, Z, _ = self._asked(Z)
+        blocks = twins.answer(self, Model._class_covariances, process, Z, variances=True)
+        return averaged_softmax(mean.reshape(blocks.shape[:2]), self._resolved(blocks)).reshape(mean.shape)
+
+    def component(self, name: str) -> Component:
+        """One term of the kernel's sum. The terms, the intercept and the mean add up to the model.
+
+        Args:
+            name: as given to `Kernel.named`.
+
+        Returns:
+            A callable pytree, with `variance`, `covariance` and `sample` as here.
+
+        Raises:
+            ValueError: unless exactly one term has the name.
+
+        >>> k = jk.Linear().named("line") + jk.Periodic().named("season")
+        >>> x = np.linspace(0.0, 4.0, 41)
+        >>> print(f"{jk.fit(k, x, 3 * x + np.cos(2 * np.pi * x), 0.01).component('line')([2.0])[0]:.1f}")
+        6.0
+        """
+        self._refuse_batch()
+        k = only_term(unobserved(self._kernel), name)
+        if isinstance(self._kernel, Observed):
+            k = self._kernel._replace(kernel=k).traced(
+                without_remainders(points_of(self.centers)), self._float_type()
+            )
+        trend = with_operators(NoTrend(programs=self._trend.programs), k, self._float_type())
+        return Component(self._asking(Process(k, trend))._with_twin_of(self))
 
     @runs_beside("self")
     def leave_one_out(self) -> LeaveOneOut:
@@ -99,21 +292,8 @@ class Model(Uncertain):
         """
         self._refuse_batch()
         cancels = self._problem is not None and has_light_rows(self._problem)
-        found = twins.answer(self, Model._leave_one_out, self._kernel, variances=True, cancels=cancels)
+        found = twins.answer(self, Model._leave_one_out, self._process, variances=True, cancels=cancels)
         return LeaveOneOut(nan_derivatives_unless(self.info.ok, found.mean), self._resolved(found.variance))
-
-    def _leave_one_out(self) -> LeaveOneOut:
-        posterior, problem = self._uncertainty(), self._rows("leave_one_out")
-        if problem.intercept and problem.size == 1:
-            raise ValueError("With an intercept, leave_one_out needs at least two rows.")
-        padded, (longer, size) = self.solver.padded(problem), self._padded_posterior(problem.y)
-        if padded.size != size:
-            padded, longer, size = problem, posterior, len(self.alpha)
-        centers, alpha = resized(self.centers, size), resized(self.alpha, size, 0)
-        found = variances.leave_one_out(
-            padded, longer, Fitted(centers, alpha, self.intercept, None, self.info)
-        )
-        return placed(resized(found, problem.size)) if padded.size > problem.size else found
 
     @runs_beside("self")
     def reserve(self, capacity: int) -> Self:
@@ -137,7 +317,7 @@ class Model(Uncertain):
         self._check_size(f"capacity={capacity:,}", capacity * _VALUES_A_ROW, "Reserve fewer rows.")
         used = jnp.int32(problem.size) if self._used is None else self._used
         problem = growth.padded(problem, capacity)
-        if isinstance(problem.X, Readings):  # so that later rows change no structure
+        if isinstance(problem.X, ObservedRows):  # so that later rows change no structure
             problem = problem._replace(X=problem.X._replace(point_count=None))
         return self._regrown(problem, used, 0, used)
 
@@ -159,9 +339,9 @@ class Model(Uncertain):
             ValueError, FitError: as for `fit`. Going past a reserved capacity is a `FitError`.
         """
         problem, first = self._rows("update"), self._used
-        new = problem.with_rows(X_new, y_new, weights, name="the new data")
+        new = read_more_rows(problem, X_new, y_new, weights, name="the new data")
         problem, new = growth.joinable(problem, new)
-        if first is None and self.solver._takes_padding and (joined := growth.joined_if_small(problem, new)):
+        if first is None and takes_padding(self.solver) and (joined := growth.joined_if_small(problem, new)):
             model = solve_model(joined, self.loss, self.solver)  # the fit's own program, so nothing compiles
             return cast(Self, model.check() if has_failed(model.info) else model)
         if first is None:
@@ -216,6 +396,154 @@ class Model(Uncertain):
                 error.args = (f"{error} (Member {failed[0].tolist()} of the batch; {len(failed)} failed.)",)
             raise
 
+    # Variances and draws. `twins.answer` calls the first few on the model, or on its float64 twin.
+
+    def _leave_one_out(self) -> LeaveOneOut:
+        posterior, problem = self._uncertainty(), self._rows("leave_one_out")
+        if problem.intercept and problem.size == 1:
+            raise ValueError("With an intercept, leave_one_out needs at least two rows.")
+        padded, (longer, size) = padded_for(self.solver, problem), self._padded_posterior(problem.y)
+        if padded.size != size:
+            padded, longer, size = problem, posterior, len(self.alpha)
+        centers, alpha = resized(self.centers, size), resized(self.alpha, size, 0)
+        found = variances.leave_one_out(
+            padded, longer, Fitted(centers, alpha, self.intercept, None, self.info)
+        )
+        return placed(resized(found, problem.size)) if padded.size > problem.size else found
+
+    def _variance(self, Z: Tree) -> jax.Array:
+        if not self.loss._is_quadratic:
+            columns = [
+                scale * variances.variance(process, posterior, rows, size)
+                for (process, rows), posterior, scale, size in self._laplace(Z)
+            ]
+            return jnp.stack(columns, axis=1).reshape(row_count(Z), *self.alpha.shape[1:])
+        posterior, size = self._padded_posterior(Z)
+        return at_padded_rows(lambda Z: variances.variance(self._process, posterior, Z, size), Z, size)
+
+    def _joint_covariance(self, process: Process, Z: Tree) -> jax.Array:
+        m = row_count(Z) * (1 if self.loss._is_quadratic else self.intercept.size)
+        centers = row_count(self._points()[0]) * self.loss._coupled_classes
+        self._check_size(
+            f"The covariance at Z's {row_count(Z):,} points", 2 * m * (m + centers), "Ask at fewer."
+        )
+        return self._resolved(twins.answer(self, Model._covariance, process, Z, variances=True))
+
+    def _covariance(self, Z: Tree) -> jax.Array:
+        if self.loss._is_quadratic:
+            posterior, size = self._padded_posterior(Z)
+            return at_padded_rows(partial(variances.covariance, self._process, posterior), Z, size, axes=2)
+        found = jnp.stack(
+            [
+                scale * variances.covariance(process, one, rows)
+                for (process, rows), one, scale, _ in self._laplace(Z)
+            ]
+        )
+        apart = found.transpose(1, 0, 2)[..., None] * jnp.eye(len(found), dtype=found.dtype)[None, :, None]
+        return apart.reshape((row_count(Z), *self.alpha.shape[1:]) * 2)
+
+    def _class_covariances(self, Z: Tree) -> jax.Array:
+        (((process, rows), posterior, scale, size),) = self._laplace(Z)
+        return scale * variances.blocks(process, posterior, rows, size, self.loss._coupled_classes)
+
+    def _deviations(self, purpose: str, key: jax.Array, shape: tuple[int, ...]) -> Expansion:
+        points = without_remainders(points_of(self.centers))
+        if is_sparse(points):
+            raise ValueError(f"{purpose} needs dense rows. Fit on X.toarray().")
+        check_has_waves(unobserved(self._kernel), purpose)
+        self._require_likelihood()
+        problem, needed = self._rows(purpose), twins.is_wide(self)
+        values = COPIES_OF_A_DRAW * math.prod(shape) * problem.size
+        self._check_size(f"{purpose} with count={shape[0]:,}", values, "Lower count.")
+        scale = (
+            jnp.ones_like(self.lam) if self.loss._is_quadratic else lax.rsqrt(self.lam + self._added_to_lam())
+        )
+        trend, keys = draws.with_prior_draws(self._process, points, scale, key, shape, self._gaussian_count())
+        make = Call(_deviations_from, (shape,))
+        arguments = problem._replace(trend=trend), self._replace(_posterior=None), scale, keys
+        found = twins.made_precisely(make, needed, *arguments)._with_origin(Origin(make, arguments))
+        if not is_traced(found.intercept) and not jnp.isfinite(found.intercept).all():
+            raise FitError(f"{self.solver!r} could not resolve the draws. Raise lam.")
+        return found
+
+    def _gaussian_count(self) -> int:
+        apart = not self.loss._is_quadratic and self.loss._coupled_classes == 1
+        return math.prod(self.alpha.shape[1:]) if apart else 1
+
+    def _added_to_lam(self) -> jax.Array | float:
+        return self.info.jitter if self.solver.jitter else 0.0
+
+    def _require_likelihood(self) -> None:
+        if not self.loss.is_likelihood:
+            raise TypeError(
+                f"Variances and samples are for a loss that is a likelihood, not for {self.loss!r}."
+            )
+
+    def _gaussians(self) -> list[Gaussian]:
+        self._require_likelihood()
+        problem = self._rows("Laplace's approximation").masked_differentiably()
+        problem = problem._replace(lam=problem.lam + self._added_to_lam())
+        if self.loss._is_quadratic:
+            return [Gaussian(problem.without_mean(), with_centers(self.solver, self.centers), 0)]
+        classes = self.loss._coupled_classes
+        self._check_size(
+            f"Laplace's approximation for {classes:,} classes", 3 * problem.size * classes**2, "Use fewer."
+        )
+        return gaussians(problem, self.loss, self.solver, self.centers, self.alpha, self.intercept)
+
+    def _laplace(self, Z: Tree) -> list[tuple[Tree, ...]]:
+        """For each Gaussian: a process and queries, the posterior, the factor on it, and its number of centres."""
+        return [
+            (
+                one.queries(self._process, Z),
+                *posterior_of(one.problem, one.solver),
+                len(self.alpha) * max(one.classes, 1),
+            )
+            for one in self._gaussians()
+        ]
+
+    def _uncertainty(self) -> Posterior:
+        if not self.loss._is_quadratic:
+            raise TypeError(f"leave_one_out is for the squared loss, not for {self.loss!r}.")
+        if self._posterior is None:
+            raise ValueError("This model was compacted, or loaded for its mean only, so it has no variances.")
+        posterior = self._posterior
+        if isinstance(posterior, DeferredPosterior) and is_eager() and not is_traced(posterior):
+            return posterior.completed_once
+        return posterior
+
+    def _padded_posterior(self, Z: Tree) -> tuple[Posterior, int]:
+        """Returns the posterior, padded if that spares compiling, and its number of centres."""
+        if padded := self._as_fitted(Z):
+            return padded._uncertainty(), len(padded.alpha)
+        posterior, size = self._uncertainty(), self._padded_size(Z)
+        longer = size and resized_posterior(posterior, size)
+        return (longer, size) if longer and size else (posterior, len(self.alpha))
+
+    def _resolved(self, values: jax.Array) -> jax.Array:
+        if not is_traced(values) and not extent(values).finite:
+            self.check()
+            raise variance_error(self.solver)
+        return nan_derivatives_unless(self.info.ok, values) if is_traced(values) else values
+
+    # Refusals.
+
+    def _rows(self, purpose: str) -> Problem:
+        self._refuse_batch()
+        if self._problem is None:
+            raise ValueError(f"{purpose} needs the training rows, which a compact or streamed model lacks.")
+        return self._problem
+
+    def _refuse_batch(self) -> None:
+        if self.lam.ndim:
+            raise ValueError(
+                "This is a batch of models. Use it under vmap: jax.vmap(lambda m: m(Z))(models)."
+            )
+
+    def _check_size(self, what: str, values: int, cure: str) -> None:
+        itemsize = 8 if twins.is_wide(self) is True else self._float_type().itemsize
+        check_size(what, values * itemsize, self.intercept, cure)
+
     def _error(self) -> ValueError:
         if self._used is not None and self._problem and self._used > self._problem.size:
             return FitError(
@@ -224,25 +552,28 @@ class Model(Uncertain):
             )
         return explain(self._problem, self.loss, self.solver, self.info, _fits)
 
+    # Updates.
+
     def _regrown(self, problem: Problem, first: jax.Array, count: int, used: jax.Array | None) -> Self:
         """The fit of a problem that has gained `count` rows from `first` on, and any masked ones."""
-        solver = choose_solver(self.solver.for_more_rows(problem), problem, storage_of(self.loss))
-        was_wide, twin = twins.is_wide(self), vars(self).get("_twin")
+        solver = solver_for_more_rows(self.solver, problem, self.loss)
+        was_wide, twin = twins.is_wide(self), cast(Model | None, self._twin)
         needed = was_wide is True or any_of(was_wide, needs_float64(problem, self.loss, solver))
         precision = precision_for(problem, self.loss, solver, needed)
         narrow = None if precision.wide is True else self._extension(first, count)
         wide = twin._extension(first, count) if twin and was_wide is True else None
         if used is not None:
             precision = precision.requiring(used <= problem.size)
-        model = _solve_precisely(problem, self.loss, solver, precision, (narrow, wide))
-        model._set(_used=used)
+        model = _solve_precisely(problem, self.loss, solver, precision, (narrow, wide))._extended(_used=used)
         if has_failed(model.info):
             jax.lax.stop_gradient(model).check()
         return cast(Self, model)
 
     def _extension(self, first: jax.Array, count: int) -> Extension | None:
-        factor = self._posterior.row_factor() if self._posterior else None
+        factor = row_factor(self._posterior)
         return Extension(factor, self.info.jitter, first, count) if factor else None
+
+    # What `twins` asks of a model.
 
     def _narrowed(self, problem: Problem, *others: Tree) -> Self:
         loss, solver = others[:2]
@@ -258,7 +589,7 @@ class Model(Uncertain):
     def _origin(self) -> Origin | None:
         if self._problem is None:
             return None
-        return Origin(solve_model, (self._problem, self.loss, self.solver.keeping(self.centers)))
+        return Origin(solve_model, (self._problem, self.loss, with_centers(self.solver, self.centers)))
 
     def _can_restore(self, variances: bool) -> bool:
         if variances and self._problem:
@@ -272,10 +603,34 @@ class Model(Uncertain):
         return widened(light)._origin()() if variances and self._posterior else twins.restored(light)
 
     def _as_just_fitted(self) -> Self:
-        if self._posterior and is_traced(embedded := self._posterior.embedded_centers()):
-            # So that a gradient through the fit and its predictions passes a network once.
-            self._set(_embedded=embedded)
+        """With the fit's embedded rows, so that a gradient through the fit and its predictions passes a network once."""
+        if isinstance(self._posterior, ExactPosterior) and is_traced(embedded := self._posterior.system.rows):
+            return self._extended(_embedded=embedded)
         return self
+
+    # Padding.
+
+    def _cut_to(self, size: int) -> Self:
+        """The user's model, from one whose rows past `size` are padding."""
+        fields = {name: value for name, value in vars(self).items() if name not in BY_ROW}
+        twin = self._twin and cast(Model, self._twin)._cut_to(size)
+        return self._assembled(**fields | {"_twin": twin, "_padded": self, "_size": size})
+
+    @functools.cached_property
+    def _cut_fields(self) -> dict[str, Tree]:
+        return cut_fields(self._padded, self._size)
+
+    def _as_fitted(self, Z: Tree) -> Model | None:
+        """The padded model, if it is at hand and suits these queries."""
+        return self._padded if row_count(Z) <= MANY_QUERIES and is_eager() else None
+
+    def _padded_for(self, Z: Tree) -> Expansion:
+        return self._as_fitted(Z) or super()._padded_for(Z)
+
+    def _points(self) -> tuple[Tree, np.dtype]:
+        if self._padded is None:
+            return super()._points()
+        return resized(self._padded.centers, self._size), self._float_type()
 
     def __repr__(self) -> str:
         shown = {"kernel": self._kernel, "lam": self.lam, "loss": self.loss, "solver": self.solver}
@@ -288,15 +643,40 @@ class Model(Uncertain):
         return "Model(\n" + "".join(f"  {name}={show(value)},\n" for name, value in shown.items()) + ")"
 
 
+for _name in BY_ROW:
+    setattr(Model, _name, CutOnDemand(_name))
+
+
+class Component(Pytree):
+    """What `Model.component` returns. Its methods take and give what the model's do."""
+
+    _model: Model
+
+    def __call__(self, Z: Observations) -> jax.Array:
+        """The term's posterior mean."""
+        return self._model(Z)
+
+    def variance(self, Z: Observations) -> jax.Array:
+        """Its posterior variance. Terms that can stand in for each other are far less certain than their sum."""
+        return self._model.variance(Z)
+
+    def covariance(self, Z: Observations) -> jax.Array:
+        """Its posterior covariance."""
+        return self._model.covariance(Z)
+
+    def sample(self, key: jax.Array, Z: Observations, count: int = 1) -> jax.Array:
+        """Joint posterior draws of it."""
+        return self._model.sample(key, Z, count)
+
+
 def solve_model(problem: Problem, loss: Loss, solver: Solver, precision: Precision | None = None) -> Model:
     """The fit of a problem, in the precision that it needs. It raises nothing, and reports through `info`."""
     precision = precision or precision_for(problem, loss, solver, needs_float64(problem, loss, solver))
-    padded = solver.padded(problem)
+    padded = padded_for(solver, problem)
     if padded is not problem:
         return _solve_precisely(padded, loss, solver, precision, is_padded=True)._cut_to(problem.size)
     model = _solve_precisely(problem, loss, solver, precision)
-    if has_failed(model.info) and (other := solver.fallback(problem, loss._kind)):
-        return solve_model(problem, loss, other)
+
     return model._as_just_fitted() if precision.wide is False else model
 
 
@@ -324,11 +704,14 @@ def _solve_precisely(
 def _solve_as_given(
     problem: Problem, loss: Loss, solver: Solver, extensions: Extensions, valid: Flag | None, is_padded: bool
 ) -> Model:
-    """A long iterative solve on concrete values compiles each step apart, to show progress between them."""
-    shows_progress = problem.size >= _LONG_RUN_ROWS if solver._progress is None else solver._progress
-    stepwise = loss._is_quadratic and shows_progress and not is_traced((problem, solver))
-    run = _compiled_small_solve if is_padded and loss._is_quadratic else _compiled_solve
-    return (_solve if stepwise else run)(problem, loss, solver, extensions[is_widened.value], valid)
+    """Runs the core, in the form that suits the call."""
+    arguments = problem, loss, solver, extensions[is_widened.value], valid
+    if isinstance(solver, CG) and loss._is_quadratic and is_eager() and not is_traced((problem, solver)):
+        is_long = problem.size >= _LONG_RUN_ROWS if solver._progress is None else solver._progress
+        if is_long:  # each step compiles apart, so that Ctrl-C works and a bar can move between them
+            with python_loop("CG", solver._progress) as loop, iterating_by(loop):
+                return _solve(*arguments)
+    return (_compiled_small_solve if is_padded and loss._is_quadratic else _compiled_solve)(*arguments)
 
 
 def _solve(
@@ -340,3 +723,10 @@ def _solve(
 
 
 _compiled_solve, _compiled_small_solve = compiled(_solve), compiled(_solve, short_sums=True)
+
+
+def _deviations_from(
+    with_draws: Problem, model: Model, scale: jax.Array, keys: jax.Array, shape: tuple[int, ...]
+) -> Expansion:
+    model = cast(Model, model._restored(False)) if is_widened.value else model
+    return draws.deviations(with_draws.masked(), model.centers, model._gaussians(), scale, keys, shape)

@@ -1,16 +1,22 @@
 """`solve`, for a Gram matrix that the user already has."""
 
+from __future__ import annotations
+
 from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base import reading
-from jaxkern._base.columns import check_same_rows, in_row_order
 from jaxkern._base.info import RESIDUAL_LIMIT, FitError, Info, nan_derivatives_unless, nan_unless
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.precision import (
+from jaxkern._base.types import ArrayLike, Scalar
+from jaxkern._fitting.conditioning import is_past_limit
+from jaxkern._fitting.failures import has_failed, solve_error
+from jaxkern._host import reading
+from jaxkern._host.compiling import compiled
+from jaxkern._host.matrices import check_kernel_matrix, is_kernel_matrix
+from jaxkern._host.placement import runs_beside
+from jaxkern._host.precision import (
     NO_FLOAT64,
     Flag,
     Precision,
@@ -20,15 +26,11 @@ from jaxkern._base.precision import (
     unrounded_result,
     without_derivatives,
 )
-from jaxkern._base.types import ArrayLike, Scalar
-from jaxkern._base.user_code import compiled
-from jaxkern._fitting.conditioning import is_past_limit
-from jaxkern._fitting.failures import has_failed, solve_error
-from jaxkern._kernels.validity import check_kernel_matrix, is_kernel_matrix
+from jaxkern._host.tables import check_same_rows, in_row_order
 from jaxkern._linalg import implicit
+from jaxkern._linalg.jitter import least_jitter, with_jitter
 from jaxkern._linalg.systems import MatrixSystem
 from jaxkern._solvers.cholesky import Cholesky, direct_inverse
-from jaxkern._solvers.jitter import least_jitter, with_jitter
 
 
 @overload

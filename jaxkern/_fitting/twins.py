@@ -8,57 +8,51 @@ Its α is large, and cancels in every prediction, as α's derivative does agains
   `Remainders`, which are a field. Its derivatives and its factor come from solving again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base.float64 import in_float64
-from jaxkern._base.precision import (
-    Call,
+from jaxkern._base.derivatives import (
+    instantiated,
+    is_differentiated,
+    moving,
+    push_forward,
+    scan_safe_custom_jvp,
+    select,
+    substitute,
+    zero_tangents,
+)
+from jaxkern._base.pytree import Pytree, Tree, is_traced, static
+from jaxkern._fitting.conditioning import rows_need_float64
+from jaxkern._host.compiling import Call, cached_if_traced, compiled
+from jaxkern._host.float64 import in_float64
+from jaxkern._host.precision import (
     Flag,
     allow_float64,
     any_of,
     branch,
-    cached_if_traced,
     nan_if_needed,
     rule_applies,
     unrounded_result,
     without_derivatives,
 )
-from jaxkern._base.pytree import Pytree, Tree, is_traced, static
-from jaxkern._base.tangents import (
-    LastingRule,
-    instantiated,
-    is_differentiated,
-    moving,
-    push_forward,
-    select,
-    substitute,
-    zero_tangents,
-)
-from jaxkern._base.unrounded import holds_unrounded, remainder, rounded, widened
-from jaxkern._base.user_code import compiled
-from jaxkern._fitting.conditioning import rows_need_float64
-from jaxkern._kernels.base import Kernel
-from jaxkern._kernels.observed import Observed
-
-if TYPE_CHECKING:
-    from jaxkern._fitting.expansion import Expansion
+from jaxkern._host.unrounded import remainder, rounded, widened
+from jaxkern._host.user_code import UserCode
+from jaxkern._kernels.observed import Observed, unobserved
+from jaxkern._solvers.problem import NoTrend, Process
 
 
 class Origin(Pytree):
     """The call that makes an expansion again."""
 
-    make: Callable[..., Expansion] = static()
+    make: Callable[..., "Twinned"] = static()
     arguments: tuple[Tree, ...]
 
-    def __call__(self) -> Expansion:
+    def __call__(self) -> "Twinned":
         return self.make(*self.arguments)
 
 
@@ -76,10 +70,37 @@ class Remainders(Pytree):
         return cls(jnp.array(False), jnp.zeros_like(alpha), jnp.zeros_like(intercept), jnp.array(False))
 
     @classmethod
-    def of(cls, twin: Expansion) -> Self:
+    def of(cls, twin: "Twinned") -> Self:
         coefficients = twin.alpha, twin.intercept
         alpha, intercept = in_float64(lambda values: rounded(remainder(values)), coefficients)
         return cls(jnp.array(True), alpha, intercept, is_differentiated(coefficients))
+
+
+class Twinned(Protocol):
+    """What this module needs of an `Expansion`, whose methods call it."""
+
+    @property
+    def centers(self) -> Tree: ...
+    @property
+    def alpha(self) -> jax.Array: ...
+    @property
+    def intercept(self) -> jax.Array: ...
+    @property
+    def _process(self) -> Process: ...
+    @property
+    def _remainders(self) -> Remainders | None: ...
+    @property
+    def _twin(self) -> "Twinned | None": ...
+    @property
+    def _is_wide(self) -> bool | None: ...
+    @property
+    def _twin_for_values(self) -> "Twinned": ...
+    @property
+    def _twin_for_variances(self) -> "Twinned": ...
+    def _asking(self, process: Process) -> Self: ...
+    def _as_just_fitted(self) -> Self: ...
+    def _can_restore(self, variances: bool) -> bool: ...
+    def _restored(self, variances: bool) -> "Twinned": ...
 
 
 def made_precisely(make: Callable[..., Tree], needed: Flag, *arguments: Tree) -> Tree:
@@ -90,8 +111,7 @@ def made_precisely(make: Callable[..., Tree], needed: Flag, *arguments: Tree) ->
         made, twin = cached_if_traced(Call(_with_twin, (make,)), arguments)
     else:
         made, twin = _made_by_either(make, needed, arguments)
-    made._set(_twin=twin, _is_wide=needed if isinstance(needed, bool) else None)
-    return made
+    return made._extended(_twin=twin, _is_wide=needed if isinstance(needed, bool) else None)
 
 
 def _with_twin(arguments: tuple[Tree, ...], make: Callable[..., Tree]) -> tuple[Tree, Tree]:
@@ -121,106 +141,122 @@ def blank(shapes: Tree) -> Tree:
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
 
-def is_wide(f: Expansion) -> Flag:
+def is_wide(f: Twinned) -> Flag:
     """Whether f was found in float64. It is known for a concrete expansion, and for one that has just been made."""
-    if vars(f).get("_is_wide") is None:
-        flag = holds_unrounded(f) or (f._remainders is not None and without_derivatives(f._remainders.wide))
-        if is_traced(flag):
-            return flag
-        f._set(_is_wide=bool(np.any(jax.device_get(flag))))
-    return vars(f)["_is_wide"]
+    if f._is_wide is not None:
+        return f._is_wide
+    assert f._remainders is not None
+    flag = without_derivatives(f._remainders.wide)
+    return flag if is_traced(flag) else bool(np.any(jax.device_get(flag)))
 
 
 def answer(
-    f: Expansion,
+    f: Twinned,
     fn: Callable[..., Tree],
-    k: Kernel,
+    process: Process,
     *queries: Tree,
     variances: bool = False,
     cancels: Flag = False,
 ) -> Tree:
     """`fn(f, *queries)`, in the precision that f and the queries need. `fn` must be hashable.
 
-    k is f's kernel, with any operators that the queries bring. `variances` says whether `fn` reads the posterior, and
+    The process is f's, with any operators that the queries bring.
+    `variances` says whether `fn` reads the posterior, and
     `cancels` whether it needs float64 even if the fit did not.
     """
-    needed, twin = is_wide(f), vars(f).get("_twin")
+    needed, twin = is_wide(f), f._twin
     cancels = needed is not True and any_of(rows_need_float64(queries), cancels)
-    if cancels is not False and rule_applies(f._float_type()):
+    if cancels is not False and rule_applies(f.intercept.dtype):
         needed, twin = any_of(cancels, needed), None
     if needed is False:
-        return fn(f._asking(k), *queries)
+        return fn(f._asking(process), *queries)
     if twin is None and not f._can_restore(variances):
-        return nan_if_needed(needed, lambda: fn(f._asking(k), *queries))
+        return nan_if_needed(needed, lambda: fn(f._asking(process), *queries))
     is_fresh = twin is not None
     if twin is None and not is_traced(f):
-        twin = restored_once(f, variances)
+        twin = f._twin_for_variances if variances else f._twin_for_values
     wide = Call(_answer_widely, (fn, variances, is_fresh))
     if needed is True:
-        return cached_if_traced(wide, f if twin is None else None, twin, k, queries)
-    return _answer_by_either(fn, wide, needed, f, twin, k, queries)
+        return cached_if_traced(wide, f if twin is None else None, twin, process, queries)
+    return _answer_by_either(fn, wide, needed, f, twin, process, queries)
 
 
-def restored_once(f: Expansion, variances: bool) -> Expansion:
-    """The twin of a concrete expansion. It is kept, since a posterior costs as much as a fit."""
-    kept = vars(f).setdefault("_restorations", {})
-    if variances not in kept:
-        with jax.core.eval_context():
-            kept[variances] = in_float64(lambda f: f._restored(variances), f)
-    return kept[variances]
+def restored_now(f: Twinned, variances: bool) -> Tree:
+    """The twin of a concrete expansion, computed at once even inside a traced function."""
+    with jax.core.eval_context():
+        return in_float64(lambda f: f._restored(variances), f)
 
 
 def _answer_widely(
-    f: Expansion,
-    twin: Expansion | None,
-    k: Kernel,
+    f: Twinned,
+    twin: Twinned | None,
+    process: Process,
     queries: tuple[Tree, ...],
     fn: Callable[..., Tree],
     variances: bool,
     is_fresh: bool,
 ) -> Tree:
-    def run(f: Expansion, twin: Expansion | None, k: Kernel, queries: tuple[Tree, ...]) -> Tree:
+    def run(f: Twinned, twin: Twinned | None, process: Process, queries: tuple[Tree, ...]) -> Tree:
         twin = f._restored(variances) if twin is None else twin._as_just_fitted() if is_fresh else twin
-        asked = _with_arrays_of(twin._kernel, widened(k)) if isinstance(k, Observed) else twin._kernel
+        asked = twin._process if _is_as_fitted(process) else _with_arrays_of(twin._process, widened(process))
         return rounded(fn(twin._asking(asked), *widened(queries)))
 
-    return in_float64(run, f, twin, k, queries)
+    return in_float64(run, f, twin, process, queries)
 
 
 @partial(compiled, static_argnums=(0, 1))
 def _answer_by_either(fn: Callable[..., Tree], wide: Call, needed: jax.Array, *inputs: Tree) -> Tree:
-    def narrow(f: Expansion, twin: Expansion | None, k: Kernel, queries: tuple[Tree, ...]) -> Tree:
+    def narrow(f: Twinned, twin: Twinned | None, process: Process, queries: tuple[Tree, ...]) -> Tree:
         f = f if twin is None else f._as_just_fitted()
-        return fn(f._asking(k) if isinstance(k, Observed) else f, *queries)
+        return fn(f if _is_as_fitted(process) else f._asking(process), *queries)
 
     # Without the checkpoint, the narrow branch would have to fill in all that the wide one's gradient stores.
     return branch(needed, jax.checkpoint(wide.__call__, prevent_cse=False), narrow, *inputs)
 
 
-def _with_arrays_of(fitted: Kernel, asked: Kernel) -> Kernel:
-    """A query's kernel that holds the twin's own arrays, so that their derivatives meet α's before any rounding."""
-    own = jax.tree.unflatten(jax.tree.structure(asked._own()), jax.tree.leaves(fitted._own()))
-    if not isinstance(asked, Observed):
-        return own
-    if not (asked._has_intercept and isinstance(fitted, Observed)):
-        return asked._replace(kernel=own)
-    programs = asked._programs and asked._programs | (fitted._programs or {})
-    return asked._replace(kernel=own, _mean=fitted._mean, _programs=programs)
+def _is_as_fitted(process: Process) -> bool:
+    """Only observations and components ask with another process than the fit's."""
+    return not (isinstance(process.kernel, Observed) or isinstance(process.trend, NoTrend))
 
 
-def restored(f: Expansion) -> Expansion:
+def _with_arrays_of(fitted: Process, asked: Process) -> Process:
+    """A query's process that holds the twin's own arrays, so that their derivatives meet α's before any rounding."""
+
+    def shared(
+        own: dict[str, UserCode] | None, others: dict[str, UserCode] | None
+    ) -> dict[str, UserCode] | None:
+        return own and {name: (others or {}).get(name, program) for name, program in own.items()}
+
+    k, trend = asked
+    own = jax.tree.unflatten(jax.tree.structure(unobserved(k)), jax.tree.leaves(unobserved(fitted.kernel)))
+    if isinstance(k, Observed):
+        # A component's programs were traced through its own term, so the fit's cannot stand for them.
+        is_whole = isinstance(fitted.kernel, Observed) and not isinstance(trend, NoTrend)
+        own = k._replace(
+            kernel=own,
+            _programs=shared(k._programs, cast(Observed, fitted.kernel)._programs if is_whole else None),
+        )
+    return Process(
+        own,
+        trend._replace(
+            mean=trend.mean and fitted.trend.mean, programs=shared(trend.programs, fitted.trend.programs)
+        ),
+    )
+
+
+def restored(expansion: Twinned) -> Tree:
     """The twin, from an expansion that has lost it. Call it with 64-bit types on."""
-    f = widened(f)
+    f = widened(expansion)
     remainders, origin, twin = f._remainders, f._origin(), f._replace(_remainders=None)
     if remainders is None:
         return twin
-    parts = f._kernel, f.centers, f.alpha + remainders.alpha, f.intercept + remainders.intercept
+    parts = f._process, f.centers, f.alpha + remainders.alpha, f.intercept + remainders.intercept
     if origin is not None and is_traced(origin):
         parts = _as_made_by(origin, remainders.differentiated, parts)
-    return twin._replace(**dict(zip(("_kernel", "centers", "alpha", "intercept"), parts, strict=True)))
+    return twin._asking(parts[0])._replace(centers=parts[1], alpha=parts[2], intercept=parts[3])
 
 
-@LastingRule
+@scan_safe_custom_jvp
 def _as_made_by(origin: Origin, differentiated: jax.Array, parts: tuple[Tree, ...]) -> tuple[Tree, ...]:
     """The parts of an expansion, whose derivatives were rounded on their way here, with exact ones from its origin.
 
@@ -238,7 +274,7 @@ def _as_made_by_jvp(primals: tuple, tangents: tuple) -> tuple[Tree, Tree]:
 
     def remade(origin: Origin) -> list[jax.Array]:
         f = origin()
-        return select((_with_arrays_of(f._kernel, parts[0]), f.centers, f.alpha, f.intercept), floats)
+        return select((_with_arrays_of(f._process, parts[0]), f.centers, f.alpha, f.intercept), floats)
 
     changes = branch(
         differentiated, lambda: push_forward(remade, (origin,), tangents[:1]), lambda: select(own, floats)

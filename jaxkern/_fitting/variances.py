@@ -5,16 +5,27 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
+from jax import lax
+from jax.scipy.special import ndtr
 
+from jaxkern._base.info import nan_unless
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree, row_count
 from jaxkern._base.tiles import map_rows, query_tile, split
-from jaxkern._base.user_code import compiled
-from jaxkern._kernels.base import Kernel
-from jaxkern._linalg.products import expansion_values
-from jaxkern._linalg.roots import symmetric_root
-from jaxkern._solvers.base import Fitted, Posterior
-from jaxkern._solvers.problem import Problem
+from jaxkern._fitting.choice import Storage, choose_solver
+from jaxkern._host.compiling import compiled
+from jaxkern._linalg.eigen import symmetric_root
+from jaxkern._linalg.products import kernel_product
+from jaxkern._losses.base import Loss
+from jaxkern._losses.laplace import for_each_class, gaussian_problems
+from jaxkern._losses.terms import terms_of
+from jaxkern._solvers.base import Fitted, Posterior, Solver, by_class_process, with_centers
+from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.exact import MaskedRows
+from jaxkern._solvers.nystrom_direct import NystromPosterior, completed
+from jaxkern._solvers.problem import Problem, Process
 
 
 class LeaveOneOut(NamedTuple):
@@ -29,25 +40,25 @@ def _not_negative(variance: jax.Array) -> jax.Array:
 
 
 @partial(compiled, static_argnums=3)
-def variance(k: Kernel, posterior: Posterior, Z: Tree, centers: int) -> jax.Array:
-    return _not_negative(posterior.variances(k, Z, centers))
+def variance(process: Process, posterior: Posterior, Z: Tree, centers: int) -> jax.Array:
+    return _not_negative(posterior.variances(process, Z, centers))
 
 
 @compiled
-def covariance(k: Kernel, posterior: Posterior, Z: Tree) -> jax.Array:
-    C = posterior.covariance(k, Z)
+def covariance(process: Process, posterior: Posterior, Z: Tree) -> jax.Array:
+    C = posterior.covariance(process, Z)
     index = jnp.arange(len(C))
     return ((C + C.T) / 2).at[index, index].set(_not_negative(jnp.diagonal(C)))
 
 
 @partial(compiled, static_argnums=(3, 4))
-def blocks(k: Kernel, posterior: Posterior, Z: Tree, centers: int, size: int) -> jax.Array:
+def blocks(process: Process, posterior: Posterior, Z: Tree, centers: int, size: int) -> jax.Array:
     """The blocks on the covariance's diagonal, for rows that come `size` together."""
 
     def tile(groups: Tree) -> jax.Array:
         count = row_count(groups)
         C = covariance(
-            k, posterior, jax.tree.map(lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]), groups)
+            process, posterior, jax.tree.map(lambda leaf: leaf.reshape(count * size, *leaf.shape[2:]), groups)
         )
         return jnp.diagonal(C.reshape(count, size, count, size), axis1=0, axis2=2).transpose(2, 0, 1)
 
@@ -63,9 +74,9 @@ def sample(key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int) -
 
 @compiled
 def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> LeaveOneOut:
-    k, masked = problem.kernel, problem.masked_differentiably()
+    process, masked = problem.process, problem.masked_differentiably()
     fitted = fitted._replace(
-        alpha=fitted.alpha.reshape(len(fitted.alpha), -1), offsets=fitted.offsets.ravel()
+        alpha=fitted.alpha.reshape(len(fitted.alpha), -1), offsets=fitted.offsets.reshape(1, -1)
     )
     errors, variances = posterior.leave_one_out(masked, fitted)
     mean = masked.Y - errors
@@ -75,9 +86,9 @@ def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> Lea
             jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)
         ]
         Z = problem._replace(given_weights=jnp.stack(finite).all(axis=0).astype(mean.dtype)).masked().X
-        values = expansion_values(k, Z, fitted.centers, fitted.alpha, fitted.offsets)
-        found = jnp.column_stack([values, variance(k, posterior, Z, len(fitted.alpha))])
-        if rows := masked.masked_rows():
+        values = process.values(Z, fitted.centers, fitted.alpha, fitted.offsets)
+        found = jnp.column_stack([values, variance(process, posterior, Z, len(fitted.alpha))])
+        if rows := MaskedRows.of(masked):
             found = rows.add_term(found, _without_own_row, posterior, masked, values)
         active = problem.weights != 0
         mean = jnp.where(active[:, None], mean, found[:, :-1])
@@ -89,6 +100,98 @@ def _without_own_row(
     precisions: jax.Array, posterior: Posterior, problem: Problem, values: jax.Array
 ) -> jax.Array:
     """What a masked row's value and variance change by if it is left out, as its own weight rises from zero."""
-    spreads = posterior.fitted_variances(problem)[:, None]
+    posterior = completed(posterior)
+    if isinstance(
+        posterior, NystromPosterior
+    ):  # a row cannot lower the variance that lies outside the centres' span
+        spreads = posterior.variances_in_span(problem)[:, None]
+    else:
+        spreads = posterior.variances(problem.process, problem.X, problem.size)[:, None]
     leverage = precisions[:, None] * spreads
     return leverage / (1 - leverage) * jnp.hstack([values - problem.Y, spreads])
+
+
+# Laplace's approximation: the posterior of a Gaussian process whose noise is the inverse of the loss's curvature.
+#
+# Under the prior K/λ its covariance is that of a least-squares fit with the curvature for weights, over λ. A softmax
+# couples its classes, so there each row is observed once for each class.
+
+
+class Gaussian(NamedTuple):
+    """A least-squares problem, of which only the uncertainty matters."""
+
+    problem: Problem
+    solver: Solver
+    classes: int  # how many it couples, or 0
+
+    def queries(self, process: Process, Z: Tree) -> tuple[Process, Tree]:
+        if not self.classes:
+            return process, Z
+        return by_class_process(process), for_each_class(Z, self.classes, self.problem.lam)
+
+
+def gaussians(
+    problem: Problem, loss: Loss, solver: Solver, centers: Tree, alpha: jax.Array, offsets: jax.Array
+) -> list[Gaussian]:
+    """One for each output of a masked problem, or one for all that are coupled."""
+    parts, classes = _problems(problem, loss, centers, alpha, offsets), loss._coupled_classes
+    if classes == 1:
+        return [Gaussian(one, with_centers(solver, centers), 0) for one in parts]
+    solver = choose_solver(None, parts[0], Storage()) if isinstance(solver, Cholesky) else solver
+    solver = with_centers(solver, for_each_class(centers, classes, problem.lam))
+    return [Gaussian(parts[0], solver, classes)]
+
+
+@compiled
+def _problems(
+    problem: Problem, loss: Loss, centers: Tree, alpha: jax.Array, offsets: jax.Array
+) -> list[Problem]:
+    k, terms = problem.kernel, terms_of(loss, problem)
+    f = kernel_product(k, k._embed(problem.X), k._embed(centers), alpha.reshape(len(alpha), -1))
+    return gaussian_problems(terms, f + (offsets.ravel() - terms.centre)[None], problem)
+
+
+@compiled
+def posterior_of(problem: Problem, solver: Solver) -> tuple[Posterior, jax.Array]:
+    """Returns the posterior, and the factor on its variances, which is NaN if the solve failed."""
+    # Any targets serve to test the solve, as long as they are not zero.
+    problem = problem._replace(y=lax.stop_gradient(_smooth_targets(problem)))
+    fitted = solver.solve(problem)
+    assert fitted.posterior is not None
+    return completed(fitted.posterior), nan_unless(fitted.info.ok, 1 / problem.lam)
+
+
+def _smooth_targets(problem: Problem) -> jax.Array:
+    k, rows = problem.kernel, problem.kernel._embed(problem.X)
+    return k._block(rows, jax.tree.map(lambda leaf: leaf[:1], rows))[:, 0]
+
+
+_DRAWS = 4096
+
+
+@compiled
+def averaged_logistic(mean: jax.Array, variance: jax.Array) -> jax.Array:
+    """(…, 2), to about 10⁻⁷. The chance that f exceeds a logistic variable, summed over the narrower one."""
+    spread = jnp.sqrt(jnp.maximum(variance, 1e-30))[..., None, None]
+    mean = jnp.stack([-mean, mean], axis=-1)[..., None]
+    nodes = jnp.linspace(-1, 1, 97, dtype=mean.dtype).reshape(*[1] * (mean.ndim - 1), -1)
+    normal, wide = 8 * nodes, 24 * nodes
+    over_f = jnp.sum(jax.nn.softmax(-(normal**2) / 2) * jax.nn.sigmoid(mean + spread * normal), axis=-1)
+    density = jax.nn.softmax(jax.nn.log_sigmoid(wide) + jax.nn.log_sigmoid(-wide))
+    over_logistic = jnp.sum(density * ndtr((mean + wide) / jnp.maximum(spread, 1)), axis=-1)
+    return jnp.where(spread[..., 0] < 2, over_f, over_logistic)
+
+
+@compiled
+def averaged_softmax(mean: jax.Array, covariance: jax.Array) -> jax.Array:
+    """For (m, classes) and (m, classes, classes), to about 10⁻³, by fixed quasi-random draws."""
+    classes = mean.shape[1]
+    half = scipy.special.ndtri(scipy.stats.qmc.Sobol(classes, seed=0).random(_DRAWS // 2))
+    normal = jnp.asarray(np.vstack([half, -half]), mean.dtype)
+
+    def one(query: tuple[jax.Array, jax.Array]) -> jax.Array:
+        margin = 100 * float(jnp.finfo(mean.dtype).eps) * jnp.trace(query[1]) + 1e-30
+        root = jnp.linalg.cholesky(query[1] + margin * jnp.eye(classes, dtype=mean.dtype))
+        return jax.nn.softmax(query[0][None] + matmul(normal, root.T)).mean(axis=0)
+
+    return lax.map(jax.checkpoint(one), (mean, covariance), batch_size=64)

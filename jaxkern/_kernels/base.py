@@ -1,54 +1,38 @@
 """What a kernel is, and the sums, products and maps that make new kernels from old."""
 
+from __future__ import annotations
+
+import functools
 import math
 import re
 from collections.abc import Callable
-from typing import ClassVar, Self, TypeAlias, TypeVar
+from typing import ClassVar, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base import casts, reading
-from jaxkern._base.columns import by_feature_name, own_labels
-from jaxkern._base.parameters import Parametrised, is_users, positive
-from jaxkern._base.placement import beside
-from jaxkern._base.precision import widely_if_unrounded
-from jaxkern._base.pytree import Tree, cast_floats, derived, is_traced, take
-from jaxkern._base.sparse import is_sparse
-from jaxkern._base.tiles import widest_pair
+from jaxkern._base.pytree import Node, Tree, derived, one_row, take
 from jaxkern._base.types import ArrayLike, Points
-from jaxkern._base.unrounded import on_host
-from jaxkern._base.user_code import TracedMethod, UserCode, compiled, one_number, unbound
-from jaxkern._kernels import markov
-from jaxkern._kernels.casting import kept_whole
-from jaxkern._kernels.guess import Guess
-from jaxkern._kernels.labelled import in_column_order
-from jaxkern._kernels.units import rescaled
+from jaxkern._host import reading
+from jaxkern._host.compiling import compiled
+from jaxkern._host.parameters import Parametrised, in_column_order, is_users, positive
+from jaxkern._host.points import bind_kernel, kept_whole, lengthscales, prepare
+from jaxkern._host.precision import widely_if_unrounded
+from jaxkern._host.tables import by_feature_name, own_labels
+from jaxkern._host.user_code import TracedMethod, UserCode, one_number, unbound
 
 Point: TypeAlias = Tree  # one row of X, as JAX arrays: a vector, or a dict or tuple like X
-Multiplier: TypeAlias = Callable[[jax.Array], jax.Array]  # from V to K V
-Tiled: TypeAlias = Callable[["Kernel", Tree, Tree, jax.Array], jax.Array]  # K V for any kernel
 Number = TypeVar("Number", float, jax.Array)
-_FEW_FEATURES = 16  # up to here, a value a feature is too little to be worth a trace
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 _ONE_NUMBER = "A kernel must give one number for two points"
 _RESERVED = {"left", "right", "kernel", "lam", "gamma", "lengthscale", "variance", "period"}
-# These are faster forms of one class's `evaluate`, so a subclass with another `evaluate` must not inherit them.
-_FAST_FORMS = (
-    "_pair",
-    "_block",
-    "_diagonal",
-    "_values_per_pair",
-    "_by_products",
-    "_factors",
-    "_multiplier",
-    "_markov",
-    "_takes_sparse",
-    "_known_variance",
-)
 
 
-class Kernel(Parametrised):
+class Kernel(Parametrised, built_in=True):
     """A symmetric, positive semi-definite function of two points, and a pytree of its parameters.
 
     To write one, subclass this, declare the parameters as fields, and define `evaluate`. The fields are the
@@ -66,9 +50,10 @@ class Kernel(Parametrised):
     _point_axes: ClassVar[int] = 1  # of a point, for a built-in kernel
     __array_ufunc__: ClassVar[None] = None  # so that a NumPy number times a kernel is a kernel
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        for name in _FAST_FORMS if is_users(cls.evaluate) else ():
+    def __init_subclass__(cls, built_in: bool = False) -> None:
+        super().__init_subclass__(built_in)
+        # These are faster forms of one class's formula, so a user's subclass with another formula must not inherit them.
+        for name in ("_pair", "_block", "_diagonal") if is_users(cls._assembled(), "evaluate") else ():
             setattr(cls, name, getattr(Kernel, name))
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
@@ -90,10 +75,9 @@ class Kernel(Parametrised):
         dtype = reading.float_type(x, z)
         a, b = reading.as_point(x, "x"), reading.as_point(by_feature_name(z, own_labels(x), "z"), "z")
         reading.check_alike(a, "x", b, "z")
-        if (
-            getattr(a, "ndim", 0) > 1 + max(getattr(part, "_point_axes", 1) for part in self._walk())
-            and self._takes_vectors()
-        ):
+        if getattr(a, "ndim", 0) > 1 + max(
+            getattr(part, "_point_axes", 1) for part in self._walk()
+        ) and takes_vectors(self):
             raise ValueError(
                 f"k(x, z) takes two points, but x has shape {a.shape[1:]}. Use jk.gram(k, X, Z)."
             )
@@ -106,7 +90,7 @@ class Kernel(Parametrised):
             kept_whole(k, b, points[1], "z", dtype, among=a),
         )
 
-    def on(self, fn: Callable[[Point], Points]) -> "Kernel":
+    def on(self, fn: Callable[[Point], Points]) -> Kernel:
         """Apply the kernel to a function of the points.
 
         Args:
@@ -144,7 +128,7 @@ class Kernel(Parametrised):
             )
         return self._replace(_given_name=name)
 
-    def part(self, name: str) -> "Kernel":
+    def part(self, name: str) -> Kernel:
         """Find a named part of a sum, product or map.
 
         Args:
@@ -167,31 +151,28 @@ class Kernel(Parametrised):
         return found[0]
 
     def __repr__(self) -> str:
-        text, name = self._text(), self._given_name
+        text, name = describe(self), self._given_name
         if name is None:
             return text
         prefixed, count = re.subn(r"(?<=[( ])([^\s(=]+)=", lambda field: f"{name}.{field[0]}", text)
         return prefixed if count else f"{text}.named({name!r})"
 
-    def __add__(self, other: "KernelLike | ArrayLike") -> "Kernel":
+    def __add__(self, other: KernelLike | ArrayLike) -> Kernel:
         return Sum(self, _as_term(other))
 
-    def __radd__(self, other: "KernelLike | ArrayLike") -> "Kernel":
+    def __radd__(self, other: KernelLike | ArrayLike) -> Kernel:
         return self if isinstance(other, int) and other == 0 else Sum(_as_term(other), self)
 
-    def __mul__(self, other: "KernelLike | ArrayLike") -> "Kernel":
+    def __mul__(self, other: KernelLike | ArrayLike) -> Kernel:
         return Product(self, _as_term(other))
 
-    def __rmul__(self, other: "KernelLike | ArrayLike") -> "Kernel":
+    def __rmul__(self, other: KernelLike | ArrayLike) -> Kernel:
         return Product(_as_term(other), self)
 
-    # The library's side. A built-in kernel overrides these for speed, or for a better start in tuning.
-
-    def _text(self) -> str:
-        return super().__repr__()
+    # A built-in kernel may override the next four for speed. Its other abilities are functions that dispatch on its class.
 
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
-        """The value at two embedded rows."""
+        """The formula, at two embedded rows."""
         return self._traced(self, a, b) if self._traced else self.evaluate(a, b)
 
     def _embed(self, X: Tree) -> Tree:
@@ -199,107 +180,11 @@ class Kernel(Parametrised):
         return X
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
-        """`_pair` at all pairs. An override must not let one row of A affect another's values."""
+        """A tile: `_pair` at all pairs. An override must not let one row of A affect another's values."""
         return jax.vmap(lambda a: jax.vmap(lambda b: self._pair(a, b))(B))(A)
-
-    def _values_per_pair(self, B: Tree) -> int:
-        """About how many arrays the size of a `_block` its gradient holds."""
-        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(B))
-        return features if features <= _FEW_FEATURES else min(features, 4 * widest_pair(self._block, B))
-
-    def _by_products(self, B: Tree) -> tuple["Kernel", list[jax.Array]]:
-        """For tiles against rows of B: this kernel with distances by matrix products, and when that is accurate."""
-        return self, []
-
-    def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
-        """F and G for which `_block` is F Gᵀ, if they cost nothing to make."""
-        return None
-
-    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
-        """A product with so many columns that needs no tile, if the kernel has a quicker one."""
-        return None
-
-    def _markov(self, A: Tree) -> markov.Markov | None:
-        """Its state-space form on these embedded rows, if it has one."""
-        return None
 
     def _diagonal(self, A: Tree) -> jax.Array:
         return jax.vmap(lambda a: self._pair(a, a))(A)
-
-    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        """Check the kernel against the shapes of X, and trace any user code in it."""
-        features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
-        for name, rule in self._positive.items():
-            shape = getattr(self, name).shape
-            if rule.shape != "any" and shape not in ((), (features,)):
-                raise ValueError(
-                    f"{type(self).__name__}.{name} has shape {shape} but the points have shape "
-                    f"{reading.shapes(X)}. It must be one number or ({features},)."
-                )
-        if not is_users(type(self).evaluate):
-            return self
-        point = one_row(jax.eval_shape(self._embed, X))
-        return self._replace(
-            _traced=TracedMethod.trace(self, "evaluate", one_number(dtype, _ONE_NUMBER), point, point)
-        )
-
-    def _takes_vectors(self) -> bool:
-        """Whether only built-in kernels see the points. They flatten a point, and cast its integers themselves."""
-        return not any(isinstance(part, On | Plain) or is_users(part.evaluate) for part in self._walk())
-
-    def _has_own_formula(self) -> bool:
-        """Whether a user wrote it, so that it may be no kernel at all."""
-        return is_users(self.evaluate)
-
-    def _own(self) -> "Kernel":
-        """The user's kernel, without what `Observed` adds. The next three are for that too."""
-        return self
-
-    def _levels(self, A: Tree) -> jax.Array | None:
-        """How much of the intercept each embedded row observes, unless each observes all."""
-        return None
-
-    def _known(self, X: Tree) -> jax.Array | None:
-        """What each row observes of the mean, (n, 1) or (n, t), if there is one."""
-        return None
-
-    def _without_mean(self) -> Self:
-        return self
-
-    def _complaint(self) -> str | None:
-        """The rule for its input, if `_embed` gives NaN for a row that breaks one."""
-        return None
-
-    def _takes_row_numbers(self) -> bool:
-        return False
-
-    def _takes_sparse(self) -> bool:
-        """Whether `_block` and `_diagonal` take `SparseRows`. For any other kernel they are made dense."""
-        return False
-
-    def _lengths(self) -> np.ndarray | None:
-        """The distance over which the kernel changes, by feature, if that is known."""
-        return None
-
-    def _known_variance(self, X: Tree) -> float | None:
-        """k(x, x), if it is concrete and the same at all these rows. A fit then knows its precision while tracing."""
-        return None
-
-    def _derivatives(self) -> float:
-        """How many its functions have, leaving aside those of its parts."""
-        return math.inf
-
-    def _strides(self, A: Tree) -> Self:
-        """How far a unit move of tuning takes each parameter, so that the objective curves about alike in all."""
-        return jax.tree.map(jnp.ones_like, self)
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        """Where tuning starts: parameters that suit embedded rows A."""
-        return rescaled(self, A, guess)
-
-    def _mean_diagonal(self, A: Tree, share: jax.Array) -> jax.Array:
-        mean = jnp.sum(share * self._diagonal(A))
-        return jnp.where(mean > 0, mean, 1)
 
 
 SomeKernel = TypeVar("SomeKernel", bound=Kernel)
@@ -307,7 +192,61 @@ Mean: TypeAlias = Callable[[Point], ArrayLike]
 KernelLike: TypeAlias = Kernel | Callable[[Point, Point], ArrayLike]
 
 
-class Constant(Kernel):
+class formula_dispatch(Generic[Arguments, Result]):
+    """`functools.singledispatch`, for an ability that rests on a built-in kernel's formula.
+
+    A user's subclass with another `evaluate` gets the default, and not what its parent registered.
+    """
+
+    def __init__(self, default: Callable[Concatenate[Kernel, Arguments], Result]) -> None:
+        self._default, self._by_class = default, functools.singledispatch(default)
+        self.register, self.__doc__ = self._by_class.register, default.__doc__
+
+    def __call__(self, k: Kernel, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        return (self._default if is_users(k, "evaluate") else self._by_class)(k, *arguments, **keywords)
+
+
+@bind_kernel.register(Kernel)
+def bind_formula(k: SomeKernel, X: Tree, dtype: np.dtype) -> SomeKernel:
+    """Checks the shapes of the parameters, and traces a user's `evaluate`."""
+    features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
+    for name, rule in k._positive.items():
+        shape = getattr(k, name).shape
+        if rule.shape != "any" and shape not in ((), (features,)):
+            raise ValueError(
+                f"{type(k).__name__}.{name} has shape {shape} but the points have shape "
+                f"{reading.shapes(X)}. It must be one number or ({features},)."
+            )
+    if not is_users(k, "evaluate"):
+        return k
+    point = one_row(jax.eval_shape(k._embed, X))
+    return k._replace(_traced=TracedMethod.trace(k, "evaluate", one_number(dtype, _ONE_NUMBER), point, point))
+
+
+@functools.singledispatch
+def describe(k: Kernel) -> str:
+    """The printed form, without the kernel's name."""
+    return Node.__repr__(k)
+
+
+@functools.singledispatch
+def has_own_formula(k: Kernel) -> bool:
+    """Whether a user wrote the formula, so that it may be no kernel at all."""
+    return is_users(k, "evaluate")
+
+
+def takes_vectors(k: Kernel) -> bool:
+    """Whether only built-in kernels see the points. They flatten a point, and cast its integers themselves."""
+    return not any(isinstance(part, On | Plain) or is_users(part, "evaluate") for part in k._walk())
+
+
+def mean_diagonal(k: Kernel, A: Tree, share: jax.Array) -> jax.Array:
+    """The weighted mean of k(a, a) over embedded rows, or 1 if that is not positive."""
+    mean = jnp.sum(share * k._diagonal(A))
+    return jnp.where(mean > 0, mean, 1)
+
+
+class Constant(Kernel, built_in=True):
     """k(x, z) = variance. A number in a sum or product of kernels becomes one.
 
     Args:
@@ -328,20 +267,8 @@ class Constant(Kernel):
     def _embed(self, X: Tree) -> jax.Array:
         return jnp.zeros(jax.tree.leaves(X)[0].shape[:1], self.variance.dtype)
 
-    def _markov(self, A: Tree) -> markov.Markov:
-        return markov.constant(jnp.ones((1, 1), self.variance.dtype), self.variance)
 
-    def _known_variance(self, X: Tree) -> float | None:
-        return known_total(self.variance)
-
-    def _takes_sparse(self) -> bool:
-        return True
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        return self._replace(variance=guess.variance)
-
-
-class _Binary(Kernel):
+class Combination(Kernel, built_in=True):
     left: Kernel
     right: Kernel
     _symbol: ClassVar[str]
@@ -364,82 +291,38 @@ class _Binary(Kernel):
     def _diagonal(self, A: Tree) -> jax.Array:
         return self._join(self.left._diagonal(A[0]), self.right._diagonal(A[1]))
 
-    def _takes_sparse(self) -> bool:
-        return self.left._takes_sparse() and self.right._takes_sparse()
 
-    def _values_per_pair(self, B: Tree) -> int:
-        return self.left._values_per_pair(B[0]) + self.right._values_per_pair(B[1])
-
-    def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
-        (left, first), (right, second) = self.left._by_products(B[0]), self.right._by_products(B[1])
-        return self._replace(left=left, right=right), first + second
-
-    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        return self._replace(left=self.left._bind(X, dtype), right=self.right._bind(X, dtype))
-
-    def _strides(self, A: Tree) -> Self:
-        return super()._strides(A)._replace(left=self.left._strides(A[0]), right=self.right._strides(A[1]))
-
-    def _lengths(self) -> np.ndarray | None:
-        left, right = self.left._lengths(), self.right._lengths()
-        return right if left is None else left if right is None else np.minimum(left, right)
-
-    def _known_variance(self, X: Tree) -> float | None:
-        left, right = self.left._known_variance(X), self.right._known_variance(X)
-        return None if left is None or right is None else self._join(left, right)
-
-    def _text(self) -> str:
-        return f"({self.left!r} {self._symbol} {self.right!r})"
+@describe.register
+def _(k: Combination) -> str:
+    return f"({k.left!r} {k._symbol} {k.right!r})"
 
 
-class Sum(_Binary):
+@lengthscales.register
+def _(k: Combination) -> np.ndarray | None:
+    left, right = lengthscales(k.left), lengthscales(k.right)
+    return right if left is None else left if right is None else np.minimum(left, right)
+
+
+@bind_kernel.register
+def _(k: Combination, X: Tree, dtype: np.dtype) -> Kernel:
+    return k._replace(left=bind_kernel(k.left, X, dtype), right=bind_kernel(k.right, X, dtype))
+
+
+class Sum(Combination, built_in=True):
     _symbol = "+"
 
     def _join(self, left: Number, right: Number) -> Number:
         return left + right
 
-    def _markov(self, A: Tree) -> markov.Markov | None:
-        left, right = self.left._markov(A[0]), self.right._markov(A[1])
-        return left and right and markov.added(left, right)
 
-    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
-        terms = list(zip((self.left, self.right), A, B, strict=True))
-        if not any(k._multiplier(a, b, columns, tiled) for k, a, b in terms):
-            return None
-        return lambda V: tiled(*terms[0], V) + tiled(*terms[1], V)
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        return self._replace(
-            left=self.left._scaled_to(A[0], guess.for_term(is_left=True)),
-            right=self.right._scaled_to(A[1], guess.for_term(is_left=False)),
-        )
-
-
-class Product(_Binary):
+class Product(Combination, built_in=True):
     _symbol = "*"
 
     def _join(self, left: Number, right: Number) -> Number:
         return left * right
 
-    def _markov(self, A: Tree) -> markov.Markov | None:
-        left, right = self.left._markov(A[0]), self.right._markov(A[1])
-        return left and right and markov.multiplied(left, right)
 
-    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
-        number, k, side = (
-            (self.left, self.right, 1) if type(self.left) is Constant else (self.right, self.left, 0)
-        )
-        if type(number) is Constant and (times := k._multiplier(A[side], B[side], columns, tiled)):
-            return lambda V: number.variance * times(V)
-        return None
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        left = self.left._scaled_to(A[0], guess)
-        rest = guess._replace(variance=guess.variance / left._mean_diagonal(A[0], guess.share))
-        return self._replace(left=left, right=self.right._scaled_to(A[1], rest))
-
-
-class On(Kernel):
+class On(Kernel, built_in=True):
     kernel: Kernel
     _code: UserCode
     _maps_points = True
@@ -460,54 +343,32 @@ class On(Kernel):
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         return self.kernel._block(A, B)
 
-    def _values_per_pair(self, B: Tree) -> int:
-        return self.kernel._values_per_pair(B)
 
-    def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
-        return self.kernel._factors(A, B)
-
-    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
-        return self.kernel._multiplier(A, B, columns, tiled)
-
-    def _markov(self, A: Tree) -> markov.Markov | None:
-        form = self.kernel._markov(A)
-        return form and form._replace(is_mapped=True)
-
-    def _strides(self, A: Tree) -> Self:
-        return super()._strides(A)._replace(kernel=self.kernel._strides(A))
-
-    def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
-        kernel, conditions = self.kernel._by_products(B)
-        return self._replace(kernel=kernel), conditions
-
-    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        built_in = self.kernel._takes_vectors()
-
-        def finish(point: Tree) -> Tree:
-            row = reading.as_point(point, "fn(x)")
-            # Inside a list, integers stay integers, for a built-in kernel to cast if that is safe.
-            return take(
-                reading.to_device([row], dtype, "fn(x)")[0]
-                if built_in
-                else reading.to_device(row, dtype, "fn(x)"),
-                0,
-            )
-
-        code, point = self._code.bind(finish, one_row(X))
-        mapped = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype), point)
-        return self._replace(kernel=self.kernel._bind(mapped, dtype), _code=code)
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        return self._replace(kernel=self.kernel._scaled_to(A, guess))
-
-    def _known_variance(self, X: Tree) -> float | None:
-        return self.kernel._known_variance(X)
-
-    def _text(self) -> str:
-        return f"{self.kernel!r}.on({self._code!r})"
+@describe.register
+def _(k: On) -> str:
+    return f"{k.kernel!r}.on({k._code!r})"
 
 
-class Plain(Kernel):
+@bind_kernel.register
+def _(k: On, X: Tree, dtype: np.dtype) -> Kernel:
+    built_in = takes_vectors(k.kernel)
+
+    def finish(point: Tree) -> Tree:
+        row = reading.as_point(point, "fn(x)")
+        # Inside a list, integers stay integers, for a built-in kernel to cast if that is safe.
+        return take(
+            reading.to_device([row], dtype, "fn(x)")[0]
+            if built_in
+            else reading.to_device(row, dtype, "fn(x)"),
+            0,
+        )
+
+    code, point = k._code.bind(finish, one_row(X))
+    mapped = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype), point)
+    return k._replace(kernel=bind_kernel(k.kernel, mapped, dtype), _code=code)
+
+
+class Plain(Kernel, built_in=True):
     """A user's function of (x, z)."""
 
     _code: UserCode
@@ -515,9 +376,6 @@ class Plain(Kernel):
     @property
     def fn(self) -> Callable[..., Tree]:
         return self._code.fn
-
-    def _has_own_formula(self) -> bool:
-        return True
 
     def _parameters(self) -> tuple[Tree, ...]:
         """What `fn` takes before the two points."""
@@ -529,12 +387,21 @@ class Plain(Kernel):
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
         return self._code(*self._parameters(), a, b)
 
-    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        finish, point = one_number(dtype, _ONE_NUMBER), one_row(X)
-        return self._replace(_code=self._code.bind(finish, *self._parameters(), point, point)[0])
 
-    def _text(self) -> str:
-        return repr(self._code)
+@has_own_formula.register
+def _(k: Plain) -> bool:
+    return True
+
+
+@describe.register
+def _(k: Plain) -> str:
+    return repr(k._code)
+
+
+@bind_kernel.register
+def _(k: Plain, X: Tree, dtype: np.dtype) -> Kernel:
+    finish, point = one_number(dtype, _ONE_NUMBER), one_row(X)
+    return k._replace(_code=k._code.bind(finish, *k._parameters(), point, point)[0])
 
 
 def as_kernel(k: KernelLike) -> Kernel:
@@ -543,54 +410,14 @@ def as_kernel(k: KernelLike) -> Kernel:
     return k if isinstance(k, Kernel) else Plain(UserCode.of(k))
 
 
-def rows_for(k: KernelLike, X: Points, name: str) -> Tree:
-    X = on_host(X)
-    return reading.as_rows(X, name, may_be_sparse=is_sparse(X) and as_kernel(k)._takes_sparse())
-
-
-def prepare(k: SomeKernel, X: Tree, dtype: np.dtype) -> SomeKernel:
-    """The kernel checked, in `dtype`, and ready to be an argument of a compiled function."""
-    k._check_parameters()
-    return beside(cast_floats(k, dtype)._bind(X, dtype), X)
-
-
-def prepare_with_rows(
-    k: KernelLike,
-    X: Tree,
-    name: str,
-    dtype: np.dtype,
-    weights: Tree = None,
-    *,
-    trust_lengths: bool = True,
-    for_padding: bool = False,
-) -> tuple[Kernel, Tree]:
-    """The prepared kernel, and the rows from `rows_for` checked and cast."""
-    reading.check_finite(X, name, weights)
-    rows = casts.points_to_device(X, dtype, name, for_padding=for_padding)
-    k = prepare(as_kernel(k), rows, dtype)
-    return k, kept_whole(k, X, rows, name, dtype, weights, trust_lengths=trust_lengths)
-
-
 def as_given(k: Kernel) -> KernelLike:
     """Undo `as_kernel` and `prepare`, for handing a kernel back."""
-    k = unbound(k._own())
+    k = unbound(k)
     return k.fn if type(k) is Plain else k
-
-
-def known(value: jax.Array) -> np.ndarray | None:
-    return None if is_traced(value) else np.asarray(value, float)
-
-
-def known_total(value: jax.Array) -> float | None:
-    return None if is_traced(value) else float(np.asarray(value).sum())
 
 
 def _as_term(value: KernelLike | ArrayLike) -> Kernel:
     return as_kernel(value) if callable(value) else Constant(value)
-
-
-def one_row(X: Tree) -> Tree:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), X)
 
 
 @compiled

@@ -1,5 +1,8 @@
 """Weighted distances between all rows of two tiles, accurate wherever the rows lie."""
 
+import functools
+import operator
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import jax
@@ -7,11 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxkern._base.derivatives import for_whole_batch, select, substitute
 from jaxkern._base.platform import matmul, plan
-from jaxkern._base.small import compiling_quickly
-from jaxkern._base.tangents import for_whole_batch, select, substitute
-from jaxkern._kernels import unrolled
-from jaxkern._kernels.unrolled import Term
+
+Term = Callable[[jax.Array, jax.Array], jax.Array]  # of γ and a difference
 
 Inputs = tuple[jax.Array, ...]  # γ, A and B, or for A against itself only γ and A
 Moves = tuple[jax.Array | None, ...]  # their tangents
@@ -35,16 +37,16 @@ def absolute(gamma: jax.Array, difference: jax.Array) -> jax.Array:
 
 def _is_written_out(A: jax.Array, B: jax.Array) -> bool:
     few = A.shape[1] <= _WRITTEN_OUT_FEATURES and len(A) * len(B) <= _WRITTEN_OUT_PAIRS
-    return few and compiling_quickly.value
+    return few and plan().is_small_call
 
 
 def by_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
     """Σⱼ term(γⱼ, aⱼ − bⱼ), with no array of a value per pair and feature, under `grad` too."""
     if plan().avoid_waits:
-        return unrolled.by_differences(term, gamma, A, B)
+        return unrolled_differences(term, gamma, A, B)
     if _is_written_out(A, B):
-        terms = lambda g, a, b: map(term, g, unrolled.differences(a, b))  # noqa: E731
-        return jax.checkpoint(lambda *inputs: unrolled.total(terms(*inputs)))(gamma, A, B)
+        terms = lambda g, a, b: map(term, g, differences(a, b))  # noqa: E731
+        return jax.checkpoint(lambda *inputs: total(terms(*inputs)))(gamma, A, B)
     if len(A) * len(B) <= _FEW_PAIRS:
         return jax.checkpoint(lambda g, a, b: term(g[None, None], a[:, None] - b[None]).sum(-1))(gamma, A, B)
     return _by_feature(term, gamma, A, B)
@@ -86,7 +88,7 @@ def norms(gamma: jax.Array, rows: jax.Array, centre: jax.Array) -> jax.Array:
     return square(gamma[None], rows - centre).sum(axis=1)
 
 
-def squared_distances(
+def by_either_route(
     gamma: jax.Array, A: jax.Array, B: jax.Array, slack: int = 1, allowed: jax.Array | bool = True
 ) -> jax.Array:
     """Σⱼ γⱼ (aⱼ − bⱼ)², by a matrix product where that is safe and a branch costs nothing.
@@ -136,7 +138,7 @@ def _change_by_product(centre: jax.Array, inputs: Inputs, moves: Moves) -> jax.A
     a, b = inputs[1] - centre, inputs[-1] - centre
 
     def share(own: jax.Array, move: jax.Array | None, other: jax.Array) -> jax.Array:
-        p = unrolled.total(
+        p = total(
             ([] if d_gamma is None else [d_gamma[None] * own]) + ([] if move is None else [2 * gamma * move])
         )
         return (own * p).sum(axis=1)[:, None] + matmul(-p, other.T)
@@ -151,4 +153,65 @@ def _change_by_product(centre: jax.Array, inputs: Inputs, moves: Moves) -> jax.A
     if d_gamma is not None or moves[2] is not None:
         # The barrier keeps XLA from merging the transpose into a product, which is twice as slow on a CPU.
         parts.append(lax.optimization_barrier(share(b, moves[2], a)).T)
-    return unrolled.total(parts)
+    return total(parts)
+
+
+_GammaAndRows = tuple[jax.Array, jax.Array, jax.Array]
+
+FUSED_FEATURES = 32  # with more terms than this, XLA stores some of them
+
+
+def total(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
+
+
+def differences(A: jax.Array, B: jax.Array) -> list[jax.Array]:
+    """For each feature, aⱼ − bⱼ at all pairs."""
+    # Stored by feature, neighbouring threads read neighbouring values, and XLA slices inside one kernel.
+    A, B = lax.optimization_barrier((A.T, B.T))
+    return [a[:, None] - b[None] for a, b in zip(A, B, strict=True)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def unrolled_differences(term: Term, gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
+    """Σⱼ term(γⱼ, aⱼ − bⱼ) at all pairs."""
+
+    def group(gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
+        return total(map(term, gamma, differences(A, B)))
+
+    count = -(-len(gamma) // FUSED_FEATURES)
+    if count == 1:
+        return group(gamma, A, B)
+
+    def in_groups(rows: jax.Array) -> jax.Array:
+        padded = jnp.pad(rows, ((0, 0), (0, -len(gamma) % count)))
+        return padded.reshape(len(rows), count, padded.shape[1] // count).swapaxes(0, 1)
+
+    groups = in_groups(gamma[None])[:, 0], in_groups(A), in_groups(B)
+    return lax.scan(
+        lambda sums, one: (sums + group(*one), None), jnp.zeros((len(A), len(B)), A.dtype), groups
+    )[0]
+
+
+@functools.partial(unrolled_differences.defjvp, symbolic_zeros=True)
+def _by_differences_jvp(
+    term: Term, primals: _GammaAndRows, tangents: _GammaAndRows
+) -> tuple[jax.Array, jax.Array]:
+    def terms(gamma: jax.Array, A: jax.Array, B: jax.Array) -> jax.Array:
+        return term(gamma[:, None, None], A[:, :, None] - B[:, None]).sum(axis=0)
+
+    def varying(index: int, inputs: list[jax.Array], part: jax.Array) -> jax.Array:
+        return terms(*[*inputs[:index], part, *inputs[index + 1 :]])
+
+    @jax.checkpoint
+    def change(inputs: _GammaAndRows, moves: dict[int, jax.Array]) -> jax.Array:
+        """Each input's share reads its own copy of the points. XLA would store differences that they shared."""
+        shares, copy = [], [part.T for part in inputs]
+        for index, move in moves.items():
+            copy = lax.optimization_barrier(copy)
+            of_one = functools.partial(varying, index, copy)
+            shares.append(jax.jvp(of_one, (copy[index],), (move.T,))[1])
+        return total(shares)
+
+    moves = {index: move for index, move in enumerate(tangents) if not isinstance(move, SymbolicZero)}
+    return unrolled_differences(term, *primals), change(primals, moves)

@@ -1,25 +1,26 @@
-"""Kernels that depend only on x·z."""
+"""Kernels that depend only on inner products, and the monomials that are their features."""
 
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
 from collections.abc import Sequence
-from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base.parameters import positive
-from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Tree
-from jaxkern._base.reading import as_count
-from jaxkern._base.sparse import SparseRows
+from jaxkern._base.pytree import Tree, row_count
 from jaxkern._base.types import Points
-from jaxkern._kernels import entries, monomials
+from jaxkern._host.parameters import positive
+from jaxkern._host.placement import check_size
+from jaxkern._host.reading import as_count
 from jaxkern._kernels.base import Point
-from jaxkern._kernels.guess import Guess
-from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, inverse_size
+from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, inner_products, squared_norms
 
 
-class Polynomial(VectorKernel):
+class Polynomial(VectorKernel, built_in=True):
     """(Σⱼ γⱼ xⱼ zⱼ + c)^degree.
 
     Args:
@@ -57,12 +58,12 @@ class Polynomial(VectorKernel):
         ['1.000', '6.000', '18.000']
         """
         k, A = self._read(X)
-        table = monomials.factors(A.shape[1] + 1, self.degree, A)
+        table = monomial_factors(A.shape[1] + 1, self.degree, A)
         columns = jnp.column_stack(
             [jnp.full(len(A), jnp.sqrt(k.c)), A * jnp.sqrt(by_feature(k.gamma, A))[None]]
         )
-        return monomials.products(
-            columns, table, np.sqrt(np.arange(1, self.degree + 1) / monomials.repeats(table))
+        return monomial_products(
+            columns, table, np.sqrt(np.arange(1, self.degree + 1) / monomial_repeats(table))
         )
 
     def feature_names(self, columns: int | Sequence[str]) -> list[str]:
@@ -77,30 +78,18 @@ class Polynomial(VectorKernel):
         >>> jk.Polynomial(degree=2).feature_names(["a", "b"])
         ['1', 'a', 'b', 'a^2', 'a b', 'b^2']
         """
-        table = monomials.factors((columns if isinstance(columns, int) else len(columns)) + 1, self.degree)
+        table = monomial_factors((columns if isinstance(columns, int) else len(columns)) + 1, self.degree)
         labels = [f"x{j}" for j in range(columns)] if isinstance(columns, int) else list(map(str, columns))
-        return monomials.names(table, labels)
-
-    def _takes_sparse(self) -> bool:
-        return not self.gamma.ndim
+        return monomial_names(table, labels)
 
     def _diagonal(self, A: Tree) -> jax.Array:
-        if isinstance(A, SparseRows):
-            return (self.gamma * entries.squared_norms(A) + self.c) ** self.degree
-        return super()._diagonal(A)
+        return (squared_norms(A, self.gamma) + self.c) ** self.degree
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
-        if isinstance(A, SparseRows):
-            return (self.gamma * entries.inner_products(A, B) + self.c) ** self.degree
-        return (matmul(A, (by_feature(self.gamma, B)[None] * B).T) + self.c) ** self.degree
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        half = guess.variance ** (1 / self.degree) / 2
-        sizes = _mean_squares(A, guess)
-        return self._replace(c=jnp.where(self.c > 0, half, 0), gamma=half * inverse_size(self.gamma, sizes))
+        return (inner_products(A, B, self.gamma) + self.c) ** self.degree
 
 
-class Linear(VectorKernel):
+class Linear(VectorKernel, built_in=True):
     """variance · x·z.
 
     Args:
@@ -130,23 +119,95 @@ class Linear(VectorKernel):
         k, A = self._read(X)
         return jnp.sqrt(k.variance) * A
 
-    def _takes_sparse(self) -> bool:
-        return True
-
     def _diagonal(self, A: Tree) -> jax.Array:
-        return self.variance * entries.squared_norms(A) if isinstance(A, SparseRows) else super()._diagonal(A)
+        return self.variance * squared_norms(A)
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
-        return self.variance * (entries.inner_products(A, B) if isinstance(A, SparseRows) else matmul(A, B.T))
-
-    def _factors(self, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
-        return None if isinstance(A, SparseRows) else (self.variance * A, B)
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        sizes = _mean_squares(A, guess)
-        return self._replace(variance=guess.variance * inverse_size(self.variance, sizes))
+        return self.variance * inner_products(A, B)
 
 
-def _mean_squares(A: Tree, guess: Guess) -> jax.Array:
-    """Of each column. Sparse rows have one γ, for which only the total counts."""
-    return jnp.sum(guess.share[:, None] * (A.values if isinstance(A, SparseRows) else A) ** 2, axis=0)
+class Tanimoto(VectorKernel, built_in=True):
+    """variance · x·z / (x·x + z·z − x·z): for bits, the share of those set in either that are set in both.
+
+    It is a kernel on counts and real vectors too. Two rows of zeros are alike, with the value `variance`.
+
+    Args:
+        variance: one number, not negative.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape.
+
+    >>> float(jk.Tanimoto()([1, 1, 0, 1], [0, 1, 1, 1]))
+    0.5
+    """
+
+    variance: jax.Array = positive(1.0, allow_zero=True, shape="scalar")
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        x, z = as_vector(x, self.variance), as_vector(z, self.variance)
+        return self._at(jnp.sum(x * z), jnp.sum(x * x) + jnp.sum(z * z))
+
+    def _at(self, shared: jax.Array, total: jax.Array) -> jax.Array:
+        return self.variance * jnp.where(total == 0, 1, shared / jnp.where(total == 0, 1, total - shared))
+
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        return self._at(inner_products(A, B), squared_norms(A)[:, None] + squared_norms(B)[None])
+
+    def _diagonal(self, A: Tree) -> jax.Array:
+        return jnp.broadcast_to(self.variance, row_count(A))
+
+
+_MOST_FEATURES = 2_000_000
+
+
+def monomial_factors(columns: int, degree: int, A: jax.Array | None = None) -> np.ndarray:
+    """Each monomial's column numbers, in rising order. A holds the rows that will be expanded."""
+    count = math.comb(columns + degree - 1, degree)
+    rows, itemsize = (1, 4) if A is None else (len(A), A.itemsize)
+    if count > _MOST_FEATURES:
+        raise ValueError(
+            f"degree={degree:,} gives {count:,} features, too many to build: the limit is {_MOST_FEATURES:,}. "
+            "Lower the degree, or use the kernel itself, which never builds them."
+        )
+    needed = count * (2 * rows * itemsize + 24 * degree)
+    check_size(
+        f"degree={degree:,}, with {count:,} features for each of {rows:,} rows,",
+        needed,
+        A,
+        "Lower the degree.",
+    )
+    return np.array(list(itertools.combinations_with_replacement(range(columns), degree)), int).reshape(
+        count, degree
+    )
+
+
+def monomial_repeats(table: np.ndarray, first: int = 0) -> np.ndarray:
+    """How often each factor has come so far in its monomial, for columns from `first` on. A row's product is Π aⱼ!."""
+    counts = np.ones(table.shape)
+    for place in range(1, table.shape[1]):
+        again = (table[:, place] == table[:, place - 1]) & (table[:, place] >= first)
+        counts[again, place] = counts[again, place - 1] + 1
+    return counts
+
+
+def monomial_products(columns: jax.Array, table: np.ndarray, weights: np.ndarray) -> jax.Array:
+    """The monomials, with a weight on each factor."""
+
+    def multiply(total: jax.Array, factor: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        return total * columns[:, factor[0]] * factor[1][None], None
+
+    start = jnp.ones((len(columns), len(table)), columns.dtype)
+    return jax.lax.scan(multiply, start, (jnp.asarray(table.T), jnp.asarray(weights.T, columns.dtype)))[0]
+
+
+def monomial_names(table: np.ndarray, labels: list[str]) -> list[str]:
+    """Column 0 is the constant."""
+
+    def name(row: list[int]) -> str:
+        powers = Counter(column for column in row if column)
+        return (
+            " ".join(labels[column - 1] + f"^{power}" * (power > 1) for column, power in powers.items())
+            or "1"
+        )
+
+    return [name(row) for row in table.tolist()]

@@ -1,5 +1,7 @@
 """A kernel from a user's function and its parameters."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -7,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base import reading
 from jaxkern._base.pytree import Tree, show, static
 from jaxkern._base.types import ArrayLike, Flags
-from jaxkern._base.user_code import UserCode
-from jaxkern._kernels.base import Kernel, Plain, Point
+from jaxkern._host import reading
+from jaxkern._host.user_code import UserCode
+from jaxkern._kernels.base import Kernel, Plain, Point, describe
 
 Params = TypeVar("Params")
 
 
-class Function(Plain):
+class Function(Plain, built_in=True):
     """A user's function of (params, x, z)."""
 
     params: Tree
@@ -38,8 +40,10 @@ class Function(Plain):
         mapped = [jax.tree.map(fn, leaf) if flag else leaf for leaf, flag in zip(leaves, flags, strict=True)]
         return self._replace(params=jax.tree.unflatten(structure, mapped))
 
-    def _text(self) -> str:
-        return f"kernel({self._code!r}, {jax.tree.map(show, self.params)})".replace("'", "")
+
+@describe.register
+def _(k: Function) -> str:
+    return f"kernel({k._code!r}, {jax.tree.map(show, k.params)})".replace("'", "")
 
 
 def kernel(

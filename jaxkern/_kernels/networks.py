@@ -1,28 +1,39 @@
-"""The kernels of infinitely wide, fully connected networks."""
+"""The kernels of infinitely wide networks, fully connected and convolutional."""
 
-import math
 from collections.abc import Callable
-from typing import ClassVar, Self
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jaxkern._base.parameters import positive
 from jaxkern._base.pytree import Tree, row_count, static
-from jaxkern._base.reading import as_count
-from jaxkern._base.sizes import MOST_REPEATS
-from jaxkern._kernels import first_layer
-from jaxkern._kernels.activations import ACTIVATIONS, Moments, Pair
-from jaxkern._kernels.angles import inverse_root, relu_gap, root
-from jaxkern._kernels.base import Point
-from jaxkern._kernels.guess import Guess
+from jaxkern._base.types import Array
+from jaxkern._host import reading
+from jaxkern._host.parameters import positive
+from jaxkern._host.placement import MOST_REPEATS
+from jaxkern._host.points import bind_kernel
+from jaxkern._host.reading import as_count
+from jaxkern._kernels.base import Kernel, Point, bind_formula
+from jaxkern._kernels.layers import (
+    ACTIVATIONS,
+    Moments,
+    Pair,
+    inverse_root,
+    layer_at_all_pairs,
+    layer_at_points,
+    layer_variances,
+    relu_gap,
+    root,
+)
 from jaxkern._kernels.vector import VectorKernel, as_vector
 
 _SHORT = 64
 
 
-class WideNetwork(VectorKernel):
+class WideNetwork(VectorKernel, built_in=True):
     """What the fully connected and the convolutional kernels share."""
 
     depth: int = static()
@@ -46,34 +57,6 @@ class WideNetwork(VectorKernel):
     def _affine(self, moment: jax.Array) -> jax.Array:
         return self.weight_variance * moment + self.bias_variance
 
-    @property
-    def _needs_float64(self) -> bool:
-        """ReLU's tangent kernel needs the angle between rows, which loses half its digits if they are close."""
-        return self._is_tangent and self.activation == "relu"
-
-    def _derivatives(self) -> float:
-        return math.inf if self.activation != "relu" else 0 if self._is_tangent else 1
-
-    def _values_per_pair(self, B: Tree) -> int:
-        return 2 + 2 * min(self.depth, 16)
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        """The bias takes from a half to a thousandth of the first layer's variance, and the weights set the size."""
-        shallow = self._replace(weight_variance=jnp.ones_like(self.weight_variance))
-        inputs = jnp.sum(guess.share * shallow._input_sizes(A))
-        ratio = jnp.where(inputs > 0, inputs, 1) * 1e-3**guess.fineness * jnp.sign(self.bias_variance)
-        ratio = jnp.where(guess.keeps_lengths, self.bias_variance / self.weight_variance, ratio)
-
-        def at(weight_variance: jax.Array) -> WideNetwork:
-            return self._replace(weight_variance=weight_variance, bias_variance=ratio * weight_variance)
-
-        def nearer(_: int, weight_variance: jax.Array) -> jax.Array:
-            shortfall = guess.variance / at(weight_variance)._mean_diagonal(A, guess.share)
-            return weight_variance * shortfall ** (1 / (self.depth + 1))
-
-        found = lax.fori_loop(0, 8, nearer, self.weight_variance)
-        return self._replace(weight_variance=found, bias_variance=ratio * found)
-
     def _input_sizes(self, A: Tree) -> jax.Array:
         """Each row's mean square."""
         raise NotImplementedError
@@ -88,27 +71,24 @@ def through_layers(layer: Callable[[Tree], Tree], state: Tree, count: int) -> Tr
     )[0]
 
 
-class _Dense(WideNetwork):
+class DenseNetwork(WideNetwork, built_in=True):
     def evaluate(self, x: Point, z: Point) -> jax.Array:
         x, z = as_vector(x, self.weight_variance), as_vector(z, self.weight_variance)
-        return self._output(first_layer.at_points(*self._first(x), x, z))
+        return self._output(layer_at_points(*self._first(x), x, z))
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         if row_count(B) < min(row_count(A), _SHORT):  # a CPU vectorises along the last axis
             return self._block(B, A).T
-        return self._output(first_layer.at_all_pairs(*self._first(A), A, B))
+        return self._output(layer_at_all_pairs(*self._first(A), A, B))
 
     def _diagonal(self, A: Tree) -> jax.Array:
-        return self._output(Pair.of_one(first_layer.variances(*self._first(A), A)))
-
-    def _takes_sparse(self) -> bool:
-        return True
+        return self._output(Pair.of_one(layer_variances(*self._first(A), A)))
 
     def _input_sizes(self, A: Tree) -> jax.Array:
-        return first_layer.variances(self._first(A)[0], jnp.zeros_like(self.bias_variance), A)
+        return layer_variances(self._first(A)[0], jnp.zeros_like(self.bias_variance), A)
 
     def _first(self, A: Tree) -> tuple[jax.Array, jax.Array]:
-        return self.weight_variance / first_layer.feature_count(A), self.bias_variance
+        return self.weight_variance / A.shape[-1], self.bias_variance
 
     def _output(self, pair: Pair) -> jax.Array:
         state = pair, pair.covariance if self._is_tangent else None
@@ -131,7 +111,7 @@ class _Dense(WideNetwork):
         return after, after.covariance + self.weight_variance * moments.slopes * tangent
 
 
-class NNGP(_Dense):
+class NNGP(DenseNetwork, built_in=True):
     """The covariance of an infinitely wide, fully connected network's output, over its random weights.
 
     Each layer, the readout too, is √(weight_variance / fan_in) W x + √bias_variance b, with W and b standard normal.
@@ -150,7 +130,7 @@ class NNGP(_Dense):
     """
 
 
-class NTK(_Dense):
+class NTK(DenseNetwork, built_in=True):
     """The neural tangent kernel of the network that `NNGP` describes: ∇f(x)·∇f(z), in every W and b.
 
     Args:
@@ -164,6 +144,150 @@ class NTK(_Dense):
 
     >>> float(jk.NTK(3, bias_variance=0.0)([1.0, 1.0], [1.0, 1.0]))
     8.0
+    """
+
+    _is_tangent = True
+
+
+# The kernels of infinitely wide stacks of 3 × 3 convolutions.
+#
+# A layer mixes the covariance of two positions only with those of pairs that are displaced alike. So each
+# displacement passes through the network alone, in the memory of one image.
+
+
+_READOUTS = "flatten", "average"
+
+
+class _Grid(NamedTuple):
+    """Pairs of positions, along one axis, which a CPU vectorises well. The first runs over the image in rows."""
+
+    height: int
+    width: int
+    shift: jax.Array | int = 0  # of the second, down and right and around the edges, as a position
+
+    def _coordinates(self) -> list[tuple[Array, Array]]:
+        """The rows of the two positions, and their columns."""
+        firsts = np.divmod(np.arange(self.height * self.width, dtype=np.int32), self.width)
+        moves = self.shift // self.width, self.shift % self.width
+        return [(at, (at + move) % size) for at, move, size in zip(firsts, moves, self[:2], strict=True)]
+
+    def at_second(self, values: jax.Array) -> jax.Array:
+        (_, row), (_, column) = self._coordinates()
+        return values if isinstance(self.shift, int) else values[..., row * self.width + column]
+
+    def window_means(self, values: jax.Array) -> jax.Array:
+        """Over 3 × 3 windows, with zero wherever either position leaves its image."""
+        for (first, second), size, step in zip(self._coordinates(), self[:2], (self.width, 1), strict=True):
+            padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(step, step)])
+            for edge, start in ((0, 0), (size - 1, 2 * step)):
+                inside = jnp.broadcast_to((first != edge) & (second != edge), values.shape)
+                values += jnp.where(inside, padded[..., start : start + len(first)], 0)
+        return values / 9
+
+
+class ConvolutionalNetwork(WideNetwork, built_in=True):
+    readout: str = "flatten"
+    _point_axes = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.readout, str) and self.readout in _READOUTS):
+            raise ValueError(f"readout must be one of {list(_READOUTS)}, not {self.readout!r}.")
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return self._block(*(self._embed(jnp.asarray(image)[None]) for image in (x, z)))[0, 0]
+
+    def _embed(self, X: Tree) -> jax.Array:
+        images = jax.tree.leaves(X)[0].astype(self.weight_variance.dtype)
+        return images if images.ndim == 4 else images[..., None]
+
+    def _input_sizes(self, A: jax.Array) -> jax.Array:
+        return jnp.mean(A * A, axis=(1, 2, 3))
+
+    def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
+        unmoved, count = _Grid(*A.shape[1:3]), A.shape[1] * A.shape[2]
+        A, B = (jnp.moveaxis(images.reshape(len(images), count, A.shape[3]), 2, 0) for images in (A, B))
+        first, second = self._variances(A, unmoved), self._variances(B, unmoved)
+
+        def at(shift: jax.Array | int) -> jax.Array:
+            grid = unmoved._replace(shift=shift)
+            products = [a[:, None] * b[None] for a, b in zip(A, grid.at_second(B), strict=True)]
+            return self._readout(sum(products[1:], products[0]) / len(A), first, grid.at_second(second), grid)
+
+        if self.readout == "flatten":
+            return at(0)
+        term, start = jax.checkpoint(at, prevent_cse=False), jnp.zeros((A.shape[1], B.shape[1]), A.dtype)
+        shifts = jnp.arange(count, dtype=jnp.int32)
+        return lax.scan(lambda total, shift: (total + term(shift), None), start, shifts)[0] / count
+
+    def _variances(self, A: jax.Array, grid: _Grid) -> jax.Array:
+        """Before each activation, (depth, rows, positions), from (channels, rows, positions)."""
+
+        def layer(squares: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+            variance = self._affine(grid.window_means(squares))
+            return self._squares(variance), variance
+
+        return lax.scan(layer, jnp.mean(A * A, axis=0), length=self.depth)[1]
+
+    def _readout(self, products: jax.Array, first: jax.Array, second: jax.Array, grid: _Grid) -> jax.Array:
+        """The output's mean over positions, for each pair of images."""
+
+        @partial(jax.checkpoint, prevent_cse=False)
+        def layer(state: Tree, variances: Tree) -> tuple[Tree, None]:
+            values, inherited = state
+            covariance = self._affine(grid.window_means(values))
+            moments: Moments = self._moments(Pair.of(variances[0][:, None], variances[1][None], covariance))
+            if inherited is None:
+                return (moments.values, None), None
+            tangent = covariance + self.weight_variance * grid.window_means(inherited)
+            return (moments.values, moments.slopes * tangent), None
+
+        start = products, jnp.zeros_like(products) if self._is_tangent else None
+        values, inherited = lax.scan(layer, start, (first, second))[0]
+        return self._affine(jnp.mean(values if inherited is None else values + inherited, axis=2))
+
+
+@bind_kernel.register
+def _(k: ConvolutionalNetwork, X: Tree, dtype: np.dtype) -> Kernel:
+    if [leaf.ndim for leaf in jax.tree.leaves(X)] not in ([3], [4]):
+        raise ValueError(
+            f"{type(k).__name__} takes images, (n, height, width) or (n, height, width, channels), but the "
+            f"points have shape {reading.shapes(X)}. Reshape them."
+        )
+    return bind_formula(k, X, dtype)
+
+
+class ConvNNGP(ConvolutionalNetwork, built_in=True):
+    """`NNGP` for a convolutional network, on images of shape (height, width) or (height, width, channels).
+
+    Each hidden layer is a 3 × 3 convolution with stride 1, padded with zeros to keep its size. Its fan-in is 9
+    times its input's channels. A dense layer reads the last one out.
+
+    Args:
+        depth: the number of convolutions, fixed and at least 1.
+        weight_variance, bias_variance, activation: as for `NNGP`.
+        readout: "flatten" passes every position to the dense layer, and "average" their mean. With p positions, a
+            value costs about p · depth operations under the first, and p² · depth under the second.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape, and in use for points that are no images.
+
+    >>> jk.gram(jk.ConvNNGP(2), np.ones((5, 8, 8, 3))).shape
+    (5, 5)
+    """
+
+
+class ConvNTK(ConvolutionalNetwork, built_in=True):
+    """The neural tangent kernel of the network that `ConvNNGP` describes.
+
+    Args:
+        depth, weight_variance, bias_variance, activation, readout: as for `ConvNNGP`.
+
+    Raises:
+        ValueError: for a parameter that is out of range or has another shape, and in use for points that are no images.
+
+    >>> jk.gram(jk.ConvNTK(2, readout="average"), np.ones((5, 8, 8))).shape
+    (5, 5)
     """
 
     _is_tangent = True

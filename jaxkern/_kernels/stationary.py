@@ -1,28 +1,40 @@
 """Kernels that depend only on x − z."""
 
+from __future__ import annotations
+
 import inspect
-from typing import ClassVar, Self
+from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
 
-from jaxkern._base.parameters import default_of, is_users, positive
-from jaxkern._base.pytree import Tree, is_float, static, take
-from jaxkern._base.reading import as_parameter
-from jaxkern._base.sparse import SparseRows
-from jaxkern._base.types import ArrayLike
-from jaxkern._base.user_code import TracedMethod, one_number
-from jaxkern._kernels import distances, entries, markov, matern, periods, profiles
-from jaxkern._kernels.base import Kernel, Point, known, known_total
-from jaxkern._kernels.guess import Guess, spread_rows
-from jaxkern._kernels.unrolled import FUSED_FEATURES
-from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, flatten_rows, inverse_size
+from jaxkern._base.pytree import Tree, is_float, static
+from jaxkern._base.rows import SparseRows
+from jaxkern._host.parameters import default_of, is_users, positive
+from jaxkern._host.points import bind_kernel, known, lengthscales
+from jaxkern._host.reading import as_parameter
+from jaxkern._host.user_code import TracedMethod, one_number
+from jaxkern._kernels import distances
+from jaxkern._kernels.base import Kernel, Point, bind_formula, has_own_formula
+from jaxkern._kernels.vector import (
+    VectorKernel,
+    as_vector,
+    by_feature,
+    flatten_rows,
+    squared_distances,
+    summed_differences,
+)
+
+Profile = Callable[[jax.Array], jax.Array]
 
 _CAST_LIMIT = 3e-3  # in lengthscales. A cast that moves points this far changes a fit by about 1%
 
 
-class Stationary(VectorKernel):
+class Stationary(VectorKernel, built_in=True):
     """variance · profile(s), with s = Σⱼ γⱼ (xⱼ − zⱼ)² and lengthscale = (2γ)^−½.
 
     To write one, subclass this and define `profile`. It gets the fast tiles of the built-in kernels, and a start
@@ -60,8 +72,8 @@ class Stationary(VectorKernel):
         raise NotImplementedError(f"{type(self).__name__} must define profile(self, s), giving one number.")
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
-        gamma, A, B = self._measured(as_vector(x, self.gamma)[None], as_vector(z, self.gamma)[None])
-        return self._at(self._term(gamma, A[0] - B[0]).sum())
+        A, B, gamma = self._measured(as_vector(x, self.gamma)[None], as_vector(z, self.gamma)[None])
+        return self._at(self._term(by_feature(gamma, A), A[0] - B[0]).sum())
 
     @property
     def lengthscale(self) -> jax.Array:
@@ -71,7 +83,7 @@ class Stationary(VectorKernel):
     @classmethod
     def _arguments(cls, fields: list[inspect.Parameter]) -> list[inspect.Parameter]:
         gamma, variance, *own = fields
-        gamma = gamma.replace(default=None, annotation=ArrayLike | None)
+        gamma = gamma.replace(default=None, annotation="ArrayLike | None")
         lengthscale = gamma.replace(name="lengthscale", kind=gamma.KEYWORD_ONLY)
         return [*super()._arguments([gamma, *own, variance]), lengthscale]
 
@@ -86,19 +98,6 @@ class Stationary(VectorKernel):
         super()._construct(values | {"gamma": default if gamma is None else gamma})
         if lengthscale is not None:
             self._keep_labels(values | {"gamma": lengthscale})
-
-    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        bound = super()._bind(X, dtype)
-        if is_users(self.evaluate) or not is_users(self.profile):
-            return bound
-        finish, s = one_number(dtype, "A profile must give one number"), jax.ShapeDtypeStruct((), dtype)
-        return bound._replace(_traced=TracedMethod.trace(bound, "profile", finish, s))
-
-    def _has_own_formula(self) -> bool:
-        return is_users(self.evaluate) or is_users(self.profile)
-
-    def _takes_sparse(self) -> bool:
-        return not self.gamma.ndim
 
     def _embed(self, X: Tree) -> Tree:
         """An integer that the cast moves by a telling share of a lengthscale becomes NaN."""
@@ -128,12 +127,12 @@ class Stationary(VectorKernel):
 
     def _at(self, s: jax.Array) -> jax.Array:
         """The kernel at an array of scaled squared distances."""
-        shape = profiles.guarded(self._own_profile, s) if is_users(self.profile) else self.profile(s)
+        shape = guarded_profile(self._own_profile, s) if is_users(self, "profile") else self.profile(s)
         return self.variance * shape
 
-    def _measured(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """γ, and the two sets of points between which `_term` is summed."""
-        return by_feature(self.gamma, B), A, B
+    def _measured(self, A: Tree, B: Tree) -> tuple[Tree, Tree, jax.Array]:
+        """The two sets of points between which `_term` is summed, and γ."""
+        return A, B, self.gamma
 
     def _allows_products(self) -> bool:
         """Whether s may come from a matrix product, where the rows allow it."""
@@ -141,70 +140,41 @@ class Stationary(VectorKernel):
 
     def _is_gentle(self) -> jax.Array | bool:
         """Whether the profile leaves such a product's rounding small. A user's is judged by its values."""
-        return profiles.is_gentle(self._own_profile, self.gamma.dtype) if is_users(self.profile) else True
+        return is_gentle(self._own_profile, self.gamma.dtype) if is_users(self, "profile") else True
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
-        if isinstance(A, SparseRows):
-            if self._allows_products():
-                return self._at(entries.squared_distances(self.gamma, A, B, self._is_gentle()))
-            return self._at(self.gamma * entries.by_differences(self._term, A, B))
         if self._allows_products():
-            return self._at(distances.squared_distances(*self._measured(A, B), allowed=self._is_gentle()))
-        return self._at(distances.by_differences(self._term, *self._measured(A, B)))
-
-    def _by_products(self, B: Tree) -> tuple[Kernel, list[jax.Array]]:
-        if not self._allows_products():
-            return self, []
-        if isinstance(B, SparseRows):
-            accurate = entries.is_product_accurate(self.gamma, B, self._is_gentle())
-            return _ByProduct._assembled(kernel=self, centre=np.zeros((), B.dtype)), [accurate]
-        gamma, _, points = self._measured(B, B)
-        if len(gamma) <= FUSED_FEATURES:
-            return self, []
-        centre, accurate = distances.centre_for_product(gamma, points, allowed=self._is_gentle())
-        return _ByProduct._assembled(kernel=self, centre=centre), [accurate]
+            return self._at(squared_distances(*self._measured(A, B), self._is_gentle()))
+        return self._at(summed_differences(*self._measured(A, B), self._term))
 
     def _diagonal(self, A: jax.Array) -> jax.Array:
-        at_zero = self._at(jnp.zeros((), A.dtype)) if is_users(self.profile) else self.variance
+        at_zero = self._at(jnp.zeros((), A.dtype)) if is_users(self, "profile") else self.variance
         return jnp.broadcast_to(at_zero, len(A))
 
-    def _known_variance(self, X: Tree) -> float | None:
-        return None if is_users(self.profile) else known_total(self.variance)
 
-    def _lengths(self) -> np.ndarray | None:
-        gamma = known(self.gamma)
-        if gamma is None:
-            return None
-        return (self._gamma_at_unit_length / np.maximum(gamma, 1e-300)) ** (1 / self._power)
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        if isinstance(A, SparseRows):
-            apart = entries.by_differences(self._term, take(A, spread_rows(guess.share)), A)
-            gamma = inverse_size(self.gamma, guess.share * apart.mean(axis=0))
-            gamma *= guess.factor_on_gamma(gamma * apart)
-        else:
-            gamma = inverse_size(self.gamma, guess.column_sizes(A, self._power)) / 2
-            gamma *= guess.factor_on_gamma(guess.neighbours(A, gamma, self._power))
-        return self._replace(gamma=jnp.where(guess.keeps_lengths, self.gamma, gamma), variance=guess.variance)
+@has_own_formula.register
+def _(k: Stationary) -> bool:
+    return is_users(k, "evaluate") or is_users(k, "profile")
 
 
-class _ByProduct(Kernel):
-    """Gives a stationary kernel's tiles only, for rows that were found to lie near `centre`, or if sparse near zero."""
-
-    kernel: Stationary
-    centre: jax.Array
-
-    def _block(self, A: Tree, B: Tree) -> jax.Array:
-        if isinstance(A, SparseRows):
-            return self.kernel._at(self.kernel.gamma * entries.by_product(A, B))
-        gamma, A, B = self.kernel._measured(A, B)
-        return self.kernel._at(distances.by_product(gamma, A, B, self.centre))
-
-    def _values_per_pair(self, B: Tree) -> int:
-        return self.kernel._values_per_pair(B)
+@lengthscales.register
+def _(k: Stationary) -> np.ndarray | None:
+    gamma = known(k.gamma)
+    if gamma is None:
+        return None
+    return (k._gamma_at_unit_length / np.maximum(gamma, 1e-300)) ** (1 / k._power)
 
 
-class RBF(Stationary):
+@bind_kernel.register
+def _(k: Stationary, X: Tree, dtype: np.dtype) -> Kernel:
+    bound = bind_formula(k, X, dtype)
+    if is_users(k, "evaluate") or not is_users(k, "profile"):
+        return bound
+    finish, s = one_number(dtype, "A profile must give one number"), jax.ShapeDtypeStruct((), dtype)
+    return bound._replace(_traced=TracedMethod.trace(bound, "profile", finish, s))
+
+
+class RBF(Stationary, built_in=True):
     """variance · exp(−Σⱼ γⱼ (xⱼ − zⱼ)²), with lengthscale = (2γ)^−½.
 
     Args:
@@ -223,7 +193,7 @@ class RBF(Stationary):
         return jnp.exp(-s)
 
 
-class Matern(Stationary):
+class Matern(Stationary, built_in=True):
     """variance · p(r) · exp(−r), with r = √(4ν Σⱼ γⱼ (xⱼ − zⱼ)²) and lengthscale = (2γ)^−½.
 
     Args:
@@ -242,27 +212,20 @@ class Matern(Stationary):
     nu: float = static(1.5)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.nu, float | np.floating) or self.nu not in matern.PROFILES:
+        if not isinstance(self.nu, float | np.floating) or self.nu not in MATERN_PROFILES:
             raise ValueError(
                 f"nu must be the fixed number 0.5, 1.5 or 2.5, not {self.nu!r}. The limit is jk.RBF."
             )
         self._set(nu=float(self.nu))
 
     def profile(self, s: jax.Array) -> jax.Array:
-        return matern.PROFILES[self.nu](4 * self.nu * s)
-
-    def _derivatives(self) -> float:
-        return int(self.nu)
-
-    def _markov(self, A: Tree) -> markov.Markov | None:
-        rate = markov.matern_rate(self.nu, self.gamma)
-        return None if is_users(self.profile) else markov.matern(A, self.nu, rate, self.variance)
+        return MATERN_PROFILES[self.nu](4 * self.nu * s)
 
     def _allows_products(self) -> bool:
         return self.nu != 0.5  # its square root would turn a product's error of ε into √ε
 
 
-class RationalQuadratic(Stationary):
+class RationalQuadratic(Stationary, built_in=True):
     """variance · (1 + Σⱼ γⱼ (xⱼ − zⱼ)² / alpha)^−alpha, with lengthscale = (2γ)^−½.
 
     Args:
@@ -285,7 +248,7 @@ class RationalQuadratic(Stationary):
         return jnp.exp(-self.alpha * jnp.log1p(capped / self.alpha))
 
 
-class Laplacian(Stationary):
+class Laplacian(Stationary, built_in=True):
     """variance · exp(−Σⱼ γⱼ |xⱼ − zⱼ|), with lengthscale = 1/γ.
 
     Args:
@@ -304,66 +267,69 @@ class Laplacian(Stationary):
     _power = 1
     _term = staticmethod(distances.absolute)
 
-    def _derivatives(self) -> float:
-        return 0
-
-    def _markov(self, A: Tree) -> markov.Markov | None:
-        return None if is_users(self.profile) else markov.matern(A, 0.5, self.gamma, self.variance)
-
     def profile(self, s: jax.Array) -> jax.Array:
         return jnp.exp(-s)
 
 
-class Periodic(Stationary):
-    """variance · exp(−Σⱼ γⱼ sin²(π (xⱼ − zⱼ) / periodⱼ)), with lengthscale = (2/γ)^½.
+# The Matérn profiles as functions of s = r².
+#
+# Autodiff through √s fails at coincident points. Each profile's derivative in s is written in terms of the
+# next rougher profile instead, which is exact there to every order that exists.
 
-    Args:
-        gamma: one number, or (d,) with one for each feature; 1 by default.
-        period: one positive number, or (d,) with one for each feature.
-        variance: one number, not negative.
-        lengthscale: in place of `gamma`, and shaped as it.
 
-    Raises:
-        ValueError: for a parameter that is out of range or has another shape.
+def matern_profile(nu: float, s: jax.Array) -> jax.Array:
+    # Past the cap exp(−r) is zero, and an infinite r would make the product NaN.
+    r = jnp.sqrt(jnp.clip(s, 0, 1e6))
+    if nu == 0.5:
+        return jnp.exp(-r)
+    return (1 + r if nu == 1.5 else 1 + r + r * r * (1 / 3)) * jnp.exp(-r)
 
-    >>> print(f"{jk.Periodic(1.0, period=7.0)(1.0, 15.0):.4f}")
-    1.0000
+
+def _half(s: jax.Array) -> jax.Array:
+    coincident = s <= 0
+    return jnp.where(coincident, 1, matern_profile(0.5, jnp.where(coincident, 1, s)))
+
+
+@jax.custom_jvp
+def _three_halves(s: jax.Array) -> jax.Array:
+    return matern_profile(1.5, s)
+
+
+@jax.custom_jvp
+def _five_halves(s: jax.Array) -> jax.Array:
+    return matern_profile(2.5, s)
+
+
+_three_halves.defjvps(lambda ds, _, s: -_half(s) / 2 * ds)
+_five_halves.defjvps(lambda ds, _, s: -_three_halves(s) / 6 * ds)
+
+MATERN_PROFILES: dict[float, Callable[[jax.Array], jax.Array]] = {
+    0.5: _half,
+    1.5: _three_halves,
+    2.5: _five_halves,
+}
+
+
+_NEXT_TO_ZERO = 1e-30  # float32 holds it, and the derivative of its root
+# Over a step the size of a matrix product's rounding in s, a gentle profile changes by at most so many steps.
+_STEEPEST = 30
+
+
+def guarded_profile(profile: Profile, s: jax.Array) -> jax.Array:
+    """`profile` at each entry of s. If its slope at zero is not finite, the slope just beside zero stands in.
+
+    At coincident points s itself has slope zero, so the chain rule needs only a finite number there.
     """
+    s = s - lax.stop_gradient(jnp.minimum(s, 0))  # rounding in a matrix product can leave s below zero
+    zero, beside, near = (jnp.asarray(at, s.dtype) for at in (0, _NEXT_TO_ZERO, jnp.finfo(s.dtype).eps))
+    slope = lambda at: lax.stop_gradient(jax.jvp(profile, (at,), (jnp.ones_like(at),))[1])  # noqa: E731
+    singular = (s == 0) & ~jnp.isfinite(slope(zero))
+    limit = profile(beside) + lax.stop_gradient(profile(zero) - profile(beside)) + slope(near) * s
+    return jnp.where(singular, limit, jnp.vectorize(profile)(jnp.where(singular, 1, s)))
 
-    period: jax.Array = positive(1.0, shape="features")
-    _gamma_at_unit_length = 2.0
 
-    def profile(self, s: jax.Array) -> jax.Array:
-        return jnp.exp(-s)
-
-    def _takes_sparse(self) -> bool:
-        return False
-
-    def _on_circle(self, A: jax.Array, origin: jax.Array) -> jax.Array:
-        """Points whose squared distances are 4 sin²(π (x − z) / period)."""
-        period = by_feature(self.period, A)[None]
-        angle = periods.phases(A, 1 / period, origin, period)
-        return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
-
-    def _measured(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return (
-            jnp.tile(by_feature(self.gamma, B), 2) / 4,
-            self._on_circle(A, B[:1]),
-            self._on_circle(B, B[:1]),
-        )
-
-    def _lengths(self) -> np.ndarray | None:
-        length, period = super()._lengths(), known(self.period)
-        return None if length is None or period is None else length * period / (2 * np.pi)
-
-    def _strides(self, A: Tree) -> Self:
-        return super()._strides(A)._replace(period=periods.stride(self.period, A))
-
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        # The lengthscale is a share of the period, so the rows' spacing says nothing of it.
-        gamma = jnp.full_like(self.gamma, 2 / A.shape[1]) * 8 ** (guess.fineness - 0.3)
-        return self._replace(
-            gamma=jnp.where(guess.keeps_lengths, self.gamma, gamma),
-            period=periods.starting(self.period, A, guess),
-            variance=guess.variance,
-        )
+def is_gentle(profile: Profile, dtype: DTypeLike) -> jax.Array:
+    """False for a profile such as exp(−√s), which would turn an error of ε in s into √ε."""
+    step = 100 * jnp.asarray(jnp.finfo(dtype).eps, dtype)
+    top, below = lax.stop_gradient((profile(0 * step), profile(step)))
+    return jnp.abs(top - below) <= _STEEPEST * step * jnp.abs(top)

@@ -1,32 +1,94 @@
-"""The tangent kernel of a user's network."""
+"""The tangent kernel of a user's network.
+
+At one point, a dense layer's gradient is its input times its output's cotangent. Such a gradient is kept as its two
+factors, so the inner product of two costs the layer's width, and not its number of weights.
+"""
+
+from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from jaxkern._base import reading
-from jaxkern._base.parameters import positive
+from jaxkern._base.derivatives import select, substitute
 from jaxkern._base.platform import matmul, plan
-from jaxkern._base.pytree import Tree, is_float, row_count, show, take
-from jaxkern._base.stateless import call_stateless
-from jaxkern._base.tangents import select, substitute
-from jaxkern._base.tiles import even_size, map_rows, split
+from jaxkern._base.pytree import Tree, is_float, one_row, row_count, show
+from jaxkern._base.tiles import even_size, map_rows, split, sum_tiles
 from jaxkern._base.types import ArrayLike, Scalar
-from jaxkern._base.user_code import TracedMethod, UserCode, map_code
-from jaxkern._kernels.base import Kernel, Multiplier, Plain, Point, Tiled, one_row
-from jaxkern._kernels.gradients import Factors, factored
-from jaxkern._kernels.guess import Guess
+from jaxkern._host import reading
+from jaxkern._host.parameters import positive
+from jaxkern._host.points import bind_kernel
+from jaxkern._host.user_code import TracedMethod, UserCode, call_stateless, map_code
+from jaxkern._kernels.base import Kernel, Plain, Point, describe, has_own_formula
+
+Factors = tuple[jax.Array, ...]  # vectors whose outer product holds an array's entries, in some fixed order
+_REORDERS = "transpose", "reshape", "squeeze", "copy"
+
+
+class _Value(NamedTuple):
+    array: jax.Array
+    factors: Factors | None = None
+
+
+def factored(fn: Callable[[Tree], list[jax.Array]], x: Tree) -> list[Factors]:
+    """For each array of `fn(x)`. Under `jit`, an array that its factors replace is never computed."""
+    results = _run(jax.make_jaxpr(fn)(x), list(map(_Value, jax.tree.leaves(x))))
+    return [factors or (jax.numpy.ravel(array),) for array, factors in results]
+
+
+def _run(closed: ClosedJaxpr, arguments: list[_Value]) -> list[_Value]:
+    jaxpr = closed.jaxpr
+    known = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, closed.consts), *arguments], strict=True)
+    )
+
+    def read(variable: Tree) -> _Value:
+        return _Value(variable.val) if isinstance(variable, Literal) else known[variable]
+
+    for eqn in jaxpr.eqns:
+        inputs = list(map(read, eqn.invars))
+        if eqn.primitive.name == "jit":
+            outputs = _run(eqn.params["jaxpr"], inputs)
+        else:
+            alone = jaxpr.replace(
+                constvars=[],
+                invars=[variable for variable in eqn.invars if not isinstance(variable, Literal)],
+                outvars=eqn.outvars,
+                eqns=[eqn],
+            )
+            arrays = jax.core.eval_jaxpr(alone, [], *(known[variable].array for variable in alone.invars))
+            outputs = [_Value(array, _outer_factors(eqn, inputs)) for array in arrays]
+        known.update(zip(eqn.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _outer_factors(eqn: JaxprEqn, inputs: list[_Value]) -> Factors | None:
+    name, arrays = eqn.primitive.name, [value.array for value in inputs]
+    if name in _REORDERS:
+        return inputs[0].factors
+    if name == "dot_general":
+        (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+        if math.prod(arrays[0].shape[axis] for axis in (*summed, *batch)) == 1:
+            return tuple(map(jax.numpy.ravel, arrays))
+    if name == "mul":  # by one number, as where a weight is scaled before its product
+        for value, other in (inputs, inputs[::-1]):
+            if value.factors and not jax.numpy.ndim(other.array):
+                return value.factors[0] * other.array, *value.factors[1:]
+    return None
+
 
 Params = TypeVar("Params")
 
 
-class Tangent(Plain):
+class Tangent(Plain, built_in=True):
     """`_code` is the user's `apply`."""
 
     _params: Tree  # a part that holds more than arrays, as an Equinox module does, is `UserCode`
@@ -43,27 +105,8 @@ class Tangent(Plain):
         first, second = (jax.grad(self._network)(self._weights(), point) for point in (x, z))
         return self.variance * sum(jnp.sum(a * b) for a, b in zip(first, second, strict=True))
 
-    def _text(self) -> str:
-        count = sum(leaf.size for leaf in self._weights())
-        return f"tangent_kernel({self._code!r}, {count:,} parameters, variance={show(self.variance)})"
-
-    def _has_own_formula(self) -> bool:
-        return False  # any network gives a kernel
-
     def _applied(self, x: Point) -> Tree:
         return call_stateless(self.fn, self.params, x)
-
-    def _bind(self, X: Tree, dtype: np.dtype) -> Self:
-        def finish(value: Tree) -> jax.Array:
-            shapes = [np.shape(leaf) for leaf in jax.tree.leaves(value)]
-            if len(shapes) != 1 or np.prod(shapes[0]) != 1:
-                raise ValueError(
-                    f"apply must give one number for one point, but gave shape {reading.shapes(value)}. Choose an "
-                    "output, as in lambda params, x: apply(params, x)[0], or give each row the number of its own."
-                )
-            return jnp.asarray(jax.tree.leaves(value)[0], dtype).reshape(())
-
-        return self._replace(_traced=TracedMethod.trace(self, "_applied", finish, one_row(X)))
 
     def _floats(self) -> tuple[bool, ...]:
         return tuple(map(is_float, jax.tree.leaves(self._params)))
@@ -117,10 +160,7 @@ class Tangent(Plain):
 
         return map_rows(strip, A, most)
 
-    def _values_per_pair(self, B: Tree) -> int:
-        return 1  # `_block` bounds its own memory, and each tile costs two passes over its rows
-
-    def _multiplier(self, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+    def jacobian_product(self, A: Tree, B: Tree, columns: int) -> Callable[[jax.Array], jax.Array] | None:
         """J(A) (J(B)ᵀ V), by a backward pass over B and a forward one over A, unless tiles serve the columns sooner."""
         (features, activations), n, m = self._sizes(A), row_count(A), row_count(B)
         most, weights = _rows_for(activations), self._weights()
@@ -131,17 +171,13 @@ class Tangent(Plain):
             return None
 
         def pulled_back(v: jax.Array) -> list[jax.Array]:
-            @functools.partial(jax.checkpoint, prevent_cse=False)
-            def part(rows: Tree, v: jax.Array) -> list[jax.Array]:
-                return jax.vjp(lambda weights: self._outputs(weights, rows), weights)[1](v)[0]
+            def part(tile: tuple[Tree, jax.Array]) -> list[jax.Array]:
+                return jax.vjp(lambda weights: self._outputs(weights, tile[0]), weights)[1](tile[1])[0]
 
-            size, zero = even_size(m, most), jax.tree.map(jnp.zeros_like, weights)
-            tiles = split(B, size), split(v, size, zeros=True)
+            size = even_size(m, most)
             if size == m:
-                return part(*take(tiles, 0))
-            return lax.scan(
-                lambda total, tile: (jax.tree.map(jnp.add, total, part(*tile)), None), zero, tiles
-            )[0]
+                return jax.checkpoint(part, prevent_cse=False)((B, v))
+            return sum_tiles(part, (split(B, size), split(v, size, zeros=True)))
 
         def column(v: jax.Array) -> jax.Array:
             move = pulled_back(v)
@@ -149,9 +185,30 @@ class Tangent(Plain):
 
         return lambda V: self.variance * lax.map(jax.checkpoint(column, prevent_cse=False), V.T).T
 
-    def _scaled_to(self, A: Tree, guess: Guess) -> Self:
-        unit = self._replace(variance=jnp.ones_like(self.variance))
-        return self._replace(variance=guess.variance / unit._mean_diagonal(A, guess.share))
+
+@has_own_formula.register
+def _(k: Tangent) -> bool:
+    return False  # any network gives a kernel
+
+
+@describe.register
+def _(k: Tangent) -> str:
+    count = sum(leaf.size for leaf in k._weights())
+    return f"tangent_kernel({k._code!r}, {count:,} parameters, variance={show(k.variance)})"
+
+
+@bind_kernel.register
+def _(k: Tangent, X: Tree, dtype: np.dtype) -> Kernel:
+    def finish(value: Tree) -> jax.Array:
+        shapes = [np.shape(leaf) for leaf in jax.tree.leaves(value)]
+        if len(shapes) != 1 or np.prod(shapes[0]) != 1:
+            raise ValueError(
+                f"apply must give one number for one point, but gave shape {reading.shapes(value)}. Choose an "
+                "output, as in lambda params, x: apply(params, x)[0], or give each row the number of its own."
+            )
+        return jnp.asarray(jax.tree.leaves(value)[0], dtype).reshape(())
+
+    return k._replace(_traced=TracedMethod.trace(k, "_applied", finish, one_row(X), is_users=False))
 
 
 def _size(tree: Tree) -> int:
@@ -197,8 +254,7 @@ def tangent_kernel(
         if is_code(node):
             return UserCode.of(node)
         name = "params" + jax.tree_util.keystr(path)
-        with jax.ensure_compile_time_eval():
-            return node if isinstance(node, jax.Array) else jnp.asarray(reading.as_array(node, name))
+        return node if isinstance(node, jax.Array) else reading.as_known(reading.as_array(node, name))
 
     k = Tangent(UserCode.of(apply), jax.tree.map_with_path(held, params, is_leaf=is_code), variance)
     if not _size(k._weights()):

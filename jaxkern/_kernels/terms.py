@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._base.pytree import Tree
+from jaxkern._host.points import bind_kernel
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
 
 
-class _Silent(Kernel):
+class _Silent(Kernel, built_in=True):
     """Zero, on another kernel's rows, and with its leaves. XLA drops the work of finding its values."""
 
     kernel: Kernel
@@ -21,8 +22,10 @@ class _Silent(Kernel):
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         return jnp.zeros_like(self.kernel._block(A, B))
 
-    def _bind(self, X: Tree, dtype: Tree) -> "_Silent":
-        return self._replace(kernel=self.kernel._bind(X, dtype))
+
+@bind_kernel.register
+def _(k: _Silent, X: Tree, dtype: Tree) -> "_Silent":
+    return k._replace(kernel=bind_kernel(k.kernel, X, dtype))
 
 
 def only_term(k: Kernel, name: str) -> Kernel:

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
-from jaxkern._base.parameters import is_users
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
-from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
-from jaxkern._kernels.cosine import Cosine
+from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, has_own_formula
 from jaxkern._kernels.dot_product import Linear
-from jaxkern._kernels.spectral import SpectralMixture
-from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic, Stationary
-from jaxkern._kernels.tasks import Tasks
+from jaxkern._kernels.indexed import Tasks
+from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
+from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, Stationary
+from jaxkern._kernels.vector import by_feature
 
 _KNOWN = (
     Constant,
@@ -42,11 +41,7 @@ class Waves(NamedTuple):
 
 def check_has_waves(k: Kernel, purpose: str) -> None:
     for part in k._walk():
-        if (
-            not isinstance(part, _KNOWN)
-            or is_users(part.evaluate)
-            or is_users(getattr(part, "profile", Kernel))
-        ):
+        if not isinstance(part, _KNOWN) or has_own_formula(part):
             raise TypeError(
                 f"{purpose} is for the built-in stationary kernels, Linear and Tasks, with their sums, products and "
                 f"maps, not for {part!r}."
@@ -114,7 +109,8 @@ def _mixture(k: SpectralMixture, A: jax.Array, key: jax.Array, count: int, stret
 
 
 def _stationary(k: Stationary, A: jax.Array, key: jax.Array, count: int, stretch: bool) -> Waves:
-    gamma, A, _ = k._measured(A, A)
+    A, _, gamma = k._measured(A, A)
+    gamma = by_feature(gamma, A)
     keys, d = jax.random.split(key, 3), A.shape[1]
 
     def draw(sampler: Callable[..., jax.Array], key: jax.Array, *shape: int) -> jax.Array:

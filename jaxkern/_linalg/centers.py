@@ -3,20 +3,25 @@
 With Φ = K(rows, centres) and C the centres' own Gram matrix, the normal equations are (ΦᵀW Φ + λC) α = ΦᵀW y.
 """
 
-from typing import Self
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, static
-from jaxkern._base.segments import segment_sum
+from jaxkern._base.reductions import segment_sum
 from jaxkern._base.tiles import map_rows, query_tile
 from jaxkern._kernels.base import Kernel
+from jaxkern._linalg.cg import Operator, column_sizes
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.factor import Factor, cholesky
+from jaxkern._linalg.implicit import inner
+from jaxkern._linalg.jitter import jitter_for_centers
 from jaxkern._linalg.products import kernel_matrix, kernel_product, transposed_product
 from jaxkern._linalg.systems import KernelSystem, System
+from jaxkern._linalg.trend import regression
 
 _MARGIN = 4  # times the jitter, in the preconditioner, which so magnifies rounding less
 _SHARED = 0.2  # of the rows' curvature, spread over all centres, since a row bears on more than its nearest
@@ -25,14 +30,14 @@ _UNSEEN = 3  # times the variance that the centres miss. From 1 to 10 take about
 
 
 class CenterSystem(System):
-    """ΦᵀW Φ + λ (C + diag(shift)). An intercept is eliminated, by taking its part out of every column of values."""
+    """ΦᵀW Φ + λ (C + diag(shift)). The trend is eliminated, by taking its part out of every column of values."""
 
     kernel: Kernel
     centers: Tree  # these two are embedded
     rows: Tree
     weights: jax.Array
     lam: jax.Array
-    intercept: bool = static()
+    trend: jax.Array | None  # its columns at the rows, if it is fitted
     devices: Devices = static()
 
     def prior(self) -> KernelSystem:
@@ -95,18 +100,12 @@ class CenterSystem(System):
         signs = jax.random.rademacher(jax.random.key(0), alpha.shape, jnp.float32).astype(alpha.dtype)
         return float(jnp.finfo(alpha.dtype).eps) * jnp.abs(self.prior().times(signs * alpha)).max(axis=0)
 
-    def _levels(self) -> jax.Array:
-        levels = self.kernel._levels(self.rows)
-        return (jnp.ones_like(self.weights) if levels is None else levels)[:, None] * int(self.intercept)
-
     def offsets(self, V: jax.Array) -> jax.Array:
-        """The intercept that fits each column best."""
-        weighted = self.weights[:, None] * self._levels()
-        total = jnp.sum(weighted * self._levels())
-        return jnp.sum(weighted * V, axis=0) / jnp.where(total > 0, total, 1)
+        """The trend's coefficients that fit each column best."""
+        return jnp.zeros_like(V[:1]) if self.trend is None else regression(self.trend, V, self.weights)
 
     def centred(self, V: jax.Array) -> jax.Array:
-        return V - self._levels() * self.offsets(V)[None] if self.intercept else V
+        return V if self.trend is None else V - matmul(self.trend, self.offsets(V))
 
     def moves(self, V: jax.Array) -> jax.Array:
         return self.centred(self.values(V))
@@ -137,20 +136,15 @@ class CenterPrior(Pytree):
 
     @classmethod
     def of(cls, system: CenterSystem, probes: Tree) -> tuple[CenterSystem, Self]:
-        """And the system with the least jitter that gives C a factor. `probes` are a few of its rows."""
+        """Also returns the system, with the least jitter that gives C a factor. `probes` are a few of its rows."""
         frozen, probes = lax.stop_gradient((system, probes))
         k, prior, sizes = frozen.kernel, frozen.prior(), frozen.sizes()
 
-        def attempt(state: tuple[jax.Array, Factor]) -> tuple[jax.Array, Factor]:
-            return 10 * state[0], cholesky(prior._replace(shift=_MARGIN * 10 * state[0] * sizes))
+        def factorise(jitter: jax.Array) -> tuple[Factor, jax.Array]:
+            factor = cholesky(prior._replace(shift=_MARGIN * jitter * sizes))
+            return factor, jnp.isfinite(factor.pivots).all()
 
-        nothing = jax.tree.map(
-            lambda leaf: jnp.full(leaf.shape, jnp.nan, leaf.dtype), jax.eval_shape(cholesky, prior)
-        )
-        least = jnp.asarray(float(jnp.finfo(sizes.dtype).eps) * frozen.size**0.5, sizes.dtype)
-        jitter, factor = lax.while_loop(
-            lambda state: ~jnp.isfinite(state[1].pivots).all() & (state[0] < 2e-3), attempt, (least, nothing)
-        )
+        jitter, factor = jitter_for_centers(factorise, frozen.size, sizes.dtype)
         explained = jnp.sum(factor.whiten(kernel_matrix(k, frozen.centers, probes)) ** 2, axis=0)
         missed = jnp.maximum(k._diagonal(probes) - explained, 0).mean()
         return system._replace(shift=jitter * sizes), cls(factor, missed)
@@ -176,3 +170,101 @@ class CenterPreconditioner(Pytree):
 
     def solve(self, V: jax.Array) -> jax.Array:
         return self.first.solve(self.second.solve(V) / self.masses[:, None])
+
+
+_MAX_STEPS = 500
+_PATIENCE = 15, 40  # steps without a gain, once the answer is acceptable, and before
+
+
+class NormalEquations(Protocol):
+    """Products with Φ, W, Φᵀ and P. Apart, they give a curvature as a sum of squares, which rounds far less."""
+
+    def moves(self, V: jax.Array, /) -> jax.Array: ...
+    def weighted(self, F: jax.Array, /) -> jax.Array: ...
+    def transposed(self, F: jax.Array, /) -> jax.Array: ...
+    def penalised(self, V: jax.Array, /) -> jax.Array: ...
+
+
+class Descent(NamedTuple):
+    alpha: jax.Array
+    errors: jax.Array  # at the rows
+    penalised: jax.Array  # P α
+    residual: jax.Array  # of the normal equations
+    direction: jax.Array
+    rz: jax.Array  # of the residual, which is about Σ w (f − the best f)²
+    size: jax.Array  # its root, relative to the targets', in the worst column
+    best: jax.Array  # the last size that was a clear gain
+    idle: jax.Array  # steps since then
+    steps: jax.Array
+
+
+def descend(
+    system: NormalEquations,
+    precondition: Operator,
+    targets: jax.Array,
+    scale: jax.Array | None,
+    aim: jax.Array | float,
+    limit: jax.Array | float,
+    coupled: bool = False,
+) -> Descent:
+    """For `targets` at the rows, whose energies are about `scale`; or with no scale, for that right-hand side.
+
+    With targets, each step takes its residual afresh from the rows' errors, so that early rounding does not stay in it.
+    `coupled` columns are one vector.
+    """
+
+    def dot(U: jax.Array, V: jax.Array) -> jax.Array:
+        return inner(U, V).sum(keepdims=True) if coupled else inner(U, V)
+
+    at_rows = scale is not None
+    errors = targets if at_rows else jnp.zeros_like(targets[:0])
+    residual = system.transposed(system.weighted(errors)) if at_rows else targets
+    direction = precondition(residual)
+    rz = dot(residual, direction)
+    unit = rz if scale is None else jnp.minimum(scale, rz)
+
+    def size_of(rz: jax.Array) -> jax.Array:
+        shares = jnp.where(unit == 0, 0, jnp.abs(rz / unit))
+        return jnp.sqrt(jnp.max(jnp.where(jnp.isnan(shares), jnp.inf, shares)))
+
+    def step(old: Descent) -> Descent:
+        moves, penalty_gradient = system.moves(old.direction), system.penalised(old.direction)
+        curvature = dot(system.weighted(moves), moves) + dot(old.direction, penalty_gradient)
+        length = jnp.where(curvature > 0, dot(old.direction, old.residual) / curvature, 0)[None]
+        penalised = old.penalised + length * penalty_gradient
+        errors = old.errors - length * moves if at_rows else old.errors
+        if at_rows:
+            residual = system.transposed(system.weighted(errors)) - penalised
+        else:
+            residual = old.residual - length * (system.transposed(system.weighted(moves)) + penalty_gradient)
+        z = precondition(residual)
+        rz = dot(residual, z)
+        # Polak and Ribière's form forgets a direction that rounding has spoilt.
+        beta = dot(residual - old.residual, z) / old.rz
+        direction, size = z + jnp.where(beta > 0, beta, 0)[None] * old.direction, size_of(rz)
+        gained = size < 0.8 * old.best
+        best, idle = jnp.where(gained, size, old.best), jnp.where(gained, 0, old.idle + 1)
+        alpha = old.alpha + length * old.direction
+        return Descent(alpha, errors, penalised, residual, direction, rz, size, best, idle, old.steps + 1)
+
+    def going(state: Descent) -> jax.Array:
+        patient = state.idle < jnp.where(state.size <= limit, _PATIENCE[0], _PATIENCE[1])
+        return (state.size > aim) & jnp.isfinite(state.size) & patient & (state.steps < _MAX_STEPS)
+
+    zero, none, size = jnp.zeros_like(residual), jnp.int32(0), size_of(rz)
+    start = Descent(zero, errors, zero, residual, direction, rz, size, size + jnp.inf, none, none)
+    return lax.while_loop(going, step, start)
+
+
+def solved(
+    system: NormalEquations,
+    precondition: Operator,
+    B: jax.Array,
+    aim: jax.Array | float,
+    limit: jax.Array | float,
+    coupled: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """The system's inverse times B, and its relative error."""
+    sizes = column_sizes(B.reshape(-1, 1) if coupled else B)
+    end = descend(system, precondition, B / sizes, None, aim, limit, coupled)
+    return end.alpha * sizes, end.size

@@ -1,15 +1,42 @@
 """Preconditioned conjugate gradients, on all columns at once."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 
-from jaxkern._base.loops import repeat
-from jaxkern._linalg.implicit import Solution, inner
+from jaxkern._base.info import RESIDUAL_LIMIT
+from jaxkern._base.pytree import Tree, static
+from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
+from jaxkern._linalg.low_rank import LowRank
+from jaxkern._linalg.systems import System
+from jaxkern._linalg.trend import remove_trend
 
 Operator = Callable[[jax.Array], jax.Array]
+
+# A loop takes `lax.while_loop`'s arguments, and then a function of the state that gives the residual, or None.
+Loop = Callable[
+    [Callable[[Tree], jax.Array], Callable[[Tree], Tree], Tree, Callable[[Tree], jax.Array] | None], Tree
+]
+# For a long eager fit, the shell sets one that runs in Python, so that Ctrl-C and a progress bar work.
+loop_driver: ContextVar[Loop] = ContextVar(
+    "loop_driver", default=lambda going, step, state, _: lax.while_loop(going, step, state)
+)
+
+
+@contextlib.contextmanager
+def iterating_by(loop: Loop) -> Iterator[None]:
+    token = loop_driver.set(loop)
+    try:
+        yield
+    finally:
+        loop_driver.reset(token)
 
 
 class Coefficients(NamedTuple):
@@ -23,7 +50,7 @@ class _Iterate(NamedTuple):
     X: jax.Array
     residual: jax.Array
     direction: jax.Array
-    energy: jax.Array
+    rz: jax.Array
     steps: jax.Array
     active: jax.Array
     coefficients: Coefficients
@@ -42,36 +69,47 @@ def conjugate_gradients(
     tol: jax.Array | float,
     max_steps: jax.Array | int,
     record: int = 0,
-    report: Callable[[jax.Array], None] = lambda residual: None,
     balance: jax.Array | int = 1,
 ) -> tuple[Solution, Coefficients]:
-    """One run from zero, to a relative residual of `tol` by the recurrence, which rounding makes optimistic."""
+    """One run from zero, to a relative residual of `tol` by the recurrence, which rounding makes optimistic.
+
+    This is algorithm 9.1 of Saad's Iterative Methods for Sparse Linear Systems, in which z is the preconditioned residual.
+    """
     sizes = column_sizes(balance * B)
 
     def step(old: _Iterate) -> _Iterate:
-        smooth = precondition(old.residual)
-        energy = inner(old.residual, smooth)
-        ratio = jnp.where(old.active & (old.steps > 0), energy / old.energy, 0)
-        direction = smooth + ratio[None] * old.direction
+        z = precondition(old.residual)
+        rz = inner(old.residual, z)
+        beta = jnp.where(old.active & (old.steps > 0), rz / old.rz, 0)
+        direction = z + beta[None] * old.direction
         image = times(direction)
         curvature = inner(direction, image)
-        moving = old.active & (curvature > 0) & (energy > 0)
-        length = jnp.where(moving, energy / curvature, 0)
-        residual = old.residual - length[None] * image
-        norms = jnp.linalg.norm(balance * residual, axis=0)
-        report(norms)
+        moving = old.active & (curvature > 0) & (rz > 0)
+        alpha = jnp.where(moving, rz / curvature, 0)
+        residual = old.residual - alpha[None] * image
         coefficients = old.coefficients
         if record:
             coefficients = Coefficients(
-                *(a.at[old.steps].set(b) for a, b in zip(coefficients, (length, ratio), strict=True))
+                *(a.at[old.steps].set(b) for a, b in zip(coefficients, (alpha, beta), strict=True))
             )
-        X = old.X + length[None] * direction
-        return _Iterate(X, residual, direction, energy, old.steps + 1, moving & (norms > tol), coefficients)
+        active = moving & (norms(residual) > tol)
+        return _Iterate(
+            old.X + alpha[None] * direction, residual, direction, rz, old.steps + 1, active, coefficients
+        )
+
+    def norms(residual: jax.Array) -> jax.Array:
+        return jnp.linalg.norm(balance * residual, axis=0)
 
     zeros, blank = jnp.zeros_like(B), jnp.zeros((record, B.shape[1]), B.dtype)
-    active = jnp.linalg.norm(balance * B / sizes, axis=0) > tol
-    start = _Iterate(zeros, B / sizes, zeros, zeros[0], jnp.int32(0), active, Coefficients(blank, blank))
-    end = repeat(lambda state: state.active.any() & (state.steps < max_steps), step, start)
+    start = _Iterate(
+        zeros, B / sizes, zeros, zeros[0], jnp.int32(0), norms(B / sizes) > tol, Coefficients(blank, blank)
+    )
+    end = loop_driver.get()(
+        lambda state: state.active.any() & (state.steps < max_steps),
+        step,
+        start,
+        lambda state: norms(state.residual).max(),
+    )
     return Solution(end.X * sizes, end.residual * sizes, end.steps), end.coefficients
 
 
@@ -82,7 +120,6 @@ def restarted(
     allowed: Callable[[jax.Array], jax.Array],
     max_steps: int,
     record: int = 0,
-    report: Callable[[jax.Array], None] = lambda residual: None,
     balance: jax.Array | int = 1,
 ) -> tuple[Solution, Coefficients]:
     """Runs until the true residual's norms are at most `allowed(X)`, or a run fails to halve the excess.
@@ -100,7 +137,7 @@ def restarted(
         before = excess(old)
         tol = jnp.where(before > 1, 0.9 / before, 2)
         change, found = conjugate_gradients(
-            times, precondition, old.residual, tol, max_steps - old.steps, record, report, balance
+            times, precondition, old.residual, tol, max_steps - old.steps, record, balance
         )
         X = old.X + change.X
         new = Solution(X, start.residual - times(X - start.X), old.steps + change.steps)
@@ -110,6 +147,64 @@ def restarted(
         return new, kept, improving & (new.steps < max_steps)
 
     blank = jnp.zeros((record, start.X.shape[1]), start.X.dtype)
-    return repeat(
-        lambda state: state[2], run, (start, Coefficients(blank, blank), jnp.any(excess(start) > 1))
-    )[:2]
+    first = start, Coefficients(blank, blank), jnp.any(excess(start) > 1)
+    return loop_driver.get()(lambda state: state[2], run, first, None)[:2]
+
+
+class IterativeInverse(Inverse):
+    preconditioner: LowRank
+    start: jax.Array | None  # a guess for `solve`
+    aim: float = static()  # the relative residual to work towards
+    limit: float = static()  # and the one to accept, if rounding stops the work
+    max_steps: int = static()
+    terms: int = static()  # how many of the last columns given to `solve` are the trend's
+
+    def run(
+        self, system: System, B: jax.Array, allowed: Callable[[jax.Array], jax.Array], record: int = 0
+    ) -> tuple[Solution, Coefficients]:
+        system, start = system.for_many_products(B), Solution(jnp.zeros_like(B), B, jnp.int32(0))
+        if self.start is not None:
+            # The best multiple of the guess is never worse than no guess.
+            image = system.times(self.start)
+            curvature = inner(self.start, image)
+            multiple = jnp.where(curvature > 0, inner(self.start, B) / curvature, 0)[None]
+            start = start._replace(X=multiple * self.start, residual=B - multiple * image)
+        return restarted(
+            system.times, self.preconditioner.solve, start, allowed, self.max_steps, record, system.balance()
+        )
+
+    def allowed(self, balance: jax.Array, B: jax.Array, X: jax.Array) -> jax.Array:
+        """The offsets multiply the residuals of the trend's columns, and the sum must stay within the aim."""
+        sizes, targets = self.aim * column_sizes(balance * B)[0], B.shape[1] - self.terms
+        if not self.terms:
+            return sizes
+        offsets = remove_trend(X, B[:, :targets], B[:, targets:])[2]
+        of_terms = jnp.min(sizes[None, :targets] / jnp.abs(offsets), axis=1) / self.terms
+        return sizes.at[targets:].min(of_terms) / 2
+
+    def solve(self, system: System, B: jax.Array) -> Solution:
+        return self.run(system, B, partial(self.allowed, system.balance(), B))[0]
+
+    def _checked(self, system: System, B: jax.Array) -> Solution:
+        """Nothing reports on these solves, so one that fails is NaN."""
+        solution = self._replace(start=None, terms=0).solve(system, B)
+        failed = relative_residual(solution.residual, B, system.balance()) > self.limit
+        return solution._replace(X=jnp.where(failed, jnp.nan, solution.X))
+
+    def apply(self, system: System, B: jax.Array) -> jax.Array:
+        return self._checked(system, B).X
+
+    def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
+        # A variance is a small difference of these, so aim high. This form's error is the residual's square.
+        X, residual, _ = self._replace(aim=min(self.aim, default_aim(B.dtype)))._checked(system, B)
+        return inner(B, X, full) + inner(X, residual, full)
+
+
+def default_aim(dtype: DTypeLike) -> float:
+    """The relative residual that iterations work towards: about the root of the float type's ε."""
+    return 1e-4 if dtype == jnp.float32 else 1e-8
+
+
+def default_limit(dtype: DTypeLike) -> float:
+    """And the one that they accept, if rounding stops them."""
+    return RESIDUAL_LIMIT if dtype == jnp.float32 else 1e-6

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxkern._base.pytree import Tree, is_float, is_traced, row_count, take
-from jaxkern._base.tangents import select, substitute
+from jaxkern._base.derivatives import select, substitute
+from jaxkern._base.pytree import Tree, is_float, row_count, take
 
 SHARED = PartitionSpec()
 
@@ -55,7 +55,7 @@ class Devices:
         """
         if self.mesh is None:
             return tree
-        mask = tuple(is_traced(leaf) and is_float(leaf) for leaf in jax.tree.leaves(tree))
+        mask = tuple(map(is_float, jax.tree.leaves(tree)))
 
         def firsts(leaves: list[jax.Array]) -> list[jax.Array]:
             is_first = lax.axis_index(cast(Mesh, self.mesh).axis_names) == 0

@@ -10,10 +10,9 @@ from jax import lax
 
 from jaxkern._base.info import FitError
 from jaxkern._base.platform import matmul, plan
-from jaxkern._base.sizes import check_size
-from jaxkern._linalg.cg import conjugate_gradients
+from jaxkern._host.placement import check_size
+from jaxkern._linalg.cg import conjugate_gradients, default_aim
 from jaxkern._linalg.implicit import implicit_root, inner, relative_residual
-from jaxkern._linalg.iterative import default_aim
 from jaxkern._linalg.systems import System
 
 _DEPTH, _SPARE, _MOST_RESTARTS = 4, 8, 60
@@ -134,3 +133,31 @@ def _inverse_jacobian(pairs: Eigenpairs, system: System) -> Callable[[Eigenpairs
 
 def with_derivatives(pairs: Eigenpairs, system: System) -> Eigenpairs:
     return implicit_root(_conditions, _inverse_jacobian, pairs, system)
+
+
+def _spectrum(C: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(C))
+    return jnp.sqrt(jnp.maximum(values, 0)), vectors
+
+
+@jax.custom_jvp
+def symmetric_root(C: jax.Array) -> jax.Array:
+    roots, vectors = _spectrum(C)
+    return matmul(vectors * roots[None], vectors.T)
+
+
+@symmetric_root.defjvp
+def _root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Solves S dS + dS S = dC. The derivative of `eigh` itself divides by gaps between eigenvalues."""
+    root = symmetric_root(*primals)
+    roots, vectors = _spectrum(*primals)
+    sums = roots[:, None] + roots[None, :]
+    resolved = sums > jnp.sqrt(jnp.finfo(sums.dtype).eps) * roots[-1]
+    gains = jnp.where(resolved, 1 / jnp.where(resolved, sums, 1), 0)
+
+    def solve(_: object, change: jax.Array) -> jax.Array:
+        return matmul(matmul(vectors, gains * matmul(matmul(vectors.T, change), vectors)), vectors.T)
+
+    return root, lax.custom_linear_solve(
+        lambda dS: matmul(root, dS) + matmul(dS, root), tangents[0], solve, symmetric=True
+    )

@@ -17,7 +17,6 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree
-from jaxkern._base.small import bound_like, resized
 from jaxkern._base.tiles import Index, even_size, merge, pick, place, split
 from jaxkern._linalg.systems import System, TileAt, add_to_diagonal
 
@@ -147,12 +146,6 @@ class Factor(Pytree):
 
         tiles = lax.map(tile, jnp.asarray(np.transpose(np.tril_indices(-(-n // size)))))
         return Factor(tiles, jnp.pad(self.pivots, (0, n - old), constant_values=1))
-
-    def resized(self, n: int) -> "Factor":
-        """`padded` or its reverse, in NumPy, for a concrete factor of one tile."""
-        kept, L = min(n, self.size), np.eye(n, dtype=self.tiles.dtype)
-        L[:kept, :kept] = np.asarray(self.tiles)[0, :kept, :kept]
-        return Factor(bound_like(L[None], self.tiles), resized(self.pivots, n, 1))
 
     def with_rows(self, numbers: jax.Array, values: jax.Array) -> "Factor":
         """With these rows of L replaced. Numbers past the end are ignored."""

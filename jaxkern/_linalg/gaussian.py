@@ -1,4 +1,4 @@
-"""The exact Gaussian log density −½ Σ rᵀA⁻¹r − (t/2) log|A|, for t columns r = y − b·trend.
+"""The exact Gaussian log density −½ Σ rᵀA⁻¹r − (t/2) log|A|, for t columns r = y − T b.
 
 Its derivative in A is the trace rule, ⟨W, dA⟩ with W = ½ (ββᵀ − t A⁻¹) and β = A⁻¹r. The offsets b maximise
 the density, so their own change adds nothing to it.
@@ -12,15 +12,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._base.derivatives import (
+    Mask,
+    moving,
+    push_forward,
+    scan_safe_custom_jvp,
+    select,
+    substitute,
+    zero_tangents,
+)
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
-from jaxkern._base.tangents import LastingRule, Mask, moving, push_forward, select, substitute, zero_tangents
 from jaxkern._base.tiles import add_at, merge, pick, split
 from jaxkern._linalg import implicit
-from jaxkern._linalg.direct import PIVOT_ROUNDING_LIMIT, DirectInverse, pivot_rounding
+from jaxkern._linalg.cg import Coefficients, IterativeInverse, column_sizes
 from jaxkern._linalg.factor import Factor, cholesky, tile_size
-from jaxkern._linalg.systems import KernelSystem, MatrixSystem, scaled_block
-from jaxkern._linalg.trend import remove_trend, with_trend
+from jaxkern._linalg.implicit import PIVOT_ROUNDING_LIMIT, DirectInverse, pivot_rounding
+from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System, scaled_block
+from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
 
 
 class Density(NamedTuple):
@@ -60,7 +69,7 @@ def _whole_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) 
     return Density(value, *lax.stop_gradient((R - held.times(beta), factor.pivots, beta)))
 
 
-@LastingRule
+@scan_safe_custom_jvp
 def log_determinant(system: MatrixSystem, factor: Factor) -> jax.Array:
     return factor.log_determinant()
 
@@ -70,7 +79,7 @@ def _log_determinant_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, ja
     return log_determinant(*primals), jnp.sum(inverse_matrix(*primals) * tangents[0].matrix())
 
 
-@LastingRule
+@scan_safe_custom_jvp
 def inverse_matrix(system: MatrixSystem, factor: Factor) -> jax.Array:
     return factor.inverse()
 
@@ -89,7 +98,7 @@ def _factor_and_solve(
     return factor, beta, R, offsets, -(jnp.sum(R * beta) + Y.shape[1] * factor.log_determinant()) / 2
 
 
-@LastingRule
+@scan_safe_custom_jvp
 def _tiled_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
     factor, beta, R, _, value = _factor_and_solve(system, Y, trend)
     return Density(value, R - system.times(beta), factor.pivots, beta)
@@ -103,7 +112,7 @@ def _tiled_density_jvp(primals: tuple, tangents: tuple) -> tuple[Density, Densit
     return density, zero_tangents(density)._replace(value=sum(changes, jnp.zeros_like(density.value)))
 
 
-@partial(LastingRule, nondiff_argnums=(0,))
+@partial(scan_safe_custom_jvp, nondiff_argnums=(0,))
 def _density_and_gradients(
     mask: Mask, system: KernelSystem, Y: jax.Array, trend: jax.Array | None
 ) -> tuple[Density, list[jax.Array]]:
@@ -151,7 +160,7 @@ def _density_and_gradients(
     point_sums, shift_sums, product = merge(by_row, n)
     d_rows, d_scale = substitute((system.rows, system.scale), point_mask, point_sums)
     d_system = KernelSystem(shift_sums, substitute(system.kernel, kernel_mask, kernel_sums), d_rows, d_scale)
-    d_trend = None if trend is None else matmul(beta, offsets)
+    d_trend = None if trend is None else matmul(beta, offsets.T)
     residual = R - product - system.shift[:, None] * beta
     return Density(value, residual, factor.pivots, beta), select((d_system, -beta, d_trend), mask)
 
@@ -165,3 +174,90 @@ def _second_order(mask: Mask, primals: tuple, tangents: tuple) -> Tree:
     density, gradients = _density_and_gradients(mask, *primals)
     d_value, d_gradients = push_forward(held_in_full, primals, tangents)
     return (density, gradients), (zero_tangents(density)._replace(value=d_value), d_gradients)
+
+
+# The Gaussian log density without a factor: one run of conjugate gradients on the targets and on probes.
+#
+# For probes z of covariance P, log|A| = log|P| + E[zᵀP^-½ log(P^-½ A P^-½) P^-½ z], which Lanczos quadrature
+# gives, and tr(A⁻¹ dA) = E[(A⁻¹z)ᵀ dA P⁻¹z].
+
+
+class Estimate(NamedTuple):
+    value: jax.Array
+    standard_error: jax.Array
+    residual: jax.Array  # relative, in the worst column
+    steps: jax.Array
+
+
+def _log_quadrature(coefficients: Coefficients, steps: jax.Array) -> jax.Array:
+    """e₁ᵀ log(T) e₁ for each column's Lanczos matrix T.
+
+    It integrates log x = ∫ 1/(1 + s) − 1/(x + s) ds by the trapezoid rule in log s, and gets each
+    e₁ᵀ(T + s)⁻¹e₁ from the LDLᵀ recurrence. That is linear in the steps, where `eigh` would be cubic.
+    """
+    shifts = jnp.asarray(np.exp(np.arange(-40.0, 41.0))[:, None], coefficients.lengths.dtype)
+
+    def step(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        total, weight, carried = state
+        length, ratio = coefficients.lengths[index][None], coefficients.ratios[index + 1][None]
+        pivot = 1 + length * carried  # times the length
+        return total + weight * length / pivot, weight * ratio / pivot**2, shifts + ratio * carried / pivot
+
+    ones = jnp.ones((len(shifts), coefficients.lengths.shape[1]), shifts.dtype)
+    resolvents = lax.fori_loop(jnp.int32(0), steps, step, (0 * ones, ones, shifts * ones))[0]
+    return jnp.sum(shifts / (1 + shifts) - shifts * resolvents, axis=0)
+
+
+def estimate_log_density(
+    system: System,
+    inverse: IterativeInverse,
+    Y: jax.Array,
+    trend: jax.Array | None,
+    key: jax.Array,
+    count: int,
+) -> Estimate:
+    probes = inverse.preconditioner.draw(key, count)
+    smoothed = inverse.preconditioner.solve(probes)
+    B = jnp.column_stack([probes, with_trend(Y, trend)])
+    frozen, balance = lax.stop_gradient(B), system.balance()
+
+    def allowed(X: jax.Array) -> jax.Array:
+        targets = inverse.allowed(balance, frozen[:, count:], X[:, count:])
+        return jnp.concatenate([inverse.aim * column_sizes(balance * probes)[0], targets])
+
+    solution, coefficients = inverse.run(lax.stop_gradient(system), frozen, allowed, inverse.max_steps + 1)
+    X = implicit.attach(system, inverse, B, solution).X
+    beta, R, offsets = remove_trend(X[:, count:], Y, trend)
+    residual = less_trend(solution.residual[:, count:], offsets)
+    samples = implicit.inner(probes, smoothed) * _log_quadrature(coefficients, solution.steps)[:count]
+    log_determinant = inverse.preconditioner.log_determinant() + samples.mean()
+    value = -(jnp.sum((R + residual) * beta) + Y.shape[1] * log_determinant) / 2
+    return Estimate(
+        _with_trace_rule(
+            lax.stop_gradient(value), (system, Y, trend), (beta, offsets, X[:, :count], smoothed)
+        ),
+        Y.shape[1] / 2 * samples.std(ddof=1) / count**0.5,
+        jnp.maximum(
+            implicit.relative_residual(residual, Y, balance),
+            implicit.relative_residual(solution.residual[:, :count], probes, balance),
+        ),
+        solution.steps,
+    )
+
+
+@scan_safe_custom_jvp
+def _with_trace_rule(value: jax.Array, inputs: Tree, solved: Tree) -> jax.Array:
+    return value
+
+
+@partial(_with_trace_rule.defjvp, symbolic_zeros=True)
+def _trace_rule(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """The solutions' own changes are not needed here. They enter when this rule is differentiated."""
+    beta, offsets, solved_probes, smoothed = primals[2]
+    left = jnp.column_stack([beta, -beta.shape[1] / smoothed.shape[1] * solved_probes])
+
+    def stationary_form(system: System, Y: jax.Array, trend: jax.Array | None) -> jax.Array:
+        R = less_trend(with_trend(Y, trend), offsets)
+        return jnp.sum(left * system.times(jnp.column_stack([beta, smoothed]))) / 2 - jnp.sum(R * beta)
+
+    return _with_trace_rule(*primals), push_forward(stationary_form, primals[1], tangents[1])

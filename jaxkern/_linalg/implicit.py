@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from jaxkern._base.platform import matmul
+from jaxkern._base.derivatives import push_forward, scan_safe_custom_jvp, zero_tangents
+from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree
-from jaxkern._base.tangents import LastingRule, push_forward, zero_tangents
 from jaxkern._linalg.systems import System
 
 
@@ -22,18 +22,23 @@ class Solution(NamedTuple):
 
 
 class Inverse(Pytree):
-    """A solver's prepared means of applying A⁻¹. It holds no derivatives, so it may work in any way."""
+    """A solver's prepared means of applying A⁻¹. It holds no derivatives, so it may work in any way.
 
-    def solve(self, system: System, B: jax.Array) -> Solution:
-        raise NotImplementedError
+    A subclass must define `apply`. The other methods follow from it, unless it knows a better way.
+    """
 
     def apply(self, system: System, B: jax.Array) -> jax.Array:
-        """A⁻¹B alone, for derivatives."""
+        """A⁻¹B."""
         raise NotImplementedError
+
+    def solve(self, system: System, B: jax.Array) -> Solution:
+        """A⁻¹B with its residual, by which a fit is judged."""
+        X = self.apply(system, B)
+        return Solution(X, B - system.times(X), jnp.int32(1))
 
     def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
         """Bᵀ A⁻¹ B, or its diagonal."""
-        raise NotImplementedError
+        return inner(B, self.apply(system, B), full)
 
     def resolves(self, system: System) -> jax.Array:
         """False if rounding is known to swamp the system's small eigenvalues, whatever the residual."""
@@ -63,7 +68,7 @@ def solve(system: System, inverse: Inverse, B: jax.Array) -> Solution:
     return attach(system, inverse, B, inverse.solve(*lax.stop_gradient((system, B))))
 
 
-@LastingRule
+@scan_safe_custom_jvp
 def attach(system: System, inverse: Inverse, B: jax.Array, solution: Solution) -> Solution:
     """A solution that was found outside the derivative, with the equation's derivative."""
     return solution
@@ -77,7 +82,7 @@ def _attach_jvp(primals: tuple, tangents: tuple) -> tuple[Solution, Solution]:
     return solution, zero_tangents(solution)._replace(X=apply_inverse(system, inverse, change))
 
 
-@partial(LastingRule, nondiff_argnums=(3,))
+@partial(scan_safe_custom_jvp, nondiff_argnums=(3,))
 def quadratic(system: System, inverse: Inverse, B: jax.Array, full: bool) -> jax.Array:
     return inverse.quadratic(system, B, full)
 
@@ -92,7 +97,7 @@ def _quadratic_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[jax.Arr
     return quadratic(*primals, full), push_forward(stationary_form, primals, tangents)
 
 
-@partial(LastingRule, nondiff_argnums=(0, 1))
+@partial(scan_safe_custom_jvp, nondiff_argnums=(0, 1))
 def implicit_root(conditions: Callable, inverse_jacobian: Callable, root: Tree, inputs: Tree) -> Tree:
     """A `root` of `conditions(root, inputs)`, with the derivatives of the implicit function theorem.
 
@@ -119,3 +124,65 @@ def _implicit_root_jvp(
 
     transposed = lambda _, v: jax.linear_transpose(inverse, v)(v)[0]  # noqa: E731
     return root, unravel(lax.custom_linear_solve(jacobian, -rhs, lambda _, v: inverse(v), transposed))
+
+
+_REFINE_ABOVE = 3e-4
+_MOST_REFINEMENTS = 3
+_SMALL_ROWS = 512  # up to here an accelerator always refines once, rather than wait to learn whether it must
+# Past this, repeated rows leave the residual small but α, and gradients in single rows, wrong.
+PIVOT_ROUNDING_LIMIT = 1 / 30
+
+# The best solution so far, its relative residual, and whether to go on.
+_Refining = tuple[Solution, jax.Array, jax.Array]
+
+
+class Triangular(Protocol):
+    """A Cholesky factor L, in any layout."""
+
+    @property
+    def pivots(self) -> jax.Array: ...
+    def whiten(self, B: jax.Array) -> jax.Array: ...
+    def solve(self, B: jax.Array) -> jax.Array: ...
+
+
+class DirectInverse(Inverse):
+    factor: Triangular
+
+    def solve(self, system: System, B: jax.Array) -> Solution:
+        return self.refined(B, lambda X: B - system.times(X))
+
+    def refined(self, B: jax.Array, residual: Callable[[jax.Array], jax.Array]) -> Solution:
+        """Solves, then refines while the residual is large and still shrinking. `steps` counts the solves."""
+
+        def step(state: _Refining) -> _Refining:
+            old, before, _ = state
+            X = old.X + self.factor.solve(old.residual)
+            new = Solution(X, residual(X), old.steps + 1)
+            after = relative_residual(new.residual, B)
+            better = (after < before) | (old.steps == 0)
+            best, least = jax.tree.map(lambda a, b: jnp.where(better, a, b), (new, after), (old, before))
+            return (
+                best,
+                least,
+                (after > _REFINE_ABOVE) & (after < 0.8 * before) & (new.steps <= _MOST_REFINEMENTS),
+            )
+
+        start = Solution(jnp.zeros_like(B), B, jnp.int32(0)), jnp.ones((), B.dtype), jnp.array(True)
+        if plan().avoid_waits and len(B) <= _SMALL_ROWS:
+            return step(step(start))[0]
+        return lax.while_loop(lambda state: state[2], step, start)[0]
+
+    def apply(self, system: System, B: jax.Array) -> jax.Array:
+        return self.factor.solve(B)
+
+    def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
+        white = self.factor.whiten(B)
+        return inner(white, white, full)
+
+    def resolves(self, system: System) -> jax.Array:
+        return jnp.all(pivot_rounding(system, self.factor.pivots) <= PIVOT_ROUNDING_LIMIT)
+
+
+def pivot_rounding(system: System, pivots: jax.Array) -> jax.Array:
+    """The relative error that rounding A leaves in each squared pivot."""
+    return lax.stop_gradient(float(jnp.finfo(pivots.dtype).eps) * system.diagonal() / pivots**2)

@@ -12,14 +12,26 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from jaxkern._base.derivatives import moving, select, substitute
 from jaxkern._base.platform import plan, precision
 from jaxkern._base.pytree import Pytree, Tree
-from jaxkern._base.tangents import moving, select, substitute
-from jaxkern._kernels.markov import Markov
-from jaxkern._linalg import scans
-from jaxkern._linalg.scans import arriving, at_rows, in_lanes, in_rows, moved, times
-from jaxkern._linalg.scans import transposed as T
-from jaxkern._linalg.series import Series, cuts_for, form_of, order_of, sorted_product
+from jaxkern._linalg.markov import Markov
+from jaxkern._linalg.series import (
+    Series,
+    arriving,
+    at_rows,
+    cuts_for,
+    form_of,
+    in_lanes,
+    in_rows,
+    lane_starts,
+    moved,
+    order_of,
+    scan_steps,
+    sorted_product,
+    times,
+)
+from jaxkern._linalg.series import transposed as T
 from jaxkern._linalg.systems import KernelSystem, System
 
 
@@ -154,9 +166,9 @@ def _filtered(rows: _Rows, prior: jax.Array) -> _Filtered:
 
     start = zero = jnp.zeros_like(rows.changes[0])
     if zero.shape[2] > 1:
-        runs = scans.along(extended, _Run(_identity(zero), zero, zero), rows)[0]
-        start = scans.starts(_joined, _Run(*[zero[..., :1]] * 3), runs).covariance
-    return scans.along(step, start, rows)[1]
+        runs = scan_steps(extended, _Run(_identity(zero), zero, zero), rows)[0]
+        start = lane_starts(_joined, _Run(*[zero[..., :1]] * 3), runs).covariance
+    return scan_steps(step, start, rows)[1]
 
 
 def smoothed(system: SeriesSystem, queries: Markov, past: jax.Array, future: jax.Array) -> jax.Array:

@@ -11,7 +11,6 @@ from jax.scipy.linalg import solve_triangular
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, static, take
 from jaxkern._base.tiles import even_size, pick, place
-from jaxkern._base.user_code import compiled
 from jaxkern._linalg.devices import SHARED, Devices
 from jaxkern._linalg.systems import KernelSystem, scaled_block
 
@@ -77,7 +76,7 @@ class LowRank(Pytree):
     shift: jax.Array
     devices: Devices = static()
 
-    @compiled
+    @jax.jit
     def solve(self, V: jax.Array) -> jax.Array:
         def explained(R: jax.Array, core: jax.Array, V: jax.Array) -> jax.Array:
             reduced = self.devices.sum(matmul(R, V[self.devices.own(len(V))[0]]))
@@ -100,7 +99,7 @@ class LowRank(Pytree):
         return low + jnp.sqrt(self.shift)[:, None] * jax.random.rademacher(keys[1], (n, count), dtype)
 
 
-@partial(compiled, static_argnums=(1, 3))
+@partial(jax.jit, static_argnums=(1, 3))
 def low_rank(system: KernelSystem, rank: int, key: jax.Array, devices: Devices) -> LowRank:
     def build(system: KernelSystem, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         active = system.scale != 0

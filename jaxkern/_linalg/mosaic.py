@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._base.platform import plan
-from jaxkern._base.tiles import sum_tiles
-from jaxkern._kernels.elementwise import Elementwise, Formula
+from jaxkern._base.tiles import tiled_product
+from jaxkern._linalg.fused import Elementwise, Formula
 
 _THREADS = 128
 _CENTRES = 256  # the longest side that one asynchronous copy allows
@@ -34,7 +34,7 @@ def product(form: Elementwise, V: jax.Array) -> jax.Array:
     rows = _even_multiple(len(form.A), max(math.isqrt(entries), entries // len(form.B)), height)
     centres = _even_multiple(len(form.B), entries // rows, _CENTRES)
     launch = partial(_launch, form.formula, form.parameters, height)
-    return sum_tiles(launch, form.A, form.B, V, rows, centres)
+    return tiled_product(launch, form.A, form.B, V, rows, centres)
 
 
 def _even_multiple(n: int, about: int, unit: int) -> int:

@@ -1,19 +1,42 @@
 """Kernel matrices and their products, on embedded rows, a tile at a time."""
 
+import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxkern._base.derivatives import moving, push_forward, select, substitute
 from jaxkern._base.platform import matmul, plan
-from jaxkern._base.pytree import Tree, row_count
-from jaxkern._base.tangents import push_forward
-from jaxkern._base.tiles import map_rows, merge, split, tile_shape
+from jaxkern._base.pytree import Tree, row_count, take
+from jaxkern._base.tiles import (
+    add_at,
+    even_size,
+    map_rows,
+    merge,
+    pick,
+    split,
+    sum_tiles,
+    tile_shape,
+    tiled_product,
+)
 from jaxkern._kernels.base import Kernel
-from jaxkern._kernels.routes import on_one_route
-from jaxkern._linalg import by_points, fused, series
+from jaxkern._linalg import fused
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.routes import (
+    Multiplier,
+    low_rank_factors,
+    on_one_route,
+    own_product,
+    points_are_quicker,
+    product_by_points,
+    values_per_pair,
+)
+from jaxkern._linalg.series import scan_is_quicker, scanned_product
 
 _FEW_VALUES = 2**19  # a tile that holds no more is not worth cutting
 
@@ -21,7 +44,7 @@ _FEW_VALUES = 2**19  # a tile that holds no more is not worth cutting
 def block_entries(k: Kernel, A: Tree, B: Tree) -> int:
     """How many kernel values to store at once, so that a gradient holds only a few times the whole matrix."""
     values = min(plan().pair_values, max(row_count(A) * row_count(B), _FEW_VALUES))
-    return max(1, min(plan().kernel_entries, values // k._values_per_pair(B)))
+    return max(1, min(plan().kernel_entries, values // values_per_pair(k, B)))
 
 
 def product_entries(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> int:
@@ -33,50 +56,50 @@ def kernel_matrix(k: Kernel, A: Tree, B: Tree) -> jax.Array:
     return map_rows(lambda a: map_rows(lambda b: k._block(a, b), B, width, axis=1), A, height)
 
 
+class KernelOperator(NamedTuple):
+    """K(A, B), as a means to multiply by it."""
+
+    times: Multiplier
+    stores_tiles: bool = False  # if so, a caller may use each tile twice, or keep it
+
+
+def kernel_operator(k: Kernel, A: Tree, B: Tree, like: jax.Array) -> KernelOperator:
+    """The quickest route to K(A, B) V, for any V of the shape and type of `like`. No other code chooses one."""
+    if factors := low_rank_factors(k, A, B):
+        return KernelOperator(lambda V: matmul(factors[0], matmul(V.T, factors[1]).T))
+    if times := own_product(k, A, B, like.shape[1], product_on_route):
+        return KernelOperator(times)
+    if scan_is_quicker(k, A, B):
+        return KernelOperator(partial(scanned_product, k, A, B))
+    if points_are_quicker(A, B, like):
+        return KernelOperator(partial(product_by_points, product_on_route, k, A, B))
+    if product := fused.product_for(k, A, B, like):
+        return KernelOperator(partial(_fused_product, product, k, A, B))
+    return KernelOperator(partial(_stored_product, k, A, B), stores_tiles=True)
+
+
 def kernel_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
     """K(A, B) V for V of shape (m, t), in memory linear in the rows, under `grad` too."""
     return on_one_route(lambda k: product_on_route(k, A, B, V), k, B)
 
 
 def product_on_route(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
-    """`kernel_product` for use in a loop, outside which the route was chosen."""
-    if factors := k._factors(A, B):
-        return matmul(factors[0], matmul(V.T, factors[1]).T)
-    if times := k._multiplier(A, B, V.shape[1], product_on_route):
-        return times(V)
-    if series.is_quicker(k, A, B):
-        return series.product(k, A, B, V)
-    if by_points.is_quicker(A, B, V):
-        return by_points.product(product_on_route, k, A, B, V)
-    product = fused.product_for(k, A, B, V)
-    return _fused_product(product, k, A, B, V) if product else _stored_product(k, A, B, V)
+    """`kernel_product`, for a kernel whose way of finding distances was chosen already, outside a loop."""
+    return kernel_operator(k, A, B, V).times(V)
 
 
 def transposed_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
     """K(A, B)ᵀ V from the very values that `kernel_product` multiplies by. Those of K(B, A) may round otherwise."""
-    if not stores_tiles(k, B, A, V):
+    if not kernel_operator(k, B, A, V).stores_tiles:
         return kernel_product(k, B, A, V)
     height, width = tile_shape(product_entries(k, A, B, V), A, B)
-    rows = split(A, height), split(V, height, zeros=True)
 
-    def strip(k: Kernel, b: Tree) -> jax.Array:
-        @partial(jax.checkpoint, prevent_cse=False)
-        def tile(a: Tree, v: jax.Array) -> jax.Array:
-            return left_product(v, k._block(a, b))
+    def by_tiles(k: Kernel) -> jax.Array:
+        return tiled_product(
+            lambda b, a, v: left_product(v, k._block(a, b)), B, A, V, width, height, compensated=True
+        )
 
-        def add(sums: Tree, row: Tree) -> tuple[Tree, None]:
-            """With Kahan's compensation, since there may be a great many tiles."""
-            term = tile(*row) - sums[1]
-            total = sums[0] + term
-            return (total, (total - sums[0]) - term), None
-
-        zero = jnp.zeros((width, V.shape[1]), V.dtype)
-        return lax.scan(add, (zero, zero), rows)[0][0]
-
-    def on_route(k: Kernel) -> jax.Array:
-        return lax.map(jax.checkpoint(partial(strip, k), prevent_cse=False), split(B, width))
-
-    return merge(on_one_route(on_route, k, B), row_count(B))
+    return on_one_route(by_tiles, k, B)
 
 
 def left_product(V: jax.Array, K: jax.Array) -> jax.Array:
@@ -84,41 +107,9 @@ def left_product(V: jax.Array, K: jax.Array) -> jax.Array:
     return lax.optimization_barrier(matmul(lax.optimization_barrier(V.T), K)).T
 
 
-def stores_tiles(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> bool:
-    own = k._factors(A, B) or k._multiplier(A, B, V.shape[1], product_on_route) or series.is_quicker(k, A, B)
-    return not (own or by_points.is_quicker(A, B, V) or fused.product_for(k, A, B, V))
-
-
-def beyond_the_kernel(k: Kernel, Z: Tree, A: Tree, offsets: jax.Array) -> jax.Array:
-    """What rows Z, embedded as A, observe of the intercept and the mean. It broadcasts to (rows, t)."""
-    levels, known = k._levels(A), k._known(Z)
-    values = offsets.reshape(1, -1) if levels is None else levels[:, None] * offsets.reshape(1, -1)
-    return values if known is None else values + known
-
-
-def expansion_values(k: Kernel, Z: Tree, centers: Tree, alpha: jax.Array, offsets: jax.Array) -> jax.Array:
-    """A fit's values at rows Z, (rows, t). Neither Z nor the centres are embedded."""
-    A = k._embed(Z)
-    return kernel_product(k, A, k._embed(centers), alpha) + beyond_the_kernel(k, Z, A, offsets)
-
-
 def _stored_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
-    height, width = tile_shape(product_entries(k, A, B, V), A, B)
-    columns = split(B, width), split(V, width, zeros=True)
-
-    def tile(a: Tree, b: Tree, v: jax.Array) -> jax.Array:
-        return matmul(k._block(a, b), v)
-
-    def strip(a: Tree) -> jax.Array:
-        if width == len(V):
-            return tile(a, B, V)
-        term = jax.checkpoint(tile, prevent_cse=False)
-        start = jnp.zeros((height, V.shape[1]), V.dtype)
-        return lax.scan(lambda total, column: (total + term(a, *column), None), start, columns)[0]
-
-    if height == row_count(A):
-        return strip(A)
-    return merge(lax.map(jax.checkpoint(strip, prevent_cse=False), split(A, height)), row_count(A))
+    shape = tile_shape(product_entries(k, A, B, V), A, B)
+    return tiled_product(lambda a, b, v: matmul(k._block(a, b), v), A, B, V, *shape)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -132,3 +123,100 @@ def _fused_product_jvp(
 ) -> tuple[jax.Array, jax.Array]:
     """A gradient reads each kernel value several times, so it stores tiles."""
     return _fused_product(product, *primals), push_forward(_stored_product, primals, tangents)
+
+
+def symmetric_product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
+    if not kernel_operator(k, rows, rows, V).stores_tiles:  # so there is none to share between a pair's rows
+        own = take(rows, devices.own(len(V))[0]) if devices.mesh else rows
+        return devices.join(product_on_route(k, own, rows, V), len(V))
+    return devices.sum(on_one_route(lambda k: _each_pair_once(k, rows, V, devices), k, rows))
+
+
+def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
+    """Row tile i meets tiles i, i + 1, … half way round the circle, so every tile has equal work."""
+    size = even_size(len(V), min(math.isqrt(product_entries(k, rows, rows, V)), -(-len(V) // devices.count)))
+    tiles = split(rows, size), split(V, size, zeros=True)
+    count = len(tiles[1])
+    mine, real = devices.own(count)
+
+    def pair(both: Tree) -> tuple[jax.Array, jax.Array]:
+        (a, u), (b, v) = both
+        K = k._block(a, b)
+        return matmul(K, v), left_product(u, K)
+
+    def meet(offset: jax.Array) -> jax.Array:
+        theirs = (mine + offset) % count
+        here, there = lax.map(
+            jax.checkpoint(pair, prevent_cse=False), (take(tiles, mine), take(tiles, theirs))
+        )
+        mirrored = real & (2 * offset % count != 0)  # else the other tile computes this pair too
+        total = jnp.zeros_like(tiles[1]).at[mine].add(jnp.where(real[:, None, None], here, 0))
+        return total.at[theirs].add(jnp.where(mirrored[:, None, None], there, 0))
+
+    return merge(sum_tiles(meet, jnp.arange(count // 2 + 1, dtype=jnp.int32)), len(V))
+
+
+def bilinear_form(k: Kernel, A: Tree, u: jax.Array, B: Tree = None, v: jax.Array | None = None) -> jax.Array:
+    """Σᵢⱼ uᵢ k(aᵢ, bⱼ) vⱼ, for embedded rows. Without B and v it is A's with itself, and each pair is computed once."""
+    entries = block_entries(k, A, A if B is None else B)
+    if v is None:
+        size = even_size(len(u), math.isqrt(entries))
+        sides = [(split(A, size), split(u, size, zeros=True))]
+    else:
+        height, width = tile_shape(entries, A, B)
+        sides = [
+            (split(A, height), split(u, height, zeros=True)),
+            (split(B, width), split(v, width, zeros=True)),
+        ]
+    return on_one_route(lambda k: _form(k, sides), k, A if B is None else B)
+
+
+def _tile(k: Kernel, first: Tree, second: Tree) -> jax.Array:
+    return jnp.sum(first[1] * jnp.sum(k._block(first[0], second[0]) * second[1][None], axis=1))
+
+
+def _over_tiles(step: Callable[..., tuple[Tree, jax.Array]], state: Tree, sides: list[Tree]) -> Tree:
+    """Folds `step(state, i, j, factor)` over pairs of tiles. Gives the state, and the sum of the steps' values."""
+    count, others = len(sides[0][1]), len(sides[-1][1])
+    dtype, step = sides[0][1].dtype, jax.checkpoint(step, prevent_cse=False)
+    offsets = np.arange(count // 2 + 1 if len(sides) == 1 else others, dtype=np.int32)
+    # Half way round the circle, a pair stands for its mirror image too, unless that has a turn of its own.
+    factors = np.where((len(sides) == 1) & (2 * offsets % count != 0), 2, 1).astype(dtype)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def strip(state: Tree, i: jax.Array) -> tuple[Tree, jax.Array]:
+        state, values = lax.scan(
+            lambda s, at: step(s, i, (i + at[0]) % others, at[1]), state, (offsets, factors)
+        )
+        return state, values.sum()
+
+    state, values = lax.scan(strip, state, np.arange(count, dtype=np.int32))
+    return state, values.sum()
+
+
+@jax.custom_jvp
+def _form(k: Kernel, sides: list[Tree]) -> jax.Array:
+    def step(_: None, i: jax.Array, j: jax.Array, factor: jax.Array) -> tuple[None, jax.Array]:
+        return None, factor * _tile(k, pick(sides[0], i), pick(sides[-1], j))
+
+    return _over_tiles(step, None, sides)[1]
+
+
+@partial(_form.defjvp, symbolic_zeros=True)
+def _form_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """JAX's own gradient would compute each tile for the value, and again on the way back."""
+    k, sides = primals
+    masks = moving(tangents[0]), moving(tangents[1][0]), moving(tangents[1][-1])
+
+    def step(totals: Tree, i: jax.Array, j: jax.Array, factor: jax.Array) -> tuple[Tree, jax.Array]:
+        inputs = k, pick(sides[0], i), pick(sides[-1], j)
+        value, (of_kernel, *of_rows) = jax.value_and_grad(
+            lambda moved: factor * _tile(*map(substitute, inputs, masks, moved))
+        )(list(map(select, inputs, masks)))
+        return [jax.tree.map(jnp.add, totals[0], of_kernel), *map(add_at, totals[1:], (i, j), of_rows)], value
+
+    start = jax.tree.map(jnp.zeros_like, list(map(select, (k, sides[0], sides[-1]), masks)))
+    gradients, value = _over_tiles(step, start, sides)
+    moves = map(select, (tangents[0], tangents[1][0], tangents[1][-1]), masks)
+    pairs = zip(jax.tree.leaves(gradients), jax.tree.leaves(list(moves)), strict=True)
+    return value, sum((jnp.sum(gradient * move) for gradient, move in pairs), jnp.zeros_like(value))

@@ -1,5 +1,9 @@
-"""K V for a kernel with a `Markov` form, by one pass forwards in time and one backwards."""
+"""K V for a kernel with a `Markov` form, by one scan forwards in time and one backwards."""
 
+import functools
+import math
+import operator
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -9,8 +13,94 @@ from jax import lax
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, row_count
 from jaxkern._kernels.base import Kernel
-from jaxkern._kernels.markov import Markov
-from jaxkern._linalg.scans import arriving, at_rows, in_lanes, moved, times, transposed
+from jaxkern._linalg.markov import Markov, markov_form
+
+# Recurrences along a series, in lanes that advance together: a CPU's vector units, or an accelerator's threads.
+#
+# The rows are cut into runs, one a lane. A first pass sums each run up, a scan over the lanes gives each its start,
+# and a second pass gives every row's state. Small matrices are (…, rows, columns, lanes), with the steps first.
+
+
+_ACCELERATOR_STEPS = 32  # each is a few launches
+
+
+def _steps(n: int) -> int:
+    if plan().avoid_waits:
+        return min(n, _ACCELERATOR_STEPS)
+    return n if n <= plan().whole_rows else math.isqrt(n)
+
+
+def in_lanes(rows: jax.Array, fill: float = 0) -> jax.Array:
+    """(n, a, b) to (steps, a, b, lanes)."""
+    steps = _steps(len(rows))
+    padded = jnp.pad(rows, [(0, -len(rows) % steps), (0, 0), (0, 0)], constant_values=fill)
+    return jnp.moveaxis(padded.reshape(len(padded) // steps, steps, *rows.shape[1:]), 0, 3)
+
+
+def in_rows(lanes: jax.Array, n: int) -> jax.Array:
+    return jnp.moveaxis(lanes, 3, 0).reshape(len(lanes) * lanes.shape[3], *lanes.shape[1:3])[:n]
+
+
+def at_rows(lanes: jax.Array, index: jax.Array) -> jax.Array:
+    """(a, b, len(index))."""
+    return jnp.moveaxis(lanes[index % len(lanes), :, :, index // len(lanes)], 0, 2)
+
+
+def times(A: jax.Array, B: jax.Array) -> jax.Array:
+    terms = (A[..., :, k : k + 1, :] * B[..., k : k + 1, :, :] for k in range(A.shape[-2]))
+    return functools.reduce(operator.add, terms)
+
+
+def transposed(A: jax.Array) -> jax.Array:
+    return A.swapaxes(-3, -2)
+
+
+def moved(change: jax.Array, X: jax.Array) -> jax.Array:
+    """(I + change) X."""
+    return X + times(change, X)
+
+
+def scan_steps(step: Callable[[Tree, Tree], tuple[Tree, Tree]], start: Tree, rows: Tree) -> tuple[Tree, Tree]:
+    return lax.scan(jax.checkpoint(step, prevent_cse=False), start, rows)
+
+
+def lane_starts(combine: Callable[[Tree, Tree], Tree], first: Tree, runs: Tree) -> Tree:
+    """For each lane, `first` combined with the summaries of all the runs before it."""
+    if plan().avoid_waits:
+        shifted = jax.tree.map(lambda one, rest: jnp.concatenate([one, rest[..., :-1]], axis=2), first, runs)
+        return _by_doubling(combine, shifted)
+    one_by_one = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 2, 0)[..., None], runs)
+    found = scan_steps(lambda so_far, run: (combine(so_far, run), so_far), first, one_by_one)[1]
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf[..., 0], 0, 2), found)
+
+
+def _by_doubling(combine: Callable[[Tree, Tree], Tree], runs: Tree) -> Tree:
+    """Hillis and Steele's parallel scan. `lax.associative_scan` unrolls its levels, and takes minutes to compile."""
+    lanes = jax.tree.leaves(runs)[0].shape[2]
+    numbers = jnp.arange(lanes, dtype=jnp.int32)
+
+    def level(runs: Tree, reach: jax.Array) -> tuple[Tree, None]:
+        joined = combine(jax.tree.map(lambda leaf: jnp.roll(leaf, reach, axis=2), runs), runs)
+        return jax.tree.map(functools.partial(jnp.where, (numbers >= reach)[None, None]), joined, runs), None
+
+    return scan_steps(level, runs, 2 ** jnp.arange((lanes - 1).bit_length(), dtype=jnp.int32))[0]
+
+
+def arriving(changes: jax.Array, inputs: jax.Array, reverse: bool = False) -> jax.Array:
+    """The x that each row receives and passes on as x + change x + input. The first receives zero."""
+    if reverse:
+        return jnp.flip(arriving(jnp.flip(changes, (0, 3)), jnp.flip(inputs, (0, 3))), (0, 3))
+
+    def combine(before: Tree, after: Tree) -> Tree:
+        return moved(after[0], before[0]) + after[0], moved(after[0], before[1]) + after[1]
+
+    rows = changes, inputs
+    start = nothing = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), rows)
+    if inputs.shape[3] > 1:
+        runs = scan_steps(lambda run, row: (combine(run, row), None), nothing, rows)[0]
+        start = lane_starts(combine, jax.tree.map(lambda leaf: leaf[..., :1], nothing), runs)
+    return scan_steps(lambda x, row: (moved(row[0], x) + row[1], x), start[1], rows)[1]
+
 
 _LEAST_TILES = 256  # a product of fewer takes less time than a scan takes to compile
 _PAIRS_A_STEP = 64  # that cost as much as a scan's step, for each entry of its transition
@@ -18,7 +108,7 @@ _PAIRS_A_STEP = 64  # that cost as much as a scan's step, for each entry of its 
 
 def form_of(k: Kernel, A: Tree) -> Markov:
     """With a time and loadings for every row."""
-    form, n = k._markov(A), row_count(A)
+    form, n = markov_form(k, A), row_count(A)
     assert form is not None
     moments = jnp.zeros(n, form.prior.dtype) if form.times is None else form.times
     return form._replace(times=moments, loadings=jnp.broadcast_to(form.loadings, (n, form.size)))
@@ -94,15 +184,15 @@ def sorted_product(queries: Markov, series: Series, cuts: jax.Array, V: jax.Arra
     )
 
 
-def is_quicker(k: Kernel, A: Tree, B: Tree) -> bool:
+def scan_is_quicker(k: Kernel, A: Tree, B: Tree) -> bool:
     n, m = row_count(A), row_count(B)
     if n * m <= _LEAST_TILES * plan().kernel_entries:
         return False
-    form, other = k._markov(A), k._markov(B)
+    form, other = markov_form(k, A), markov_form(k, B)
     return bool(form and other and n * m > _PAIRS_A_STEP * form.size**2 * (n + m))
 
 
-def product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
+def scanned_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
     queries, form = form_of(k, A), form_of(k, B)
     series = Series.of(form, order := order_of(form))
     return sorted_product(queries, series, cuts_for(series, queries), V[order])

@@ -1,18 +1,29 @@
 """The symmetric matrices that fits solve with: a matrix or a kernel, plus a diagonal."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxkern._base.platform import matmul, plan
-from jaxkern._base.pytree import Pytree, Tree
-from jaxkern._base.tiles import pick, split
+from jaxkern._base.pytree import Pytree, Tree, row_count, static
+from jaxkern._base.tiles import even_size, merge, pick, place, split
 from jaxkern._kernels.base import Kernel
-from jaxkern._kernels.routes import on_one_route
-from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.products import (
+    block_entries,
+    kernel_matrix,
+    kernel_operator,
+    kernel_product,
+    left_product,
+    symmetric_product,
+)
+from jaxkern._linalg.routes import on_one_route
 
 TileAt = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -129,3 +140,87 @@ def scaled_block(kernel: Kernel, first: Tree, second: Tree) -> jax.Array:
 
 def add_to_diagonal(matrix: jax.Array, values: jax.Array) -> jax.Array:
     return matrix + jnp.where(jnp.eye(len(matrix), dtype=bool), values[:, None], 0)
+
+
+class LeadingSystem(KernelSystem):
+    """Vectors must be zero past `leading` rows, and results there mean nothing. It has no reverse derivative."""
+
+    leading: jax.Array
+
+    def tiles_in_use(self, size: int) -> jax.Array:
+        return -(-self.leading // size)
+
+    @jax.jit
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        size = even_size(len(V), math.isqrt(block_entries(self.kernel, self.rows, self.rows)))
+        rows, columns, count = split(self.rows, size), split(V, size, zeros=True), self.tiles_in_use(size)
+
+        def strip(i: jax.Array, result: jax.Array) -> jax.Array:
+            def add(j: jax.Array, total: jax.Array) -> jax.Array:
+                return total + matmul(self.kernel._block(pick(rows, i), pick(rows, j)), pick(columns, j))
+
+            return place(result, i, lax.fori_loop(0, count, add, jnp.zeros_like(columns[0])))
+
+        return merge(lax.fori_loop(0, count, strip, jnp.zeros_like(columns)), len(V))
+
+
+class MatrixFreeSystem(KernelSystem):
+    devices: Devices = static()
+    hold: bool = static()  # whether there is room for K during a solve
+
+    @classmethod
+    def on(cls, devices: Devices, system: KernelSystem, hold: bool = False) -> "MatrixFreeSystem":
+        return cls(system.shift, system.kernel, system.rows, system.scale, devices, hold)
+
+    def for_many_products(self, B: jax.Array) -> System:
+        is_worth_it = self.hold and kernel_operator(self.kernel, self.rows, self.rows, B).stores_tiles
+        return HeldSystem.holding(self) if is_worth_it else self
+
+    @jax.jit
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        return self.devices.run(partial(symmetric_product, devices=self.devices))(self.kernel, self.rows, V)
+
+    def held_if_small(self) -> System:
+        return self
+
+
+class HeldSystem(KernelSystem):
+    """With K's lower tiles in memory. They carry no derivative."""
+
+    lower: jax.Array
+
+    @classmethod
+    def holding(cls, system: KernelSystem) -> "HeldSystem":
+        frozen = lax.stop_gradient(system)
+        return cls(
+            system.shift, system.kernel, system.rows, system.scale, _lower_tiles(frozen.kernel, frozen.rows)
+        )
+
+    @jax.jit
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        tiles = split(V, self.lower.shape[1], zeros=True)
+        i, j = np.tril_indices(len(tiles))
+
+        def pair(parts: Tree) -> tuple[jax.Array, jax.Array]:
+            K, u, v = parts
+            return matmul(K, v), left_product(u, K)
+
+        # One column is bound by memory, and a batch of products reads it fastest.
+        parts = self.lower, tiles[i], tiles[j]
+        here, there = jax.vmap(pair)(parts) if V.shape[1] == 1 else lax.map(pair, parts)
+        # Gathered and summed, since a GPU would scatter them in no fixed order.
+        places = np.empty((len(tiles),) * 2, int)
+        places[j, i] = len(i) + np.arange(len(i))
+        places[i, j] = np.arange(len(i))
+        return merge(jnp.concatenate([here, there])[places].sum(axis=1), len(V))
+
+
+@jax.jit
+def _lower_tiles(k: Kernel, rows: Tree) -> jax.Array:
+    tiles = split(rows, even_size(row_count(rows), plan().factor_tile[1]))
+
+    def fill(k: Kernel) -> jax.Array:
+        pairs = tuple(map(jnp.asarray, np.tril_indices(row_count(tiles))))
+        return lax.map(lambda at: kernel_matrix(k, pick(tiles, at[0]), pick(tiles, at[1])), pairs)
+
+    return on_one_route(fill, k, rows)

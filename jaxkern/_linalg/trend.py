@@ -1,22 +1,53 @@
-"""The unpenalised intercept, by generalised least squares: one more right-hand side, the trend."""
+"""A linear trend T b that is not penalised, by generalised least squares.
+
+T has a row for each observation and a column for each term, and the intercept is one such column. Its columns are
+solved for beside the targets', as more right-hand sides. The offsets b have a row a term and a column a target.
+"""
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import cho_solve
+
+from jaxkern._base.platform import matmul
 
 
-def with_trend(Y: jax.Array, trend: jax.Array | None) -> jax.Array:
-    return Y if trend is None else jnp.column_stack([Y, trend])
+def with_trend(Y: jax.Array, T: jax.Array | None) -> jax.Array:
+    return Y if T is None else jnp.hstack([Y, T])
 
 
-def remove_trend(solved: jax.Array, Y: jax.Array, trend: jax.Array | None) -> tuple[jax.Array, ...]:
-    """From A⁻¹[Y, trend]: A⁻¹R, R = Y − trend bᵀ, and the offsets b that minimise Rᵀ A⁻¹ R."""
-    if trend is None:
-        return solved, Y, jnp.zeros(Y.shape[1], Y.dtype)
-    products = jnp.sum(trend[:, None] * solved, axis=0)
-    offsets = products[:-1] / jnp.where(products[-1] == 0, 1, products[-1])
-    return less_trend(solved, offsets), less_trend(with_trend(Y, trend), offsets), offsets
+def cross_products(T: jax.Array, V: jax.Array) -> jax.Array:
+    """Tᵀ V. It is a sum and not a matrix product, since XLA adds a sum in a tree, which rounds less over many rows."""
+    return jnp.sum(T[:, :, None] * V[:, None], axis=0)
+
+
+def solve_terms(G: jax.Array, B: jax.Array) -> jax.Array:
+    """G⁻¹ B, for the small Gram matrix of the terms. A term that no row observes gets zero."""
+    unseen = jnp.diagonal(G) == 0
+    G, B = G + jnp.diag(unseen.astype(G.dtype)), jnp.where(unseen[:, None], 0, B)
+    return (
+        B / G if len(G) == 1 else cho_solve((jnp.linalg.cholesky(G), True), B)
+    )  # a division compiles sooner
+
+
+def regression(T: jax.Array, V: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    """The offsets that fit each column of V best, by weighted least squares."""
+    weighted = T if weights is None else weights[:, None] * T
+    return solve_terms(cross_products(weighted, T), cross_products(weighted, V))
+
+
+def remove_trend(solved: jax.Array, Y: jax.Array, T: jax.Array | None) -> tuple[jax.Array, ...]:
+    """From A⁻¹[Y, T], returns A⁻¹R, the residuals R = Y − T b, and the offsets b that minimise Rᵀ A⁻¹ R."""
+    targets = Y.shape[1]
+    if T is None:
+        return solved, Y, jnp.zeros((1, targets), Y.dtype)
+    products = cross_products(T, solved)
+    offsets = solve_terms(products[:, targets:], products[:, :targets])
+    return less_trend(solved, offsets), Y - matmul(T, offsets), offsets
 
 
 def less_trend(columns: jax.Array, offsets: jax.Array) -> jax.Array:
-    """The columns for Y, less `offsets` times the last column if that is the trend's."""
-    return columns if columns.shape[1] == len(offsets) else columns[:, :-1] - columns[:, -1:] * offsets[None]
+    """The columns that belong to Y, less `offsets` times any that follow them and belong to T."""
+    targets = offsets.shape[1]
+    if columns.shape[1] == targets:
+        return columns
+    return columns[:, :targets] - matmul(columns[:, targets:], offsets)

@@ -1,28 +1,26 @@
 """What a loss provides. It is minimised through a solver's calls, and knows no solver."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._base.info import Info
-from jaxkern._base.parameters import Parametrised, is_users
-from jaxkern._base.pytree import cast_floats, is_traced
-from jaxkern._base.readings import Readings
-from jaxkern._base.small import placed
-from jaxkern._base.user_code import TracedMethod, one_number
-from jaxkern._losses import laplace, newton
-from jaxkern._losses.terms import Terms
-from jaxkern._solvers.base import Fitted, LossKind, Solver
-from jaxkern._solvers.jitter import with_jitter
+from jaxkern._base.pytree import derived, static
+from jaxkern._base.types import Scalar
+from jaxkern._host.parameters import Parametrised, is_users
+from jaxkern._host.reading import as_count
+from jaxkern._host.user_code import TracedMethod, UserCode, one_number
+from jaxkern._solvers.base import Structure
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.storage import Storage
 
 Rule = tuple[jax.Array, str]  # whether it holds, and what to say if not
 ONE_NUMBER = "A loss must give one number for one y and f"
 
 
-class Loss(Parametrised):
+class Loss(Parametrised, built_in=True):
     """The L of Σ wᵢ L(yᵢ, f(xᵢ) + b) + (λ/2) ‖f‖², and a pytree of its parameters.
 
     To write one, subclass this, declare any parameters as fields, and define `evaluate`. The fields are the
@@ -42,16 +40,19 @@ class Loss(Parametrised):
 
     is_likelihood: ClassVar[bool] = False
     _of_residual: ClassVar[bool] = False  # it depends only on y − f, so y may be centred
-    _kind: ClassVar[LossKind] = "smooth"
+    _is_quadratic: ClassVar[bool] = (
+        False  # whether one least-squares solve minimises it, and gives a posterior
+    )
+    _has_kinks: ClassVar[bool] = False
     _curvature_bound: ClassVar[float | None] = None  # on L's second derivative, if one holds for any targets
     _matrices: ClassVar[tuple[float, float]] = 1.25, 3  # of n × n that a fit holds, and its likelihood
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        built_in = next(base for base in cls.__mro__ if issubclass(base, Loss) and not is_users(base))
-        if is_users(cls.evaluate) and built_in is not Loss:
+    def __init_subclass__(cls, built_in: bool = False) -> None:
+        super().__init_subclass__(built_in)
+        parent = next(base for base in cls.__mro__ if vars(base).get("_is_built_in"))
+        if is_users(cls._assembled(), "evaluate") and parent is not Loss:
             raise TypeError(
-                f"{cls.__name__} changes the formula on which {built_in.__name__}'s methods rest. Subclass jk.Loss."
+                f"{cls.__name__} changes the formula on which {parent.__name__}'s methods rest. Subclass jk.Loss."
             )
 
     def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
@@ -81,33 +82,9 @@ class Loss(Parametrised):
 
     # The library's side. As defined here, these serve any smooth loss.
 
-    def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
-        return newton.fit(self._terms(problem), solver.span(problem))
-
-    def _log_likelihood(self, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
-        return laplace.log_likelihood(self._terms(problem), self._minimise(problem, solver), problem, solver)
-
-    def _terms(self, problem: Problem) -> Terms:
-        return Terms.of(self, problem)
-
-    def _curvatures(self, problem: Problem) -> jax.Array | float:
-        """About the most that L's second derivative may be at each row, by which a fit chooses its precision."""
-        if self._curvature_bound is not None:
-            return self._curvature_bound
-        terms = self._terms(problem)
-        Y, share = terms.Y, problem.share[:, None]
-        mean = jnp.sum(share * Y, axis=0, keepdims=True)
-        # The targets of an unknown loss cannot be centred, so their offset costs digits too.
-        offset = jnp.abs(mean) / jnp.sqrt(jnp.sum(share * (Y - mean) ** 2, axis=0, keepdims=True))
-        return ((1 + offset) * jnp.maximum(terms._second(Y), terms._second(jnp.zeros_like(Y)))).max(axis=1)
-
-    def _with_classes(self, problem: Problem) -> Self:
-        """The loss with its number of classes, which is read before any padding."""
-        return self
-
     def _bind(self, problem: Problem) -> Self:
         """The loss with what it learns from the targets' form, and with any user code traced."""
-        if not is_users(self.evaluate):
+        if not is_users(self, "evaluate"):
             return self
         number = jax.ShapeDtypeStruct((), problem.y.dtype)
         finish = one_number(number.dtype, ONE_NUMBER)
@@ -116,10 +93,6 @@ class Loss(Parametrised):
     def _rules(self, problem: Problem) -> list[Rule]:
         """What a masked problem must satisfy. A rule with an entry a row names the first row that breaks it."""
         return [(problem.lam > 0, f"{type(self).__name__} needs lam above zero.")]
-
-    def _cause_of_failure(self, problem: Problem, solver: Solver) -> str | None:
-        """Why a fit of this concrete problem failed, if the loss knows."""
-        return None
 
     def _targets(self, problem: Problem) -> jax.Array:
         """A column for each of the function's outputs."""
@@ -133,9 +106,9 @@ class Loss(Parametrised):
         raise TypeError(f"{self!r} gives no probabilities. Fit with jk.Logistic() or jk.Softmax(classes).")
 
     @property
-    def _is_quadratic(self) -> bool:
-        """Whether one least-squares solve minimises it, and gives a posterior."""
-        return self._kind == "squared"
+    def _structure(self) -> Structure:
+        """All that a solver is told of this loss."""
+        return Structure(self._is_quadratic, self._coupled_classes, self._has_kinks)
 
     @property
     def _coupled_classes(self) -> int:
@@ -144,7 +117,7 @@ class Loss(Parametrised):
     @property
     def _is_users(self) -> bool:
         """Then nothing is known of it: it may be negative, or not convex after all."""
-        return is_users(self.evaluate)
+        return is_users(self, "evaluate")
 
     def _values(self, Y: jax.Array, F: jax.Array) -> jax.Array:
         """L at each row, for `_targets` Y."""
@@ -155,81 +128,123 @@ class Loss(Parametrised):
         )
 
 
-def minimise(problem: Problem, loss: Loss, solver: Solver) -> Fitted:
-    """The one way from a loss to a solver, for a masked problem."""
-
-    def attempt(inputs: tuple[Problem, Loss, Solver], lam: jax.Array) -> tuple[Fitted, Info]:
-        fitted = inputs[1]._minimise(inputs[0]._replace(lam=lam), inputs[2])
-        return fitted, fitted.info
-
-    problem = _agreed(problem, solver)
-    fitted, info = with_jitter(
-        solver.jitter, attempt, (problem, loss, solver), problem.lam, problem.kernel_scale
-    )
-    # These agree already, but their cotangents come from the user's code, and start the derivative's solve.
-    alpha, offsets = solver._devices.agreed((fitted.alpha, fitted.offsets))
-    return fitted._replace(alpha=alpha, offsets=offsets, info=info)
-
-
-def log_likelihood(problem: Problem, loss: Loss, solver: Solver) -> tuple[jax.Array, Info]:
-    def attempt(inputs: tuple[Problem, Loss, Solver], lam: jax.Array) -> tuple[jax.Array, Info]:
-        return inputs[1]._log_likelihood(inputs[0]._replace(lam=lam), inputs[2])
-
-    problem = _agreed(problem, solver)
-    return with_jitter(solver.jitter, attempt, (problem, loss, solver), problem.lam, problem.kernel_scale)
-
-
-def _agreed(problem: Problem, solver: Solver) -> Problem:
-    """Rows that are sharded have one copy already."""
-    if solver.mesh is None:
-        return problem
-    names = ("kernel", "lam") if solver._devices.sharded else ("kernel", "lam", "X", "y", "given_weights")
-    return problem._replace(**solver._devices.agreed({name: getattr(problem, name) for name in names}))
-
-
-def masked_for_likelihood(problem: Problem, loss: Loss) -> Problem:
-    """A Gaussian's log density falls without limit as a weight goes to zero, so there it has no derivative."""
-    return problem.masked() if loss._is_quadratic else problem.masked_differentiably()
-
-
-def storage_of(loss: Loss, *, for_likelihood: bool = False) -> Storage:
-    if isinstance(loss, type):
-        raise TypeError(f"The loss is the class {loss.__name__}. Call it first: {loss.__name__}().")
-    if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be a loss such as jk.Squared(), or jk.loss(fn), not {loss!r}.")
-    if for_likelihood and not loss.is_likelihood:
-        raise ValueError(
-            f'{loss!r} has no marginal likelihood. Tune it with objective="validation".'
-            + " If it is −log p(y | f), write it as a jk.Loss with is_likelihood = True." * loss._is_users
-        )
-    return Storage(loss._matrices[for_likelihood], loss._coupled_classes)
-
-
-def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
-    """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
-    if loss._is_quadratic:  # it has no parameters and no rules
-        return loss
-    if problem.intercept and isinstance(problem.X, Readings):
-        raise ValueError(
-            f"With jk.at, the intercept is for the squared loss, not {loss!r}. Use intercept=False, and add a "
-            "constant to the kernel, as in k + 1.0."
-        )
-    loss, problem = loss._with_classes(problem), placed(solver.padded(problem))
-    loss = cast_floats(loss, problem.y.dtype)._bind(problem)
-    check_rules(loss, problem)
-    return loss
-
-
-def check_rules(loss: Loss, problem: Problem) -> None:
-    loss._check_parameters()
-    problem = problem.masked()
-    for holds, message in loss._rules(problem):
-        if not is_traced(holds) and not holds.all():
-            wrong = jnp.argwhere(~holds & (problem.weights != 0)[:, None])[0] if holds.ndim == 2 else None
-            place = "" if wrong is None else f"y has {problem.Y[tuple(wrong)]:g} in row {wrong[0]}. "
-            raise ValueError(place + message)
-
-
 def obeys_rules(loss: Loss, problem: Problem) -> jax.Array:
     """Whether `check_rules` would pass, for traced values."""
     return jnp.all(jnp.array([loss._in_range(), *(holds.all() for holds, _ in loss._rules(problem))], bool))
+
+
+class FunctionLoss(Loss, built_in=True):
+    _code: UserCode
+
+    def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
+        return self._code.fn(y, f)
+
+    @property
+    def _is_users(self) -> bool:
+        return True
+
+    def _bind(self, problem: Problem) -> Self:
+        number = jax.ShapeDtypeStruct((), problem.y.dtype)
+        return self._replace(_code=self._code.bind(one_number(number.dtype, ONE_NUMBER), number, number)[0])
+
+    def _values(self, Y: jax.Array, F: jax.Array) -> jax.Array:
+        return jnp.vectorize(self._code.__call__)(Y, F)
+
+    def __repr__(self) -> str:
+        return f"loss({self._code!r})"
+
+
+def loss(fn: Callable[[jax.Array, jax.Array], Scalar]) -> Loss:
+    """Make a loss from a function. For parameters or a likelihood, subclass `Loss` instead.
+
+    Args:
+        fn: `fn(y, f)` gives one number for two, in JAX operations. It must be convex in f, with a continuous
+            derivative. Gradients reach the values that it closes over.
+
+    Returns:
+        The loss, for `fit` and `tune` with any solver.
+
+    Raises:
+        TypeError: if `fn` cannot be called.
+
+    >>> soft = jk.loss(lambda y, f: jnp.sqrt(1 + (y - f) ** 2))
+    >>> bool(jk.fit(jk.RBF(), [0.0, 1.0], [1.0, 50.0], loss=soft).info.ok)
+    True
+    """
+    return FunctionLoss(UserCode.of(fn))
+
+
+class Squared(Loss, built_in=True):
+    """½ (y − f)²: kernel ridge regression, and the mean of a Gaussian process with noise variance λ/w.
+
+    It takes no arguments. It is the default loss, and the one under which a model has variances.
+
+    >>> float(jk.Squared().evaluate(3.0, 1.0))
+    2.0
+    """
+
+    is_likelihood = _of_residual = _is_quadratic = True
+    _matrices = 0, 0
+    _curvature_bound = 1.0
+
+    def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
+        return (y - f) ** 2 / 2
+
+    def _rules(self, problem: Problem) -> list[Rule]:
+        return []
+
+
+SQUARED = Squared()
+
+
+class Classifier(Loss, built_in=True):
+    """With two classes, f is one column that is positive for the second. With more, a column a class."""
+
+    classes: int | None = static(None)
+    _boolean: bool = derived(False, static=True)  # whether the labels came as booleans
+    _lowest: jax.Array | None = derived(None)  # the first class's label, 0 or −1
+
+    def __post_init__(self) -> None:
+        if self.classes is not None:
+            self._set(classes=as_count(self.classes, "classes", least=2))
+
+    def predict(self, f: jax.Array) -> jax.Array:
+        return self._label((f > 0).astype(int) if self._binary else jnp.argmax(f, axis=-1))
+
+    @property
+    def _binary(self) -> bool:
+        return self.classes == 2
+
+    def _bind(self, problem: Problem) -> Self:
+        y = problem.masked().y
+        return self._replace(_lowest=-(jnp.any(y == -1) & (self.classes == 2)).astype(y.dtype))
+
+    def _targets(self, problem: Problem) -> jax.Array:
+        """+1 for a row's class and −1 for the others."""
+        Y = problem.Y
+        chosen = jnp.equal(Y, 1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None])
+        return 2 * chosen.astype(Y.dtype) - 1
+
+    def _rules(self, problem: Problem) -> list[Rule]:
+        Y, name, classes = problem.Y, type(self).__name__, self.classes or 2
+        if classes == 2:
+            holds = (Y == 1) | (self._lowest == Y)
+            more = "Softmax" if name == "Logistic" else name
+            message = f"Two classes are 0 and 1, −1 and +1, or booleans. For more, use jk.{more}(classes)."
+        else:
+            holds = (jnp.round(Y) == Y) & (Y >= 0) & (classes > Y)
+            message = f"The labels of {classes} classes are the integers from 0 to {classes - 1}."
+        return [*super()._rules(problem), (holds, message)]
+
+    def _every_class(self, problem: Problem) -> list[Rule]:
+        """For losses that never reach zero, which would send a missing class's intercept to −∞."""
+        targets = self._targets(problem)
+        present = jnp.all(jnp.any(targets > 0, axis=0) & jnp.any(targets < 0, axis=0))
+        message = (
+            "A class has no rows, so no intercept is best. Give every class a row, or use intercept=False."
+        )
+        return [(present, message)] if problem.intercept else []
+
+    def _label(self, index: jax.Array) -> jax.Array:
+        assert self._lowest is not None
+        return index > 0 if self._boolean else jnp.where(index > 0, index, self._lowest.astype(index.dtype))

@@ -1,32 +1,25 @@
 """Piecewise linear losses. Most of their dual variables are exactly zero or on a bound."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jaxkern._base import reading
-from jaxkern._base.info import Info
-from jaxkern._base.pytree import Tree, is_traced
-from jaxkern._base.robust import median, typical_size
 from jaxkern._base.types import Scalar
-from jaxkern._linalg.products import expansion_values
-from jaxkern._linalg.saddle import Pair
-from jaxkern._losses import active_set, multipliers
-from jaxkern._losses.base import Loss, Rule
+from jaxkern._host import reading
+from jaxkern._host.points import known
+from jaxkern._losses.base import Classifier, Loss, Rule
 from jaxkern._losses.dual import Box
-from jaxkern._losses.labels import Classifier
-from jaxkern._losses.terms import Terms, fit_columns
-from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._losses.terms import Terms
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.row_span import RowSpan
-from jaxkern._solvers.span import Span
+from jaxkern._solvers.spans import Span
 
 
-class Kinked(Loss):
+class Kinked(Loss, built_in=True):
     """The greatest of a (y − f) − ε |a| over the a between two slopes."""
 
     _matrices = 0.6, 0.6
-    _kind = "kinked"
+    _has_kinks = True
 
     def _shape(self, y: jax.Array) -> tuple[Scalar, Scalar, Scalar]:
         """ε and the two slopes."""
@@ -36,39 +29,14 @@ class Kinked(Loss):
         epsilon, lower, upper = self._shape(y)
         return jax.nn.relu(y - f - epsilon) * upper - jax.nn.relu(f - y - epsilon) * lower
 
-    def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
-        return fit_columns(self._minimise_column, Terms.of(self, problem), solver.span(problem, kinked=True))
-
-    def _curvatures(self, problem: Problem) -> jax.Array | float:
-        """A kink has none, but α is as large as under a smooth loss whose slope turns within the targets' spread.
-
-        Where the heavy rows leave f free, the lightest decide it, and so they must not be lost beside the others.
-        """
-        Y, weights = Terms.of(self, problem).Y, problem.weights
-        spread = typical_size(Y - median(Y, weights != 0)[None], weights != 0).min()
-        return (
-            jnp.mean(weights, where=weights != 0)
-            / jnp.min(weights, where=weights != 0, initial=jnp.inf)
-            / spread
-        )
-
     def _box(self, terms: Terms, span: Span) -> Box:
         y, reach = terms.Y[:, 0], terms.weights / span.lam
         epsilon, lower, upper = self._shape(y)
         target = y if terms.known is None else y - terms.known[:, 0]
         return Box(target, jnp.ones_like(reach) * epsilon, reach * lower, reach * upper)
 
-    def _minimise_column(self, terms: Terms, span: Span) -> tuple[Pair, Info]:
-        box = self._box(terms, span)
-        # The method of multipliers serves any span. Where α is the dual variable, SMO is faster: see `bench.kinks`.
-        return (
-            active_set.minimise(span, box)
-            if isinstance(span, RowSpan)
-            else multipliers.minimise(terms, span, box)
-        )
 
-
-class Hinge(Classifier, Kinked):
+class Hinge(Classifier, Kinked, built_in=True):
     """max(0, 1 − y f): the support vector machine, with C = 1/λ. More classes are fitted one against the rest.
 
     `lam=0` asks for a hard margin, which is refused unless the kernel separates the classes.
@@ -84,37 +52,11 @@ class Hinge(Classifier, Kinked):
     def _shape(self, y: jax.Array) -> tuple[Scalar, Scalar, Scalar]:
         return 0.0, jnp.minimum(y, 0), jnp.maximum(y, 0)
 
-    def _minimise(self, problem: Problem, solver: Solver) -> Fitted:
-        """A hard margin is a soft one whose bounds no α reaches."""
-        hard, eps = problem.lam == 0, float(jnp.finfo(problem.lam.dtype).eps)
-        if problem.is_weighted:  # a hard margin holds for every row that counts
-            problem = problem._replace(
-                given_weights=jnp.where(hard, jnp.sign(problem.weights), problem.weights)
-            )
-        # The method of multipliers takes its first steps as long as the bounds, so it needs nearer ones.
-        least = lax.stop_gradient(problem.kernel_scale()) * (eps if solver._spans_rows else 1e-4)
-        fitted = super()._minimise(problem._replace(lam=jnp.where(hard, least, problem.lam)), solver)
-        separated = ~hard | _separates(*lax.stop_gradient((problem, self._targets(problem), fitted[:3])))
-        return fitted._replace(info=fitted.info._requiring(separated))
-
     def _rules(self, problem: Problem) -> list[Rule]:
         return super()._rules(problem)[1:]  # all but the one that refuses λ = 0
 
-    def _cause_of_failure(self, problem: Problem, solver: Solver) -> str | None:
-        if problem.lam > 0:
-            return None
-        return (
-            f"lam=0 asks for a hard margin, but the kernel does not separate the classes by one that {solver!r} "
-            f"resolves in {problem.y.dtype}. Give lam above zero for a soft margin."
-        )
 
-
-def _separates(problem: Problem, signs: jax.Array, expansion: tuple[Tree, ...]) -> jax.Array:
-    F = expansion_values(problem.kernel, problem.X, *expansion)
-    return jnp.all((signs * F > 0.99) | (problem.weights == 0)[:, None])
-
-
-class EpsilonInsensitive(Kinked):
+class EpsilonInsensitive(Kinked, built_in=True):
     """max(0, |y − f| − epsilon): support vector regression, with C = 1/λ.
 
     Args:
@@ -143,7 +85,7 @@ class EpsilonInsensitive(Kinked):
         ]
 
 
-class Quantile(Kinked):
+class Quantile(Kinked, built_in=True):
     """q (y − f) above f and (1 − q) (f − y) below it, so that about a share q of the targets lie below f.
 
     Args:
@@ -161,8 +103,8 @@ class Quantile(Kinked):
 
     def __post_init__(self) -> None:
         reading.as_parameter(self.q, "q", zero=False)
-        if not is_traced(self.q) and float(self.q) >= 1:
-            raise ValueError(f"q is {float(self.q):g}, but must lie between 0 and 1.")
+        if (q := known(self.q)) is not None and q >= 1:
+            raise ValueError(f"q is {float(q):g}, but must lie between 0 and 1.")
 
     def _shape(self, y: jax.Array) -> tuple[Scalar, Scalar, Scalar]:
         return 0.0, self.q - 1, self.q

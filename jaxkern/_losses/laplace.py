@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._base.info import Info
+from jaxkern._base.masks import add_term
 from jaxkern._base.pytree import Tree, row_count
-from jaxkern._base.vanishing import add_term
-from jaxkern._linalg.coupled import NEGLIGIBLE_CURVATURE, ByClass
+from jaxkern._linalg.curvature import NEGLIGIBLE_CURVATURE
 from jaxkern._linalg.products import kernel_product
 from jaxkern._losses.terms import Terms
-from jaxkern._solvers.base import Fitted, Solver
+from jaxkern._solvers.base import Fitted, Solver, by_class_problem, curvature_log_determinant, with_centers
 from jaxkern._solvers.problem import Problem
 
 
 def log_likelihood(terms: Terms, fitted: Fitted, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
     k = problem.kernel
     f = kernel_product(k, k._embed(problem.X), k._embed(fitted.centers), fitted.alpha)
-    terms, F = terms.differentiable_at(f + (fitted.offsets - terms.centre)[None])
+    terms, F = terms.differentiable_at(f + (fitted.offsets - terms.centre[None]))
     penalty = -jnp.sum(terms.slopes(F) * f)  # λ‖f‖², by the optimality conditions
-    log_determinant, info = solver.log_determinant(
-        problem, terms.curvature(F, negligible=NEGLIGIBLE_CURVATURE)
+    log_determinant, info = curvature_log_determinant(
+        solver, problem, terms.curvature(F, negligible=NEGLIGIBLE_CURVATURE)
     )
     if problem.keeps_masked_rows:
         inputs = terms, F, problem._replace(intercept=False), solver, fitted.centers
@@ -37,26 +37,21 @@ def log_likelihood(terms: Terms, fitted: Fitted, problem: Problem, solver: Solve
 def gaussian_problems(terms: Terms, F: jax.Array, problem: Problem) -> list[Problem]:
     """The least-squares problems that have Laplace's covariance, times λ: one for each output, with no targets.
 
-    A softmax couples its classes, so it has one problem, in which each row is observed once for each class. That
-    problem leaves out the intercepts.
+    A softmax couples its classes, so it has one problem, in which each row is observed once for each class.
     """
     terms, F = terms.differentiable_at(F)
     # The weights stay outside the curvature's root, which has no derivative at zero.
     curvature = terms._replace(weights=jnp.ones_like(terms.weights)).curvature(
         F, negligible=NEGLIGIBLE_CURVATURE
     )
-    plain = problem._replace(kernel=problem.kernel._without_mean(), y=jnp.zeros_like(terms.weights))
+    plain = problem.without_mean()._replace(y=jnp.zeros_like(terms.weights))
     if curvature.shares is None:
         return [plain._replace(given_weights=terms.weights * one) for one in curvature.diagonal().T]
-    n, classes = curvature.scale.shape
-    entries = plain._replace(
-        kernel=ByClass._assembled(kernel=plain.kernel),
-        X=(for_each_class(problem.X, classes, F)[0], curvature.columns().reshape(n * classes, classes)),
-        y=jnp.zeros(n * classes, F.dtype),
-        given_weights=None if problem.given_weights is None else jnp.repeat(terms.weights, classes),
-        intercept=False,
-    )
-    return [entries]
+    return [
+        by_class_problem(
+            plain._replace(given_weights=None if problem.given_weights is None else terms.weights), curvature
+        )
+    ]
 
 
 def for_each_class(rows: Tree, classes: int, like: jax.Array) -> tuple[Tree, jax.Array]:
@@ -73,7 +68,7 @@ def _of_masked_rows(
     weights is right to second order.
     """
     classes, total = terms.loss._coupled_classes, jnp.zeros_like(problem.lam)
-    solver = solver.keeping(for_each_class(centers, classes, F) if classes > 1 else centers)
+    solver = with_centers(solver, for_each_class(centers, classes, F) if classes > 1 else centers)
     terms = terms._replace(weights=jnp.where(terms.weights == 0, masked, terms.weights))
     is_masked = jnp.repeat(terms.weights == 0, classes)
     for gaussian in gaussian_problems(terms, F, problem):
@@ -81,6 +76,6 @@ def _of_masked_rows(
         posterior = solver.solve(gaussian._replace(given_weights=gaussian.weights - masked / 2)).posterior
         assert posterior is not None
         total += (
-            jnp.sum(masked * posterior.variances(gaussian.kernel, gaussian.X, gaussian.size)) / problem.lam
+            jnp.sum(masked * posterior.variances(gaussian.process, gaussian.X, gaussian.size)) / problem.lam
         )
     return total

@@ -15,14 +15,14 @@ from jax import lax
 
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Tree
+from jaxkern._linalg.cg import default_aim, default_limit
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import implicit_root
-from jaxkern._linalg.iterative import default_aim, default_limit
 from jaxkern._linalg.saddle import Pair
 from jaxkern._losses import newton
 from jaxkern._losses.dual import Box
 from jaxkern._losses.terms import Terms
-from jaxkern._solvers.span import Span
+from jaxkern._solvers.spans import Span
 
 _ROUNDS = 60  # most fits take about ten
 _STEPS_A_ROUND = 40  # of Newton's method, which takes about seven unless rounding decides them
@@ -105,7 +105,7 @@ def minimise(terms: Terms, span: Span, box: Box) -> tuple[Pair, Info]:
 def _search(terms: Terms, span: Span, box: Box) -> tuple[Tree, _Optimum, Info]:
     dtype, sizes = box.target.dtype, box.upper - box.lower
     aim, limit = span.tolerances(default_aim(dtype), default_limit(dtype))
-    unit, target_size = box.unit(span.largest_kernel_value()), newton.size_of_targets(terms)
+    unit, target_size = box.unit(span.largest_kernel_value), newton.size_of_targets(terms)
 
     def envelope(multipliers: jax.Array, width: jax.Array) -> _Envelope:
         return _Envelope(

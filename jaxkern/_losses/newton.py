@@ -9,15 +9,14 @@ from jax import lax
 
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Tree
-from jaxkern._base.robust import winsorised
+from jaxkern._base.reductions import winsorised
+from jaxkern._linalg.cg import default_aim, default_limit
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import implicit_root
-from jaxkern._linalg.iterative import default_aim, default_limit
 from jaxkern._linalg.saddle import Pair
-from jaxkern._losses.line_search import step_length
 from jaxkern._losses.terms import Terms, fit_columns
 from jaxkern._solvers.base import Fitted
-from jaxkern._solvers.span import Span
+from jaxkern._solvers.spans import Span
 
 _MAX_STEPS = 300  # most fits take about ten. Huber's loss with a narrow quadratic part can take hundreds
 _LOOSEST, _TIGHTEST = 0.03, 1e-3  # a step's solve is as accurate as the last step was short, within these
@@ -147,3 +146,32 @@ def _conditions(coefficients: Tree, inputs: tuple[Terms, Span]) -> Tree:
 def _inverse_jacobian(coefficients: Tree, inputs: tuple[Terms, Span]) -> Callable[[Tree], Tree]:
     terms, span = inputs
     return span.inverse(terms.curvature(span.values(coefficients)), default_aim(terms.Y.dtype) / 100)
+
+
+_MOST_TRIES = 80  # enough to shrink a step by 4⁴⁰, and then to bisect it to rounding
+
+
+def step_length(
+    slope: Callable[[jax.Array], jax.Array], first: jax.Array, longest: jax.Array | float = jnp.inf
+) -> jax.Array:
+    """The step at which a convex function's slope, `first` at zero, has fallen to a twentieth. It tries 1 first.
+
+    It doubles the step only up to `longest`.
+    Slopes stay accurate near the optimum, where differences of values are lost to rounding.
+    """
+
+    def narrow(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        length, low, high, _, tries = state
+        found = slope(length)
+        # Accept a step past the minimum only if the function fell: a slight rise over a long way can undo the fall.
+        done = (jnp.abs(found) <= -first / 20) & ((found <= 0) | (slope(length / 2) + found < 0))
+        done |= (found < 0) & (high == jnp.inf) & (2 * length > longest)
+        low, high = jnp.where(found < 0, length, low), jnp.where(found < 0, high, length)  # NaN is too far
+        between = jnp.where(high == jnp.inf, 2 * low, jnp.where(low == 0, high / 4, (low + high) / 2))
+        return jnp.where(done, length, between), low, high, done, tries + 1
+
+    start: tuple = jnp.ones_like(first), jnp.zeros_like(first), jnp.full_like(first, jnp.inf), ~(first < 0), 0
+    length, low, _, done, _ = lax.while_loop(
+        lambda state: ~state[3] & (state[4] < _MOST_TRIES), narrow, start
+    )
+    return jnp.where(done, length, low)

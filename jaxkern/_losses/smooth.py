@@ -1,17 +1,20 @@
 """Losses with a continuous derivative. Each is its formula, and Newton's method does the rest."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import gammaln
 
-from jaxkern._base import reading
 from jaxkern._base.types import Scalar
-from jaxkern._losses.base import Loss, Rule
-from jaxkern._losses.labels import Classifier
+from jaxkern._host import reading
+from jaxkern._linalg.curvature import Curvature, root_above
+from jaxkern._losses.base import Classifier, Loss, Rule
+from jaxkern._losses.terms import Terms, terms_of
 from jaxkern._solvers.problem import Problem
 
 
-class Logistic(Classifier):
+class Logistic(Classifier, built_in=True):
     """log(1 + exp(−y f)), for two classes labelled 0 and 1, −1 and +1, or by booleans. It takes no arguments.
 
     >>> model = jk.fit(jk.RBF(), [-2.0, 2.0], [0, 1], loss=jk.Logistic())
@@ -41,7 +44,7 @@ class Logistic(Classifier):
         return super()._rules(problem) + self._every_class(problem)
 
 
-class SquaredHinge(Classifier):
+class SquaredHinge(Classifier, built_in=True):
     """max(0, 1 − y f)². More than two classes are fitted one against the rest.
 
     Args:
@@ -57,7 +60,7 @@ class SquaredHinge(Classifier):
         return jax.nn.relu(1 - y * f) ** 2
 
 
-class Huber(Loss):
+class Huber(Loss, built_in=True):
     """r²/2 where |r| = |y − f| is at most delta, and delta (|r| − delta/2) beyond, so outliers count less.
 
     Args:
@@ -85,7 +88,7 @@ class Huber(Loss):
         return [*super()._rules(problem), (jnp.greater(self.delta, 0), "delta must be positive.")]
 
 
-class Poisson(Loss):
+class Poisson(Loss, built_in=True):
     """exp(f) − y f + log y!, for counts y. It takes no arguments. f is the rate's logarithm; `predict` gives the rate.
 
     >>> model = jk.fit(jk.RBF(), [0.0, 1.0], [7, 7], intercept=True, loss=jk.Poisson())
@@ -101,9 +104,6 @@ class Poisson(Loss):
     def predict(self, f: jax.Array) -> jax.Array:
         return jnp.exp(f)
 
-    def _curvatures(self, problem: Problem) -> jax.Array:
-        return 1 + problem.Y.max(axis=1)  # the curvature is the rate, which is fitted to the counts
-
     def _start(self, Y: jax.Array, share: jax.Array) -> jax.Array:
         return jnp.log(jnp.maximum(jnp.sum(share[:, None] * Y, axis=0), 1e-30))
 
@@ -114,3 +114,65 @@ class Poisson(Loss):
             (problem.Y >= 0, "Counts cannot be negative."),
             (some, "Every count is zero, so no intercept is best. Use intercept=False."),
         ]
+
+
+class Softmax(Classifier, built_in=True):
+    """log Σ exp(f) − f[y], for labels from 0. f has a column a class, and the columns sum to zero.
+
+    Args:
+        classes: how many there are, at least 2.
+
+    Raises:
+        ValueError: for a count that is no whole number, or is below 2.
+
+    >>> model = jk.fit(jk.RBF(), [0.0, 2.0, 4.0], [0, 1, 2], loss=jk.Softmax(3))
+    >>> model.predict_proba([3.9]).argmax(axis=1).tolist()
+    [2]
+    """
+
+    is_likelihood = True
+    _matrices = 2, 8
+    _curvature_bound = 0.5
+
+    def __init__(self, classes: int) -> None:
+        super().__init__(reading.as_count(classes, "classes", least=2))
+
+    def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
+        """Here y and f have an entry a class, and y is positive at the true one."""
+        return -jnp.sum(jnp.where(y > 0, jax.nn.log_softmax(f), 0), axis=-1, keepdims=True)
+
+    def predict(self, f: jax.Array) -> jax.Array:
+        return self._label(jnp.argmax(self._probabilities(f), axis=-1))
+
+    def _probabilities(self, f: jax.Array) -> jax.Array:
+        return jax.nn.softmax(f)
+
+    @property
+    def _binary(self) -> bool:
+        return False
+
+    @property
+    def _coupled_classes(self) -> int:
+        return self.classes or 2
+
+    def _targets(self, problem: Problem) -> jax.Array:
+        return super()._targets(problem._replace(y=jnp.maximum(problem.y, 0)))
+
+    def _rules(self, problem: Problem) -> list[Rule]:
+        return super()._rules(problem) + self._every_class(problem)
+
+
+class _SoftmaxTerms(Terms):
+    def _first(self, F: jax.Array) -> jax.Array:
+        # The true class's p − 1 is minus the others' sum, which does not cancel.
+        others = jnp.where(self.Y > 0, 0, jax.nn.softmax(self.with_mean(F)))
+        return jnp.where(self.Y > 0, -others.sum(axis=1, keepdims=True), others)
+
+    def curvature(self, F: jax.Array, floor: jax.Array | float = 0, negligible: float = 0) -> Curvature:
+        shares = (jax.nn.softmax(self.with_mean(F)) + floor) / (1 + floor * F.shape[1])
+        return Curvature(root_above(self.weights[:, None] * shares, negligible), shares)
+
+
+@terms_of.register
+def _(loss: Softmax, problem: Problem) -> Terms:
+    return _SoftmaxTerms.of(loss, problem)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,13 @@ from jax import lax
 from jaxkern._base.info import Info
 from jaxkern._base.masks import are_usable, fill_masked
 from jaxkern._base.pytree import Pytree, Tree, static
-from jaxkern._base.robust import median
+from jaxkern._base.reductions import median
 from jaxkern._linalg.curvature import Curvature, root_above
 from jaxkern._linalg.saddle import Pair
+from jaxkern._losses.base import Loss
 from jaxkern._solvers.base import Fitted
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.span import Span, shaped_guess
-
-if TYPE_CHECKING:
-    from jaxkern._losses.base import Loss
+from jaxkern._solvers.spans import Span, shaped_guess
 
 
 class Terms(Pytree):
@@ -39,7 +38,7 @@ class Terms(Pytree):
     @classmethod
     def of(cls, loss: Loss, problem: Problem) -> Self:
         Y, movable = loss._targets(problem), loss._of_residual and problem.intercept
-        known = problem.known(Y.shape[1])
+        known = problem.mean_at_rows(Y.shape[1])
         if known is not None:
             Y, known = (Y - known, None) if loss._of_residual else (Y, jnp.broadcast_to(known, Y.shape))
         centre = median(Y, problem.weights != 0) if movable else jnp.zeros_like(Y[0])
@@ -90,6 +89,11 @@ class Terms(Pytree):
         return jax.jvp(self._first, (F,), (jnp.ones_like(F),))[1]
 
 
+@functools.singledispatch
+def terms_of(loss: Loss, problem: Problem) -> Terms:
+    return Terms.of(loss, problem)
+
+
 def fit_columns(minimise: Callable[[Terms, Span], tuple[Pair, Info]], terms: Terms, span: Span) -> Fitted:
     """Minimises each column of the targets on its own, unless the loss couples them."""
     rows, columns = terms.Y.shape
@@ -106,4 +110,4 @@ def fit_columns(minimise: Callable[[Terms, Span], tuple[Pair, Info]], terms: Ter
         parts = jax.tree.map(lambda part: part.T[..., None], (terms.Y, terms.start, guess, terms.known))
         (alpha, offsets), info = lax.map(column, parts)
         alpha, offsets, info = alpha[:, :, 0].T, offsets[:, 0], info._joined()
-    return Fitted(span.centers, alpha, terms.centre + offsets, None, info)
+    return Fitted(span.centers, alpha, (terms.centre + offsets)[None], None, info)

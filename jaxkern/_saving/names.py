@@ -2,44 +2,72 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jaxkern._base.info import Info
-from jaxkern._base.pytree import Node
-from jaxkern._base.readings import Readings
-from jaxkern._base.sparse import SparseRows
-from jaxkern._base.unrounded import Unrounded
+from jaxkern._base.pytree import Node, Pytree, Tree
+from jaxkern._base.rows import ObservedRows, SparseRows
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.model import Model
 from jaxkern._fitting.twins import Remainders
-from jaxkern._kernels.base import Constant, On, Plain, Product, Sum
-from jaxkern._kernels.convolutions import ConvNNGP, ConvNTK
-from jaxkern._kernels.cosine import Cosine
-from jaxkern._kernels.dot_product import Linear, Polynomial
+from jaxkern._host.precision import can_widen
+from jaxkern._host.unrounded import Unrounded
+from jaxkern._host.user_code import UserCode
+from jaxkern._kernels.base import Constant, Kernel, On, Plain, Product, Sum
+from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.function import Function
-from jaxkern._kernels.networks import NNGP, NTK
-from jaxkern._kernels.observed import Observed
-from jaxkern._kernels.precomputed import Precomputed
-from jaxkern._kernels.spectral import SpectralMixture
-from jaxkern._kernels.stationary import RBF, Laplacian, Matern, Periodic, RationalQuadratic
+from jaxkern._kernels.indexed import Precomputed, Tasks
+from jaxkern._kernels.networks import NNGP, NTK, ConvNNGP, ConvNTK
+from jaxkern._kernels.observed import Observed, operators_of, unobserved
+from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
+from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic
 from jaxkern._kernels.tangent import Tangent
-from jaxkern._kernels.tanimoto import Tanimoto
-from jaxkern._kernels.tasks import Tasks
 from jaxkern._linalg.devices import Devices
-from jaxkern._losses.function import FunctionLoss
+from jaxkern._losses.base import FunctionLoss, Squared
 from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
-from jaxkern._losses.smooth import Huber, Logistic, Poisson, SquaredHinge
-from jaxkern._losses.softmax import Softmax
-from jaxkern._losses.squared import Squared
+from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHinge
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.nystrom import Nystrom
-from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.problem import Problem, Trend
 from jaxkern._solvers.state_space import StateSpace
-from jaxkern._statistics.ranks import RankRBF
-from jaxkern._tuning.path import LambdaPath
+from jaxkern._statistics.bandwidths import RankRBF
+from jaxkern._tuning.lambda_path import LambdaPath
 from jaxkern._tuning.tune import Trace
 from jaxkern._unsupervised.diagnosis import Diagnosis
 from jaxkern._unsupervised.parzen import Parzen, Smoother
 from jaxkern._unsupervised.pca import KernelPCA
+
+
+class StoredKernel(Pytree):
+    """How a file holds a kernel together with the mean and the operators that it was fitted with."""
+
+    kernel: Kernel
+    mean: UserCode | None
+    operators: tuple[tuple[UserCode, Tree], ...]
+    has_intercept: bool  # true in every file
+
+
+def with_mean_in_kernel(owner: Problem | Expansion) -> Tree:
+    """A problem or an expansion as a file holds it."""
+    name, (k, trend) = (
+        ("kernel", owner.process) if isinstance(owner, Problem) else ("_kernel", owner._process)
+    )
+    if trend.mean is None and not isinstance(k, Observed):
+        return owner
+    return owner._replace(**{name: StoredKernel(unobserved(k), trend.mean, operators_of(k), True)})
+
+
+def with_mean_in_trend(owner: Tree) -> Tree:
+    """The reverse of `with_mean_in_kernel`."""
+    prefix, problem = ("", owner) if isinstance(owner, Problem) else ("_", getattr(owner, "_problem", None))
+    k, mean = getattr(owner, prefix + "kernel"), None
+    if isinstance(stored := k, StoredKernel):
+        rows = problem.X if problem else owner.centers
+        is_observed = stored.operators or stored.mean is None or isinstance(rows, ObservedRows)
+        k = Observed.around(stored.kernel, _operators=stored.operators) if is_observed else stored.kernel
+        mean = stored.mean
+    return owner._replace(**{prefix + "kernel": k, prefix + "trend": Trend(mean)})
 
 
 class Entry(NamedTuple):
@@ -82,8 +110,8 @@ CLASSES = {
     "ConvNNGP": _entry(ConvNNGP, _NETWORK + " readout"),
     "ConvNTK": _entry(ConvNTK, _NETWORK + " readout"),
     "Tangent": _entry(Tangent, "code=_code params=_params variance"),
-    "Observed": _entry(Observed, "kernel mean=_mean operators=_operators has_intercept=_has_intercept"),
-    "Readings": _entry(Readings, "points value slope applied owners point_count"),
+    "Observed": _entry(StoredKernel, "kernel mean operators has_intercept"),
+    "Readings": _entry(ObservedRows, "points value slope applied owners point_count"),
     "Squared": _entry(Squared),
     "Logistic": _entry(Logistic, _CLASSIFIER),
     "Softmax": _entry(Softmax, _CLASSIFIER),
@@ -122,6 +150,49 @@ NAMES = {entry.cls: name for name, entry in CLASSES.items()}
 NOT_STORED = {"_devices": Devices(), **dict.fromkeys(["_start", "_hold", "_posterior", "_traced"])}
 # And those that are unset in anything that is saved, or that loading makes again.
 UNSET = {
-    **dict.fromkeys(["_given_name", "_labels", "_programs", "_dtype", "levels", "noise_groups", "origin"]),
+    **dict.fromkeys(
+        ["_given_name", "_labels", "_programs", "_dtype", "trend", "_trend", "noise_groups", "origin"]
+    ),
     **dict.fromkeys(["_is_unconstrained", "keeps_masked_rows"], False),
 }
+
+
+# The fields that each released version added, with their values for an older file.
+_ADDED_IN: dict[int, dict[str, dict[str, object]]] = {
+    3: {
+        "Problem": {"target_labels": None},
+        "Nystrom": {"labels": None, "tol": None, "iterative": None},
+        "Trace": {"explains_nothing": None},
+        **dict.fromkeys(("Expansion", "Model", "KernelPCA"), {"remainders": None}),
+    },
+    4: {"Info": {"wide": None}, "LambdaPath": {"remainders": None}},
+}
+
+
+def migrated(version: int, name: str, fields: dict[str, object]) -> dict[str, object]:
+    """The stored fields of a class, with those that later versions added."""
+    if version == 1 and name == "Function":
+        # Any `positive` that was not false or empty meant every parameter.
+        flags = fields.get("positive")
+        return fields | {"positive": any(flags.values()) if isinstance(flags, dict) else bool(flags)}
+    later = [_ADDED_IN[one].get(name, {}) for one in _ADDED_IN if one > version]
+    return {field: value for added in later for field, value in added.items()} | fields
+
+
+def with_added_values(version: int, built: Tree) -> Tree:
+    """An object from `migrated` fields, with the values that depend on its arrays."""
+    if version >= 4:
+        return built
+    if isinstance(built, Info):
+        return built._replace(wide=jnp.zeros_like(built.ok))
+    if not isinstance(built, Model):
+        return built
+    stored: Tree = (
+        built._remainders
+    )  # version 3 had a pair, for a support vector machine that worked in float64
+    if stored is None and not can_widen(built.alpha.dtype):
+        return built
+    wide = jnp.full_like(built.info.ok, stored is not None)
+    alpha, intercept = stored or map(jnp.zeros_like, (built.alpha, built.intercept))
+    remainders = Remainders(wide, alpha, intercept, jnp.zeros_like(wide))
+    return built._replace(_remainders=remainders, info=built.info._replace(wide=wide))

@@ -3,27 +3,125 @@
 Traced user code is never stored. Nor is an exact solver's factor, which is large and laid out for one device.
 """
 
+import functools
 from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base.precision import unrounded_result
+from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree, row_count, take
-from jaxkern._base.unrounded import Unrounded, is_unrounded, without_remainders
-from jaxkern._base.user_code import compiled
+from jaxkern._base.rows import points_of
+from jaxkern._fitting.choice import Storage, choose_solver
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.model import Model
 from jaxkern._fitting.twins import blank
+from jaxkern._host.compiling import compiled
+from jaxkern._host.points import bind_kernel
+from jaxkern._host.precision import unrounded_result
+from jaxkern._host.unrounded import Unrounded, is_unrounded, without_remainders
+from jaxkern._inputs.operators import bound_trend
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.observed import Observed
+from jaxkern._linalg.factor import Factor
+from jaxkern._linalg.implicit import DirectInverse
+from jaxkern._linalg.kalman import SeriesSystem
 from jaxkern._linalg.products import kernel_matrix
-from jaxkern._solvers.base import Posterior, Stored
-from jaxkern._solvers.choice import choose_solver
-from jaxkern._solvers.storage import Storage
+from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
+from jaxkern._solvers.base import Posterior, Solver
+from jaxkern._solvers.cg import CG
+from jaxkern._solvers.cholesky import Cholesky, direct_inverse
+from jaxkern._solvers.exact import ExactPosterior, MaskedRows
+from jaxkern._solvers.nystrom import Nystrom
+from jaxkern._solvers.nystrom_direct import Features, FeatureSystem, NystromPosterior
+from jaxkern._solvers.problem import Problem, Process
+from jaxkern._solvers.state_space import SeriesPosterior, StateSpace, filter_inverse
 
 _PROBES = 16  # rows, which give 256 kernel values
+
+
+class Stored(NamedTuple):
+    """What a loaded model has, from which to make its posterior again."""
+
+    process: Process
+    centers: Tree
+    lam: jax.Array
+    jitter: jax.Array
+    problem: Problem | None  # masked. A streamed model has none
+    essentials: dict[str, jax.Array]
+
+
+@functools.singledispatch
+def essentials(posterior: Posterior) -> dict[str, jax.Array]:
+    """What a file holds of a posterior, in a form that suits any device. `restored_posterior` makes the rest."""
+    return {}
+
+
+@essentials.register
+def _(posterior: ExactPosterior) -> dict[str, jax.Array]:
+    return {"solved": posterior.solved}
+
+
+@essentials.register
+def _(posterior: NystromPosterior) -> dict[str, jax.Array]:
+    features, factor = posterior.features, cast(Factor, posterior.inverse.factor)
+    return {"basis": features.basis, "jitter": features.prior.shift, "factor": factor.matrix()}
+
+
+@functools.singledispatch
+def restored_posterior(solver: Solver, stored: Stored) -> Posterior:
+    """What `solve` gave with a model that has since been saved and loaded. By default, it solves again."""
+    assert stored.problem is not None
+    return cast(Posterior, solver.solve(stored.problem._replace(lam=stored.lam + stored.jitter)).posterior)
+
+
+@restored_posterior.register
+def _(solver: Cholesky, stored: Stored) -> Posterior:
+    system = _system(stored, stored.lam + stored.jitter)
+    return ExactPosterior(system, direct_inverse(system), *_solved(stored))
+
+
+@restored_posterior.register
+def _(solver: CG, stored: Stored) -> Posterior:
+    system, terms = (
+        solver._matrix_free(_system(stored, stored.lam)),
+        cast(Problem, stored.problem).trend_terms,
+    )
+    return ExactPosterior(system, solver._invert(system, terms), *_solved(stored))
+
+
+@restored_posterior.register
+def _(solver: StateSpace, stored: Stored) -> Posterior:
+    system = SeriesSystem.along(_system(stored, stored.lam))
+    return SeriesPosterior(system, filter_inverse(system), *_solved(stored))
+
+
+@restored_posterior.register
+def _(solver: Nystrom, stored: Stored) -> Posterior:
+    (k, trend), problem, kept = stored.process, stored.problem, stored.essentials
+    if problem is not None and not kept:
+        return solver._deferred(problem, stored.centers)
+    L, centers = kept["factor"], k._embed(stored.centers)
+    prior = MatrixSystem(kept["jitter"], kernel_matrix(k, centers, centers))
+    T = trend.columns(stored.centers, L.dtype) if len(L) > prior.size else None
+    features = Features(k, centers, T, prior, kept["basis"])
+    system: System = MatrixSystem(jnp.zeros_like(L[0]), matmul(L, L.T))
+    if problem is not None:
+        system = FeatureSystem.of(features, problem.design(), problem.weights, stored.lam, solver._devices)
+    return NystromPosterior(features, system, DirectInverse(Factor.of(L)), stored.lam)
+
+
+def _system(stored: Stored, lam: jax.Array) -> KernelSystem:
+    problem = cast(Problem, stored.problem)
+    return KernelSystem.of(problem.kernel, problem.X, problem.weights, lam)
+
+
+def _solved(stored: Stored) -> tuple[jax.Array, MaskedRows | None, jax.Array | None]:
+    """The last fields of an `ExactPosterior`."""
+    problem = cast(Problem, stored.problem)
+    return stored.essentials["solved"], MaskedRows.of(problem), problem.trend_at(problem.X)
 
 
 def notes(expansion: Expansion) -> dict[str, Tree]:
@@ -97,7 +195,7 @@ def _essentials(posterior: Tree) -> Tree:
     return (
         Unrounded(tuple(map(_essentials, posterior.parts)))
         if is_unrounded(posterior)
-        else posterior.essentials()
+        else essentials(posterior)
     )
 
 
@@ -107,11 +205,11 @@ def _has_users_loss(expansion: Tree) -> bool:
 
 def _probes(expansion: Tree) -> list[jax.Array]:
     """Values of the user's code, by which to know it again: among a few rows, and then at each."""
-    values, at_each, k = [], [], expansion._kernel
-    if isinstance(k, Observed) or any(map(_code_of, k._walk())):
+    values, at_each, (k, trend), dtype = [], [], expansion._process, expansion.intercept.dtype
+    if isinstance(k, Observed) or trend.mean or any(map(_code_of, k._walk())):
         rows = k._embed(few := _few(without_remainders(expansion.centers)))
-        values += jax.tree.leaves((k._block(rows, rows), k._known(few)))
-        at_each += jax.tree.leaves(_at_each_row(k, without_remainders(expansion.centers)))
+        values += jax.tree.leaves((k._block(rows, rows), trend.mean_at(few, dtype)))
+        at_each += jax.tree.leaves(_at_each_row(expansion._process, without_remainders(expansion.centers)))
     if isinstance(k, Observed):
         values += k.probes(rows)
     if _has_users_loss(expansion):
@@ -122,9 +220,10 @@ def _probes(expansion: Tree) -> list[jax.Array]:
 
 
 @compiled
-def _at_each_row(k: Kernel, X: Tree) -> tuple[jax.Array, jax.Array | None]:
-    rows = k._embed(X)
-    return kernel_matrix(k, rows, k._embed(_few(X))).sum(axis=1), k._known(X)
+def _at_each_row(process: Process, X: Tree) -> tuple[jax.Array, jax.Array | None]:
+    k = process.kernel
+    sums = kernel_matrix(k, k._embed(X), k._embed(_few(X))).sum(axis=1)
+    return sums, process.trend.mean_at(X, sums.dtype)
 
 
 def _few(rows: Tree) -> Tree:
@@ -132,17 +231,19 @@ def _few(rows: Tree) -> Tree:
 
 
 def _bound(expansion: Tree) -> Expansion:
-    k = expansion._kernel._bind(without_remainders(expansion.centers), expansion.alpha.dtype)
+    rows, dtype = without_remainders(expansion.centers), expansion.alpha.dtype
+    k = bind_kernel(expansion._kernel, rows, dtype)
+    process = Process(k, bound_trend(expansion._trend, k, points_of(rows), dtype))
     if getattr(expansion, "_problem", None):
-        expansion = expansion._replace(_problem=expansion._problem._replace(kernel=k))
+        expansion = expansion._replace(_problem=expansion._problem.with_process(process))
     if _has_users_loss(expansion):
         expansion = expansion._replace(loss=expansion.loss._bind(expansion._problem))
-    return expansion._replace(_kernel=k)
+    return expansion._asking(process)
 
 
 @compiled
-def _posterior(model: Model, essentials: dict[str, jax.Array]) -> Posterior:
+def _posterior(model: Model, kept: dict[str, jax.Array]) -> Posterior:
     problem = model._problem.masked_differentiably() if model._problem else None
-    return model.solver.posterior(
-        Stored(model._kernel, model.centers, model.lam, model.info.jitter, problem, essentials)
+    return restored_posterior(
+        model.solver, Stored(model._process, model.centers, model.lam, model.info.jitter, problem, kept)
     )

@@ -1,6 +1,7 @@
 """The matrix-free, exact solver."""
 
-import warnings
+from __future__ import annotations
+
 from typing import Protocol, Self, cast
 
 import jax
@@ -8,30 +9,33 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxkern._base import reading
 from jaxkern._base.info import Info
-from jaxkern._base.placement import beside, total_bytes
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, static
-from jaxkern._base.sizes import COPIES_OF_A_DRAW, check_size
 from jaxkern._base.types import ArrayLike
-from jaxkern._linalg.coupled import CoupledSystem
-from jaxkern._linalg.curvature import Curvature
+from jaxkern._host import reading
+from jaxkern._host.placement import COPIES_OF_A_DRAW, beside, check_size, total_bytes
+from jaxkern._linalg.cg import IterativeInverse, default_aim, default_limit
+from jaxkern._linalg.curvature import CoupledSystem, Curvature
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.iterative import IterativeInverse, default_aim, default_limit
-from jaxkern._linalg.lanczos import estimate_log_density
+from jaxkern._linalg.gaussian import estimate_log_density
 from jaxkern._linalg.low_rank import low_rank
-from jaxkern._linalg.symmetric import MatrixFreeSystem
-from jaxkern._linalg.systems import KernelSystem, System
-from jaxkern._solvers.base import Fitted, LossKind, Solver, Stored, Suspect, as_tolerance
-from jaxkern._solvers.determinants import likelihood_constant, uncoupled_log_determinant
+from jaxkern._linalg.systems import KernelSystem, MatrixFreeSystem, System
+from jaxkern._solvers.base import (
+    Fitted,
+    Solver,
+    Structure,
+    as_tolerance,
+    coupled_log_determinant,
+    likelihood_constant,
+    with_centers,
+)
 from jaxkern._solvers.exact import ExactPosterior, exact_ridge, scaled_equations, unweighted_system
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.row_span import Preconditioner, RowSpan
-from jaxkern._solvers.span import shaped_guess
+from jaxkern._solvers.spans import Preconditioner, RowSpan, shaped_guess
 
 _MOST_RANK = 2048  # the preconditioner takes about 3 n · rank² operations, and holds n · rank values
-_DEFAULT_STEPS = 1000
+DEFAULT_CG_STEPS = 1000
 _HELD_SHARE = 1 / 8  # of the device's memory
 
 
@@ -76,13 +80,11 @@ class CG(Solver):
     _hold: bool | None = static()
     _start: jax.Array | None
     _key: jax.Array | None
-    _cure_for_variances = "Raise max_steps, rank or lam."
-    _error_growth = 100.0  # it stops at a residual far above rounding
 
     def __init__(
         self,
         tol: float | None = None,
-        max_steps: int = _DEFAULT_STEPS,
+        max_steps: int = DEFAULT_CG_STEPS,
         rank: int | None = None,
         mesh: Mesh | None = None,
         *,
@@ -105,23 +107,22 @@ class CG(Solver):
         )
 
     def solve(self, problem: Problem) -> Fitted:
+        terms = problem.trend_terms
+
         def invert(system: Tree) -> IterativeInverse:
             if self._start is None:
-                return self._invert(system, problem.intercept)
+                return self._invert(system, terms)
             rows, targets = problem.Y.shape
-            guess = shaped_guess(
-                self._start.astype(problem.y.dtype), rows, targets, targets + problem.intercept
-            )
+            guess = shaped_guess(self._start.astype(problem.y.dtype), rows, targets, targets + terms)
             guess /= system.scale[:, None]
-            return self._invert(system, problem.intercept, jnp.where(jnp.isfinite(guess), guess, 0))
+            return self._invert(system, terms, jnp.where(jnp.isfinite(guess), guess, 0))
 
         return exact_ridge(problem, invert, self._tolerances(problem.y.dtype)[1], self._matrix_free)
 
-    def span(self, problem: Problem, classes: int = 1, kinked: bool = False) -> RowSpan:
-        if self._progress:
-            warnings.warn("progress=True shows a bar for the squared loss only.", stacklevel=2)
+    def span(self, problem: Problem, structure: Structure) -> RowSpan:
+
         system = self._matrix_free(unweighted_system(problem))
-        rank = -(-self._rank_for(system) // classes)
+        rank = -(-self._rank_for(system) // structure.classes)
         preconditioner = Preconditioner(self.max_steps, rank, self._devices, self._keys()[0])
         guess = None if self._start is None else self._start.astype(problem.y.dtype)
         return RowSpan.of(problem, system, None, [preconditioner])._replace(tol=self.tol, guess=guess)
@@ -129,45 +130,16 @@ class CG(Solver):
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         system, Y, trend, _ = scaled_equations(problem)
         system = self._matrix_free(system)
-        value, info = self._log_density(system, self._invert(system, problem.intercept), Y, trend)
+        value, info = self._log_density(system, self._invert(system, problem.trend_terms), Y, trend)
         return value + likelihood_constant(problem), info
 
-    def log_determinant(self, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
-        if curvature.shares is None:
-            return uncoupled_log_determinant(self, problem, curvature)
-        system = CoupledSystem.of(self._matrix_free(unweighted_system(problem)), curvature.over(problem.lam))
-        inverse = self._invert(system.by_entries(), False)
-        value, info = self._log_density(system, inverse, jnp.zeros_like(system.shift)[:, None], None)
-        return -2 * value, info
-
-    def posterior(self, stored: Stored) -> ExactPosterior:
-        assert stored.problem is not None
-        system, intercept = self._matrix_free(scaled_equations(stored.problem)[0]), stored.problem.intercept
-        return ExactPosterior.restored(system, self._invert(system, intercept), stored)
-
-    def bind(self, problem: Problem, *, settle: bool = False) -> Self:
+    def bind(self, problem: Problem) -> Self:
         if self._start is not None and len(self._start) > problem.size:
             raise ValueError(f"start has shape {self._start.shape} but y has shape {problem.y.shape}.")
         return beside(self, problem.X)
 
-    def needs_float64(self, problem: Problem, kind: LossKind) -> bool:
-        return self.tol is not None and self.tol < default_aim(problem.y.dtype)
-
-    def keeping(self, centers: Tree) -> Self:
-        return self._replace(_start=None, _progress=False)
-
-    def suspects(self, info: Info) -> list[Suspect]:
-        dtype, reached = info.residual.dtype, f"a relative residual of {float(info.residual):.2g}"
-        steps = f"CG stopped after {self.max_steps} steps, and the fit has {reached}. Raise max_steps, rank or lam."
-        tol = f"tol={self.tol or 0:g} is below what {dtype} reaches here: {reached}. Raise tol."
-        patient = self._replace(max_steps=max(_DEFAULT_STEPS, 2 * self.max_steps), _progress=False)
-        found = [Suspect(patient, steps, used_up=bool(info.steps >= self.max_steps))]
-        return found + [Suspect(patient._replace(tol=None), tol)] * bool(
-            self.tol and self.tol < default_limit(dtype)
-        )
-
     def _matrix_free(self, system: KernelSystem) -> KernelSystem:
-        fits = system.size * system.shift.nbytes / 2 <= _HELD_SHARE * total_bytes(system)
+        fits = system.size * system.shift.nbytes / 2 <= _HELD_SHARE * total_bytes()
         hold = not self.mesh and (
             fits and system.size > plan().whole_rows if self._hold is None else self._hold
         )
@@ -183,27 +155,41 @@ class CG(Solver):
         if self.rank is not None:
             rank = max(min(self.rank, system.size), 1)
             needed = rank * system.size * system.shift.itemsize // self._devices.count
-            check_size(f"rank={self.rank:,} on {system.size:,} rows", needed, system, "Lower rank.")
+            check_size(f"rank={self.rank:,} on {system.size:,} rows", needed, None, "Lower rank.")
             return rank
         affordable = (
-            self._devices.count * total_bytes(system) / (8 * system.shift.nbytes)
+            self._devices.count * total_bytes() / (8 * system.shift.nbytes)
         )  # an eighth of the memory
         return int(max(32, min(system.size // 8, _MOST_RANK, affordable)))
 
-    def _invert(self, system: KernelSystem, trend: bool, start: jax.Array | None = None) -> IterativeInverse:
+    def _invert(self, system: KernelSystem, terms: int, start: jax.Array | None = None) -> IterativeInverse:
         preconditioner = low_rank(system, self._rank_for(system), self._keys()[0], self._devices)
         aim, limit = self._tolerances(system.shift.dtype)
-        return IterativeInverse(preconditioner, start, aim, limit, self.max_steps, trend, self._progress)
+        return IterativeInverse(preconditioner, start, aim, limit, self.max_steps, terms)
 
     def _log_density(
         self, system: System, inverse: IterativeInverse, Y: jax.Array, trend: jax.Array | None
     ) -> tuple[jax.Array, Info]:
         needed = COPIES_OF_A_DRAW * self.probes * (system.size + self.max_steps) * Y.itemsize
         what = f"A likelihood of {system.size:,} rows with probes={self.probes:,} and max_steps={self.max_steps:,}"
-        check_size(what, needed, Y, "Lower those.")
+        check_size(what, needed, None, "Lower those.")
         found = estimate_log_density(system, inverse, Y, trend, self._keys()[1], self.probes)
         info = Info.of(found.residual, inverse.limit, found.steps)
         return found.value, info._replace(standard_error=found.standard_error)
+
+
+@with_centers.register
+def _(solver: CG, centers: Tree) -> CG:
+    return solver._replace(_start=None, _progress=False)
+
+
+@coupled_log_determinant.register
+def _(solver: CG, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
+
+    system = CoupledSystem.of(solver._matrix_free(unweighted_system(problem)), curvature.over(problem.lam))
+    inverse = solver._invert(system.by_entries(), 0)
+    value, info = solver._log_density(system, inverse, jnp.zeros_like(system.shift)[:, None], None)
+    return -2 * value, info
 
 
 def _first_guess(start: HasAlpha | ArrayLike) -> jax.Array:

@@ -6,59 +6,74 @@ finite as weights go to zero.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Self, cast
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._base.info import Info
-from jaxkern._base.pytree import Tree, static
-from jaxkern._base.small import resized
+from jaxkern._base.masks import add_term
+from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._base.tiles import map_rows, query_tile
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
 from jaxkern._linalg.factor import Factor
-from jaxkern._linalg.masked import MaskedRows, change_in_quadratic, change_in_solution, row_scale
+from jaxkern._linalg.implicit import DirectInverse
 from jaxkern._linalg.products import kernel_matrix
+from jaxkern._linalg.routes import low_rank_factors
 from jaxkern._linalg.systems import KernelSystem, System
-from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
-from jaxkern._solvers.base import Fitted, Posterior, Stored
-from jaxkern._solvers.problem import Problem
+from jaxkern._linalg.trend import cross_products, less_trend, remove_trend, solve_terms, with_trend
+from jaxkern._solvers.base import Fitted, Posterior
+from jaxkern._solvers.problem import Design, Problem
+
+
+class MaskedRows(Pytree):
+    weights: jax.Array  # of all rows
+    lam: jax.Array
+
+    def add_term(self, to: jax.Array, fn: Callable[..., jax.Array], *inputs: Tree) -> jax.Array:
+        """`to + fn(D, *inputs)`. At λ = 0 any weight at all makes a row exact, so there is no derivative."""
+
+        def term(masked: jax.Array, lam: jax.Array, *inputs: Tree) -> jax.Array:
+            return fn(masked * jnp.where(lam > 0, 1 / jnp.where(lam > 0, lam, 1), 0), *inputs)
+
+        return add_term(to, term, self.weights, self.lam, *inputs)
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self | None:
+        return cls(problem.weights, problem.lam) if problem.keeps_masked_rows else None
 
 
 class ExactPosterior(Posterior):
     system: KernelSystem
     inverse: implicit.Inverse
-    solved: jax.Array  # A⁻¹ of the targets, and last of the intercept's column
+    solved: jax.Array  # A⁻¹ of the targets, and then of the trend's columns
     masked: MaskedRows | None
-    intercept: bool = static()
+    trend: jax.Array | None  # its columns at the rows, without their weights
 
-    @classmethod
-    def restored(cls, system: KernelSystem, inverse: implicit.Inverse, stored: Stored) -> Self:
-        problem = cast(Problem, stored.problem)
-        return cls(system, inverse, stored.essentials["solved"], problem.masked_rows(), problem.intercept)
-
-    def explained(self, kernel: Kernel, Z: Tree, full: bool) -> jax.Array:
-        cross = kernel_matrix(kernel, Z, self.system.rows).T
+    def explained(self, kernel: Kernel, queries: Design, full: bool) -> jax.Array:
+        cross = kernel_matrix(kernel, queries.embedded, self.system.rows).T
         explained = implicit.quadratic(self.system, self.inverse, self.system.scale[:, None] * cross, full)
         if self.masked:
             change = partial(change_in_quadratic, full=full)
             explained = self.masked.add_term(explained, change, self.system, self.inverse, cross)
-        if not self.intercept:
+        if self.trend is None:
             return explained
-        levels = kernel._levels(Z)
-        matched = implicit.inner(self._intercepts_alpha(), cross, full=True)
-        return explained - self._of_intercept((1 if levels is None else levels[None]) - matched, full)
+        assert queries.trend is not None
+        return explained - self._of_trend(
+            queries.trend.T - implicit.inner(self._trends_alpha(), cross, full=True), full
+        )
 
-    def _intercepts_alpha(self) -> jax.Array:
-        """Of the fit, with no intercept, to the intercept's own column."""
-        return row_scale(self.system)[:, None] * self.solved[:, -1:]
+    def _trends_alpha(self) -> jax.Array:
+        """The coefficients of a fit with no trend, whose targets are the trend's own columns."""
+        assert self.trend is not None
+        return row_scale(self.system)[:, None] * self.solved[:, -self.trend.shape[1] :]
 
-    def _of_intercept(self, unmatched: jax.Array, full: bool) -> jax.Array:
-        """The intercept is estimated too, and its uncertainty adds to the function's, if any row observes it."""
-        precision = jnp.sum(_levels(self.system) * self._intercepts_alpha()[:, 0])
-        spread = jnp.where(precision == 0, 0, 1 / jnp.where(precision == 0, 1, precision))
-        return implicit.inner(unmatched, unmatched, full) * spread
+    def _of_trend(self, unmatched: jax.Array, full: bool) -> jax.Array:
+        """The trend is estimated too, which adds to the variance: equation 2.41 of Rasmussen and Williams."""
+        assert self.trend is not None
+        precision = cross_products(self.trend, self._trends_alpha())
+        return implicit.inner(unmatched, solve_terms(precision, unmatched), full)
 
     def inverse_diagonal(self) -> jax.Array:
         n = self.system.size
@@ -73,34 +88,10 @@ class ExactPosterior(Posterior):
         diagonal, scale = self.inverse_diagonal(), self.system.scale
         if self.masked:
             diagonal = self.masked.add_term(diagonal, _change_in_diagonal, self.system, self.inverse)
-        trend = row_scale(self.system) * _levels(self.system) if self.intercept else None
+        trend = None if self.trend is None else row_scale(self.system)[:, None] * self.trend
         diagonal = without_trend(diagonal, self.solved, trend)
         weights = jnp.where(scale != 0, scale**2, 1)
         return fitted.alpha / (weights * diagonal)[:, None], (1 / diagonal - self.system.shift) / weights
-
-    def essentials(self) -> dict[str, jax.Array]:
-        return {"solved": self.solved}
-
-    def row_factor(self) -> Factor | None:
-        return getattr(self.inverse, "factor", None)
-
-    def embedded_centers(self) -> Tree:
-        return self.system.rows
-
-    def resized(self, size: int) -> Self | None:
-        factor, system = self.row_factor(), self.system
-        if factor is None or factor.count > 1:
-            return None
-        system = system._replace(
-            shift=resized(system.shift, size, 1),
-            rows=resized(system.rows, size),
-            scale=resized(system.scale, size, 0),
-        )
-        inverse = self.inverse._replace(factor=factor.resized(size))
-        masked = self.masked and self.masked._replace(weights=resized(self.masked.weights, size, 0))
-        return self._replace(
-            system=system, inverse=inverse, solved=resized(self.solved, size, 0), masked=masked
-        )
 
 
 def _change_in_diagonal(precisions: jax.Array, system: KernelSystem, inverse: implicit.Inverse) -> jax.Array:
@@ -112,25 +103,18 @@ def _change_in_diagonal(precisions: jax.Array, system: KernelSystem, inverse: im
 
 
 def without_trend(diagonal: jax.Array, solved: jax.Array, trend: jax.Array | None) -> jax.Array:
-    """From A⁻¹'s diagonal, that of the matrix which takes y to β while the intercept is refitted."""
+    """From A⁻¹'s diagonal, that of the matrix which takes y to β while the trend is refitted."""
     if trend is None:
         return diagonal
-    precision = jnp.sum(trend * solved[:, -1])
-    return diagonal - solved[:, -1] ** 2 / jnp.where(precision == 0, 1, precision)
-
-
-def _levels(system: KernelSystem) -> jax.Array:
-    """How much of the intercept each row observes."""
-    levels = system.kernel._levels(system.rows)
-    return jnp.ones_like(system.scale) if levels is None else levels
+    of_trend = solved[:, -trend.shape[1] :]
+    return diagonal - implicit.inner(of_trend.T, solve_terms(cross_products(trend, of_trend), of_trend.T))
 
 
 def scaled_equations(problem: Problem) -> tuple[KernelSystem, jax.Array, jax.Array | None, jax.Array]:
-    """The matrix, the right-hand sides, the intercept's column, and the offsets already taken out."""
+    """Returns S K S + λI, the right-hand sides, the trend's columns times S, and the offsets already taken out."""
     system = KernelSystem.of(problem.kernel, problem.X, problem.weights, problem.lam)
-    Y, offsets = problem.centred()
-    trend = system.scale * _levels(system) if problem.intercept else None
-    return system, system.scale[:, None] * Y, trend, offsets
+    (Y, offsets), T, scale = problem.centred(), problem.trend_at(problem.X), system.scale[:, None]
+    return system, scale * Y, None if T is None else scale * T, offsets
 
 
 def exact_ridge(
@@ -139,26 +123,89 @@ def exact_ridge(
     limit: float,
     arrange: Callable[[KernelSystem], KernelSystem] = lambda system: system,
 ) -> Fitted:
+    """A fit on all rows, with its posterior, its derivatives and its report.
+
+    Args:
+        invert: prepares an inverse of the system, which it gets with no derivatives.
+        limit: the greatest relative residual at which the fit is `ok`.
+        arrange: gives the system another way to multiply, if the solver has one.
+    """
     system, Y, trend, means = scaled_equations(problem)
     system = arrange(system)
     held = system.held_if_small()
     inverse = invert(jax.lax.stop_gradient(held))
     B = with_trend(Y, trend)
     # A kernel's factors give the derivative's product for less than the derivative of a held matrix costs.
-    moving = system if system.kernel._factors(system.rows, system.rows) else held
+    moving = system if low_rank_factors(system.kernel, system.rows, system.rows) else held
     solution = implicit.attach(moving, inverse, B, inverse.solve(*jax.lax.stop_gradient((held, B))))
-    solved, scale, masked = solution.X, system.scale, problem.masked_rows()
+    solved, scale, masked = solution.X, system.scale, MaskedRows.of(problem)
+    T = problem.trend_at(problem.X)
     if masked:
-        scale, levels = row_scale(system), _levels(system) if problem.intercept else None
-        unscaled = with_trend(problem.centred()[0], levels)
+        scale, unscaled = row_scale(system), with_trend(problem.centred()[0], T)
         solved = masked.add_term(solved, change_in_solution, system, inverse, unscaled)
-        trend = None if levels is None else scale * levels
+        trend = None if T is None else scale[:, None] * T
     beta, _, offsets = remove_trend(solved, Y, trend)
     residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
-    posterior = ExactPosterior(system, inverse, solved, masked, problem.intercept)
+    posterior = ExactPosterior(system, inverse, solved, masked, T)
     info = Info.of(residual, limit, solution.steps)._requiring(inverse.resolves(system))
     return Fitted(problem.X, scale[:, None] * beta, means + offsets, posterior, info)
 
 
 def unweighted_system(problem: Problem) -> KernelSystem:
     return KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)
+
+
+# What masked rows add to an exact solve. It is zero, but its derivatives in their weights are not.
+#
+# The solvers work with S = √w, which has no derivative at zero. So a masked row is brought in as new data would be.
+# With M = (K + λ/w)⁻¹ over the counted rows, and D holding the masked rows' weights over λ, M B gains (I − M K) G,
+# where G = D (I − K M) (B − K G).
+
+
+def row_scale(system: KernelSystem) -> jax.Array:
+    """What turns β into α: S, but 1 in a masked row, where β is α itself."""
+    return jnp.where(system.scale != 0, system.scale, 1)
+
+
+def change_in_solution(
+    precisions: jax.Array, system: KernelSystem, inverse: implicit.Inverse, B: jax.Array
+) -> jax.Array:
+    """What β gains, for right-hand sides B that are not scaled."""
+    G = _coefficients(precisions, system, inverse, _unexplained(system, inverse, B))
+    return G - implicit.apply_inverse(system, inverse, system.scale[:, None] * system.kernel_times(G))
+
+
+def change_in_quadratic(
+    precisions: jax.Array, system: KernelSystem, inverse: implicit.Inverse, B: jax.Array, *, full: bool
+) -> jax.Array:
+    """What Bᵀ M B gains, or its diagonal."""
+    residual = _unexplained(system, inverse, B)
+    return implicit.inner(residual, _coefficients(precisions, system, inverse, residual), full)
+
+
+def _unexplained(system: KernelSystem, inverse: implicit.Inverse, B: jax.Array) -> jax.Array:
+    """(I − K M) B."""
+    scale = system.scale[:, None]
+    return B - system.kernel_times(scale * implicit.apply_inverse(system, inverse, scale * B))
+
+
+def _coefficients(
+    precisions: jax.Array,
+    system: KernelSystem,
+    inverse: implicit.Inverse,
+    residual: jax.Array,
+    order: int = 1,
+) -> jax.Array:
+    """G, as a series in D, from the term of this order on. A later one is traced only for a derivative of its order."""
+    term = precisions[:, None] * residual
+    for _ in range(order - 1):
+        term = -precisions[:, None] * _unexplained(system, inverse, system.kernel_times(term))
+    rest = partial(_coefficients, order=order + 1)
+    return add_term(term, rest, precisions, system, inverse, residual, order=order + 1)
+
+
+def row_factor(posterior: Posterior | None) -> Factor | None:
+    """A Cholesky factor over all rows, which new rows can extend, if the posterior has one."""
+    if isinstance(posterior, ExactPosterior) and isinstance(posterior.inverse, DirectInverse):
+        return posterior.inverse.factor if isinstance(posterior.inverse.factor, Factor) else None
+    return None

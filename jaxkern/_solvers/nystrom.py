@@ -1,5 +1,7 @@
 """The approximate solver, whose answer is a sum over a few centres."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Self
@@ -10,40 +12,53 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from jaxkern._base import reading
-from jaxkern._base.columns import Labels, column_labels, reordered
 from jaxkern._base.info import RESIDUAL_LIMIT, Info
-from jaxkern._base.placement import total_bytes
-from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Tree, is_traced, row_count, static, take
-from jaxkern._base.readings import Readings
-from jaxkern._base.sizes import check_size
-from jaxkern._base.small import is_sharded
+from jaxkern._base.pytree import Tree, row_count, static, take
+from jaxkern._base.rows import ObservedRows
 from jaxkern._base.types import Points
-from jaxkern._base.unrounded import holds_unrounded
-from jaxkern._base.user_code import compiled
-from jaxkern._kernels.casting import read_queries
+from jaxkern._host import reading
+from jaxkern._host.padding import may_be_sharded
+from jaxkern._host.placement import check_size, total_bytes
+from jaxkern._host.points import read_queries
+from jaxkern._host.tables import Labels, column_labels, reordered
 from jaxkern._linalg import implicit
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.direct import DirectInverse
-from jaxkern._linalg.factor import Factor, cholesky
+from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.gaussian import inverse_matrix, log_determinant
+from jaxkern._linalg.implicit import DirectInverse
 from jaxkern._linalg.low_rank import pivoted_cholesky
-from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem
 from jaxkern._solvers import nystrom_iteration
-from jaxkern._solvers.base import Fitted, LossKind, Posterior, Solver, Stored, Suspect, as_tolerance
-from jaxkern._solvers.center_span import CenterSpan
-from jaxkern._solvers.determinants import likelihood_constant, uncoupled_log_determinant
-from jaxkern._solvers.features import ERROR_LIMIT, HIGHER_ORDERS, Features, FeatureSystem
-from jaxkern._solvers.iterative_span import IterativeSpan
-from jaxkern._solvers.nystrom_posterior import DeferredPosterior, NystromPosterior
+from jaxkern._solvers.base import (
+    CONSTANT_CURVATURE,
+    Fitted,
+    Posterior,
+    Solver,
+    Structure,
+    as_tolerance,
+    coupled_log_determinant,
+    fallback,
+    likelihood_constant,
+    with_centers,
+)
+from jaxkern._solvers.nystrom_direct import (
+    CenterSpan,
+    DeferredPosterior,
+    Features,
+    FeatureSystem,
+    NystromPosterior,
+    solve_normal_equations,
+)
+from jaxkern._solvers.nystrom_iteration import IterativeSpan, fit_iteratively
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.span import Span
+from jaxkern._solvers.spans import Span
 
 _DIRECT_MATRICES = 10  # of m × m, that the direct route may hold
-_JITTERS_TO_SPARE = 300
+
+_FALLBACK_SHARE = (
+    1 / 8
+)  # of the device's memory. A program reserves its fallback's memory even if it never runs it
 
 
 class Nystrom(Solver):
@@ -77,9 +92,7 @@ class Nystrom(Solver):
     _labels: Labels = static()  # of the points' columns
     tol: float | None = static()
     iterative: bool | None = static()
-    _spans_rows, _takes_shards = False, True
-    _cure_for_variances = "Use fewer centres or a larger lam."
-    _error_growth = 10.0  # the jitter on its centres is so many roundings
+    _is_exact = False
 
     def __init__(
         self,
@@ -115,21 +128,15 @@ class Nystrom(Solver):
         options = ", ".join(f"{name}={value!r}" for name, value in given.items() if value is not None)
         return f"Nystrom({self._count or reading.shapes(self._points)}, {options})"
 
-    def bind(self, problem: Problem, *, settle: bool = False) -> Self:
-        if settle:
-            return (
-                self._replace(_count=None, _points=self._choose(problem))
-                if self.method == "pivoted"
-                else self
-            )
-        if self.mesh and (is_traced(problem.X) or any(map(is_sharded, jax.tree.leaves(problem.X)))):
+    def bind(self, problem: Problem) -> Self:
+        if self.mesh and may_be_sharded(problem.X):
             self = self._replace(_devices=Devices(self.mesh, sharded=True))
         m = self._size(problem)
         check_size(f"Nystrom with {m:,} centers", m**2 * problem.lam.itemsize, problem.X, "Use fewer.")
         if self._count:
             return self
         reading.check_not_empty(self._points, "centers")
-        if isinstance(self._points, Readings):  # which an earlier fit chose
+        if isinstance(self._points, ObservedRows):  # which an earlier fit chose
             return self
         points = self._points_for(problem.labels)
         points = read_queries(problem.kernel, points, problem.X, problem.y.dtype, "X", "centers")
@@ -158,51 +165,31 @@ class Nystrom(Solver):
     def _size(self, problem: Problem) -> int:
         return min(self._count, problem.size) if self._count else row_count(self._points)
 
-    def _direct_fits(self, problem: Problem) -> bool:
-        """Not by the memory that is free, since all hosts must choose alike."""
-        needed = _DIRECT_MATRICES * self._size(problem) ** 2 * problem.lam.dtype.itemsize
-        return needed <= total_bytes(problem.X)
+    def _direct_share(self, problem: Problem) -> float:
+        """The share of the device's memory that the direct method takes. All hosts must agree, so free memory is not read."""
+        return _DIRECT_MATRICES * self._size(problem) ** 2 * problem.lam.dtype.itemsize / total_bytes()
 
-    def _iterates(self, problem: Problem, kind: LossKind) -> bool:
+    def _iterates(self, problem: Problem, structure: Structure) -> bool:
         if self.iterative is not None:
             return self.iterative
-        cheaper = nystrom_iteration.is_cheaper(problem, self._size(problem), self.tol, kind)
-        return cheaper or not self._direct_fits(problem)
+        cheaper = nystrom_iteration.is_cheaper(problem, self._size(problem), self.tol, structure)
+        return cheaper or self._direct_share(problem) > 1
 
     def _probes(self, problem: Problem) -> Tree:
         return self._drawn(problem, jax.random.key(1), nystrom_iteration.PROBES)
 
-    def _equations(self, problem: Problem) -> tuple[Tree, FeatureSystem]:
-        centers, k = self._choose(problem), problem.kernel
-        rows = k._embed(problem.X)
-        levels = k._levels(rows)
-        seen = 1 if levels is None else jnp.any(levels * problem.weights != 0).astype(levels.dtype)
-        features = Features.of(k, k._embed(centers), problem.intercept, seen)
-        return centers, FeatureSystem.of(features, rows, problem.weights, problem.lam, self._devices)
-
-    def needs_float64(self, problem: Problem, kind: LossKind) -> bool | jax.Array:
-        """Rounding would change the pivots, and the iterative route stops in float32 before derivatives settle."""
-        if (
-            holds_unrounded(self)
-            or (self._count and self.method == "pivoted")
-            or self._iterates(problem, kind)
-        ):
-            return True
-        return _is_delicate(self, problem)
-
-    def keeping(self, centers: Tree) -> Self:
-        return self._replace(_count=None, _points=centers)
-
-    def as_seen(self, problem: Problem, fn: Callable[[Tree], Tree]) -> jax.Array:
-        centers, system = self._equations(problem._replace(intercept=False))
-        return system.values(matmul(system.features.basis.T, fn(centers)))
+    def _equations(self, problem: Problem, centers: Tree) -> FeatureSystem:
+        rows = problem.design()
+        seen = None if rows.trend is None else jnp.any(rows.trend * problem.weights[:, None] != 0, axis=0)
+        features = Features.of(problem.kernel, problem.design(centers), seen)
+        return FeatureSystem.of(features, rows, problem.weights, problem.lam, self._devices)
 
     def solve(self, problem: Problem) -> Fitted:
-        if self._iterates(problem, "squared"):
-            centers, probes = self._choose(problem), self._probes(problem)
-            fitted = nystrom_iteration.fit(problem, centers, probes, self.tol, self._devices)
+        centers = self._choose(problem)
+        if self._iterates(problem, CONSTANT_CURVATURE):
+            fitted = fit_iteratively(problem, centers, self._probes(problem), self.tol, self._devices)
             return fitted._replace(posterior=self._deferred(problem, centers))
-        centers, system = self._equations(problem)
+        system = self._equations(problem, centers)
         Y, means = problem.centred()
         frozen, targets = lax.stop_gradient((system, Y))
         moments, B = frozen.moments(targets)
@@ -214,53 +201,26 @@ class Nystrom(Solver):
         return NystromPosterior(system.features, system, inverse, problem.lam).fitted(centers, U, means, info)
 
     def _deferred(self, problem: Problem, centers: Tree) -> Posterior:
-        return DeferredPosterior(problem, self.keeping(centers)._replace(iterative=False))
+        return DeferredPosterior(problem, with_centers(self, centers)._replace(iterative=False))
 
-    def fallback(self, problem: Problem, kind: LossKind) -> Self | None:
-        chose = self.iterative is None and self._iterates(problem, kind)
-        return self._replace(iterative=False) if chose and self._direct_fits(problem) else None
-
-    def suspects(self, info: Info) -> list[Suspect]:
-        if not self.iterative:
-            return []
-        cause = "converged, but its jitter and rounding may move f by over 1%. Use float64"
-        if not info.residual <= nystrom_iteration.own_tolerances(self.tol, info.residual.dtype)[1]:
-            cause = (
-                f"stopped at a relative error of {float(info.residual):.2g}, after {int(info.steps)} steps. "
-                "Raise tol or lam"
-            )
-        message = f"Nystrom's iterative route {cause}, or pass iterative=False."
-        return [Suspect(self._replace(iterative=False), message)]
-
-    def posterior(self, stored: Stored) -> Posterior:
-        k, problem, essentials = stored.kernel, stored.problem, stored.essentials
-        if problem is not None and not essentials:
-            return self._deferred(problem, stored.centers)
-        L = essentials["factor"]
-        centers = k._embed(stored.centers)
-        prior = MatrixSystem(essentials["jitter"], kernel_matrix(k, centers, centers))
-        features = Features(k, centers, prior, essentials["basis"])
-        system = (
-            MatrixSystem(jnp.zeros_like(L[0]), matmul(L, L.T))
-            if problem is None
-            else FeatureSystem.of(features, k._embed(problem.X), problem.weights, stored.lam, self._devices)
+    def span(self, problem: Problem, structure: Structure) -> Span:
+        k, centers = problem.kernel, self._choose(problem)
+        common = (
+            centers,
+            problem.lam,
+            problem.intercept,
+            k._diagonal(k._embed(problem.X)).max(),
+            self.tol,
+            None,
         )
-        return NystromPosterior(features, system, DirectInverse(Factor.of(L)), stored.lam)
-
-    def span(self, problem: Problem, classes: int = 1, kinked: bool = False) -> Span:
-        if self._iterates(problem, "kinked" if kinked else "smooth"):
-            centers = self._choose(problem)
-            sums, prior = nystrom_iteration.equations(problem, centers, self._probes(problem), self._devices)
-            nearest = lax.stop_gradient(sums).nearest()
-            return IterativeSpan(
-                centers, problem.lam, problem.intercept, self.tol, None, sums, prior, nearest
-            )
-        centers, system = self._equations(problem)
-        return CenterSpan(centers, problem.lam, problem.intercept, self.tol, None, system)
+        if not self._iterates(problem, structure):
+            return CenterSpan(*common, self._equations(problem, centers))
+        sums, prior = nystrom_iteration.equations(problem, centers, self._probes(problem), self._devices)
+        return IterativeSpan(*common, sums, prior, lax.stop_gradient(sums).nearest())
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""
-        system, (Y, _), lam = self._equations(problem)[1], problem.centred(), problem.lam
+        system, (Y, _), lam = self._equations(problem, self._choose(problem)), problem.centred(), problem.lam
         weights, m = problem.weights, system.features.count
         (moments, B), penalty = system.moments(Y), system.features.differentiable_penalty()
         whole = MatrixSystem(system.shift, moments + lam * penalty)
@@ -269,7 +229,7 @@ class Nystrom(Solver):
         misfit = (squares - jnp.sum(B * solution.X)) / lam
 
         trace, counted = (
-            jnp.sum(weights * problem.kernel._diagonal(system.rows)),
+            jnp.sum(weights * problem.kernel._diagonal(system.rows.embedded)),
             jnp.sum(weights != 0, dtype=lam.dtype),
         )
         log_ratio, missed = _determinant_bound(moments[None, None, :m, :m], penalty[:m, :m], trace, lam)
@@ -278,40 +238,39 @@ class Nystrom(Solver):
         info = info._requiring(_resolved((trace + squares / Y.shape[1]) / lam, misfit + missed, counted))
         return value + likelihood_constant(problem), info._replace(jitter=system.features.prior.shift.mean())
 
-    def log_determinant(self, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
-        """An upper bound, as in `log_likelihood`. Coupled classes need a matrix of m · classes rows."""
-        if curvature.shares is None:
-            return uncoupled_log_determinant(self, problem, curvature)
-        system, lam = self._equations(problem._replace(intercept=False))[1], problem.lam
-        squares, (rows, classes) = curvature.scale**2, curvature.scale.shape
-        first, second = np.tril_indices(classes)
-        weights = (
-            jnp.where((first == second)[None], squares[:, first], 0)
-            - squares[:, first] * curvature.shares[:, second]
-        )
-        lower = lax.map(lambda column: system._replace(weights=column).moments(0 * column)[0], weights.T)
-        places = np.zeros((classes, classes), int)
-        places[first, second] = places[second, first] = np.arange(len(first))
-        trace = jnp.sum(curvature.diagonal().sum(axis=1) * problem.kernel._diagonal(system.rows))
-        log_ratio, missed = _determinant_bound(
-            lower[places], system.features.differentiable_penalty(), trace, lam
-        )
-        resolved = _resolved(trace / lam, missed, jnp.asarray(rows, lam.dtype)) & jnp.isfinite(log_ratio)
-        return log_ratio + missed, Info.of(jnp.zeros_like(lam), RESIDUAL_LIMIT)._requiring(resolved)
+
+@fallback.register
+def _(solver: Nystrom, problem: Problem, structure: Structure) -> Solver | None:
+    chose_to_iterate = solver.iterative is None and solver._iterates(problem, structure)
+    has_room = solver._direct_share(problem) <= _FALLBACK_SHARE
+    return solver._replace(iterative=False) if chose_to_iterate and has_room else None
 
 
-@compiled
-def _is_delicate(solver: Nystrom, problem: Problem) -> jax.Array:
-    """Whether the centres are so nearly dependent that float32's jitter would show in a derivative, or the targets so
-    large that the likelihood's sums would cancel."""
-    k, problem = problem.kernel, problem.masked()
-    centers = k._embed(solver._choose(problem))
-    squares = jnp.sum(problem.weights[:, None] * problem.Y**2) / problem.lam
-    K = kernel_matrix(k, centers, centers)
-    margin = _JITTERS_TO_SPARE * 10 * float(jnp.finfo(K.dtype).eps) * len(K) ** 0.5 * jnp.diagonal(K)
-    return ~jnp.isfinite(cholesky(MatrixSystem(-margin, K)).pivots).all() | (
-        float(jnp.finfo(K.dtype).eps) * squares > 1
+@with_centers.register
+def _(solver: Nystrom, centers: Tree) -> Nystrom:
+    return solver._replace(_count=None, _points=centers)
+
+
+@coupled_log_determinant.register
+def _(solver: Nystrom, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
+    """An upper bound, as in `log_likelihood`. Coupled classes need a matrix of m · classes rows."""
+    assert curvature.shares is not None
+    system, lam = solver._equations(problem._replace(intercept=False), solver._choose(problem)), problem.lam
+    squares, (rows, classes) = curvature.scale**2, curvature.scale.shape
+    first, second = np.tril_indices(classes)
+    weights = (
+        jnp.where((first == second)[None], squares[:, first], 0)
+        - squares[:, first] * curvature.shares[:, second]
     )
+    lower = lax.map(lambda column: system._replace(weights=column).moments(0 * column)[0], weights.T)
+    places = np.zeros((classes, classes), int)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    trace = jnp.sum(curvature.diagonal().sum(axis=1) * problem.kernel._diagonal(system.rows.embedded))
+    log_ratio, missed = _determinant_bound(
+        lower[places], system.features.differentiable_penalty(), trace, lam
+    )
+    resolved = _resolved(trace / lam, missed, jnp.asarray(rows, lam.dtype)) & jnp.isfinite(log_ratio)
+    return log_ratio + missed, Info.of(jnp.zeros_like(lam), RESIDUAL_LIMIT)._requiring(resolved)
 
 
 def _determinant_bound(
@@ -331,29 +290,6 @@ def _determinant_bound(
 def _resolved(sums: jax.Array, difference: jax.Array, rows: jax.Array) -> jax.Array:
     """Whether rounding in large sums moves their small difference by only about two nats, or little beside it."""
     return float(jnp.finfo(sums.dtype).eps) * sums <= 4 + 5e-3 * rows + 2e-4 * difference
-
-
-def solve_normal_equations(
-    features: Features,
-    lam: jax.Array,
-    held: MatrixSystem,
-    B: jax.Array,
-    residual: Callable[[jax.Array], jax.Array],
-) -> tuple[DirectInverse, jax.Array, Info]:
-    """Rounding in the moments can outweigh λ, and the factor then gets a margin. It must not move the answer,
-    and nor must the centres' jitter."""
-    rounding = 2 * float(jnp.finfo(B.dtype).eps) * held.size**0.5 * held.diagonal()
-    safely_definite = jnp.isfinite(cholesky(held._replace(shift=-rounding)).pivots).all()
-    margin = jnp.where(safely_definite, 0, rounding)
-    inverse = DirectInverse(cholesky(held._replace(shift=margin)))
-    solution = inverse.refined(B, residual)
-    info = Info.of(implicit.relative_residual(solution.residual, B), ERROR_LIMIT, solution.steps)
-    U = solution.X
-    # The residual's first order is its whole effect. It is mostly rounding, so a factor on it would refuse by luck.
-    shifts = lam * features.jitter_gradient(U) + margin[:, None] * U
-    change = inverse.apply(held, shifts + solution.residual / HIGHER_ORDERS)
-    error = features.relative_error(U, change)
-    return inverse, U, info._requiring(inverse.resolves(held) & (error <= ERROR_LIMIT))
 
 
 def _conditions(U: jax.Array, inputs: tuple[FeatureSystem, DirectInverse, jax.Array]) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,37 @@ from jax.typing import DTypeLike
 
 from jaxkern._base.info import RESIDUAL_LIMIT, Info
 from jaxkern._base.pytree import Tree, row_count
-from jaxkern._base.unrounded import without_remainders
-from jaxkern._linalg.centers import CenterPreconditioner, CenterPrior, CenterSystem, lightest
-from jaxkern._linalg.cg import column_sizes
+from jaxkern._host.unrounded import without_remainders
+from jaxkern._linalg.centers import (
+    CenterPreconditioner,
+    CenterPrior,
+    CenterSystem,
+    Descent,
+    descend,
+    lightest,
+    solved,
+)
+from jaxkern._linalg.cg import Operator, column_sizes
+from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.implicit import implicit_root, inner
-from jaxkern._linalg.least_squares import Descent, descend, solved
-from jaxkern._solvers.base import Fitted, LossKind
-from jaxkern._solvers.center_span import ROWS_A_CENTRE
-from jaxkern._solvers.features import ERROR_LIMIT, HIGHER_ORDERS, spread_of
+from jaxkern._linalg.routes import values_per_pair
+from jaxkern._linalg.saddle import Pair
+from jaxkern._solvers.base import Fitted, Structure
+from jaxkern._solvers.nystrom_direct import (
+    ERROR_LIMIT,
+    HIGHER_ORDERS,
+    ROWS_A_CENTRE,
+    all_rows_count,
+    spread_of,
+)
 from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.spans import Span
 
 PROBES = 256
 _CAUTION = 1.5  # the direct route is more accurate, so it may cost this much more
-_STEPS_A_SOLVE = {"smooth": 25, "kinked": 120}  # in a Newton step, where the direct route takes about ten
+# CG steps in one Newton step, under smooth and under sparse weights. The direct method takes about ten.
+_SMOOTH_STEPS, _SPARSE_STEPS = 25, 120
 
 
 def own_tolerances(tol: float | None, dtype: DTypeLike) -> tuple[float, float]:
@@ -31,7 +49,7 @@ def own_tolerances(tol: float | None, dtype: DTypeLike) -> tuple[float, float]:
     return (tol, tol) if tol else (1e-3, 5e-3) if dtype == jnp.float32 else (1e-7, RESIDUAL_LIMIT)
 
 
-def is_cheaper(problem: Problem, m: int, tol: float | None, kind: LossKind) -> bool:
+def is_cheaper(problem: Problem, m: int, tol: float | None, structure: Structure) -> bool:
     """Than the direct route, by counts of operations at the rate of a matrix product."""
     k, n = problem.kernel, problem.size
 
@@ -39,13 +57,16 @@ def is_cheaper(problem: Problem, m: int, tol: float | None, kind: LossKind) -> b
         """For one kernel value, as the length of an array."""
         rows = k._embed(X)
         features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
-        return jnp.zeros(25 * k._values_per_pair(rows) + 5 * features // 2)
+        return jnp.zeros(25 * values_per_pair(k, rows) + 5 * features // 2)
 
     entry = jax.eval_shape(operations, without_remainders(problem.X)).size + 2 * problem.Y.shape[1]
     product = (2 * n + 2 * m) * m * entry
-    if kind != "squared":
+    if not structure.is_constant:
         direct = 2.5 * min(n, ROWS_A_CENTRE * m) * m**2 + 10 * product
-        return _CAUTION * (_STEPS_A_SOLVE[kind] * product + 0.35 * m**3) < direct
+        return (
+            _CAUTION * ((_SPARSE_STEPS if structure.is_sparse else _SMOOTH_STEPS) * product + 0.35 * m**3)
+            < direct
+        )
     steps = 10 * math.log10(1 / own_tolerances(tol, problem.y.dtype)[0]) ** 1.3
     return _CAUTION * (steps * product + 0.7 * m**3) < 2.5 * n * m**2 + 2.3 * m**3 + 5 * n * m * entry
 
@@ -56,11 +77,13 @@ def equations(
     """`probes` are rows drawn at random."""
     k = problem.kernel
     unshifted = jnp.zeros(row_count(centers), problem.lam.dtype), k, k._embed(centers), k._embed(problem.X)
-    system = CenterSystem(*unshifted, problem.weights, problem.lam, problem.intercept, devices)
+    system = CenterSystem(*unshifted, problem.weights, problem.lam, problem.trend_at(problem.X), devices)
     return CenterPrior.of(system, k._embed(probes))
 
 
-def fit(problem: Problem, centers: Tree, probes: Tree, tol: float | None, devices: Devices) -> Fitted:
+def fit_iteratively(
+    problem: Problem, centers: Tree, probes: Tree, tol: float | None, devices: Devices
+) -> Fitted:
     """Under the squared loss, with no posterior."""
     (Y, means), tolerances = problem.centred(), own_tolerances(tol, problem.y.dtype)
     system, prior = equations(problem, centers, probes, devices)
@@ -87,7 +110,7 @@ def fit(problem: Problem, centers: Tree, probes: Tree, tol: float | None, device
 
     alpha = implicit_root(conditions, inverse_jacobian, end.alpha * units, (system, preconditioner, Y))
     errors = Y - system.values(alpha)
-    offsets = system.offsets(errors) if problem.intercept else 0
+    offsets = system.offsets(errors)
     drift = frozen.centred(lax.stop_gradient(errors) / units) - end.errors
     resolved = _resolves(frozen, preconditioner, end, targets, drift, tolerances[1])
     info = Info.of(end.size, tolerances[1], end.steps)._requiring(resolved)
@@ -132,10 +155,105 @@ def _resolves(
         return jnp.all(room >= 0)
     # The penalty that the jitter adds is at least four times the energy of its first-order effect. Only if that
     # bound is too loose does the solve for the effect itself take any steps.
-    pull = system.lam * system.shift[:, None] * end.alpha
-    bound = jnp.sqrt(inner(end.alpha, pull) / _ordinary(system.weights).sum()) / 2
+    jitter_gradient = system.lam * system.shift[:, None] * end.alpha
+    bound = jnp.sqrt(inner(end.alpha, jitter_gradient) / _ordinary(system.weights).sum()) / 2
     bounded = jnp.all(HIGHER_ORDERS * bound <= room)
     aim = jnp.where(bounded, jnp.inf, 3e-2).astype(Y.dtype)
-    moved = system.prior().times(solved(system, preconditioner.solve, pull, aim, aim)[0])
-    moved -= moved.mean(axis=0, keepdims=True) * int(system.intercept)
+    moved = system.prior().times(solved(system, preconditioner.solve, jitter_gradient, aim, aim)[0])
+    moved -= moved.mean(axis=0, keepdims=True) * int(system.trend is not None)
     return bounded | jnp.all(HIGHER_ORDERS * jnp.quantile(jnp.abs(moved), 0.9, axis=0) <= room)
+
+
+class IterativeSpan(Span):
+    """The coefficients are α, and then any intercept as a last row."""
+
+    system: CenterSystem
+    prior: CenterPrior
+    nearest: jax.Array  # each row's centre
+
+    def constant(self, offsets: jax.Array) -> jax.Array:
+        return self._joined(jnp.zeros((self.system.size, len(offsets)), offsets.dtype), offsets)
+
+    def expand(self, coefficients: jax.Array) -> Pair:
+        last = coefficients[-1]
+        return coefficients[: self.system.size], last if self.intercept else jnp.zeros_like(last)
+
+    def _joined(self, alpha: jax.Array, offsets: jax.Array) -> jax.Array:
+        return jnp.concatenate([alpha, offsets[None]]) if self.intercept else alpha
+
+    def values(self, coefficients: jax.Array) -> jax.Array:
+        alpha, offsets = self.expand(coefficients)
+        return self.system.values(alpha) + offsets[None]
+
+    def _at_centers(self, coefficients: jax.Array) -> jax.Array:
+        alpha, offsets = self.expand(coefficients)
+        return self.system.prior().times(alpha) + offsets[None]
+
+    def transposed(self, F: jax.Array) -> jax.Array:
+        return self._joined(self.system.transposed(F), F.sum(axis=0))
+
+    def penalised(self, coefficients: jax.Array) -> jax.Array:
+        alpha, offsets = self.expand(coefficients)
+        return self._joined(self.system.prior().times(alpha), jnp.zeros_like(offsets))
+
+    def inner(self, coefficients: jax.Array, other: jax.Array, other_values: jax.Array) -> jax.Array:
+        return jnp.sum(coefficients * self.penalised(other))
+
+    def conditions(self, coefficients: jax.Array, slopes: jax.Array) -> jax.Array:
+        return self.transposed(slopes) + self.lam * self.penalised(coefficients)
+
+    def _preconditioner(self, curvature: Curvature) -> Operator:
+        """One for all classes, in which each centre has the curvature of the rows nearest to it."""
+        masses = self.system.masses(self.nearest, curvature.diagonal().mean(axis=1))
+        rough = CenterPreconditioner.of(self.system, self.prior, masses)
+        if not self.intercept:
+            return rough.solve
+        # The α that stands in best for an intercept.
+        level = rough.second.solve(jnp.ones_like(masses)[:, None])
+
+        def bordered(V: jax.Array) -> jax.Array:
+            offsets = (V[-1] - jnp.sum(level * V[:-1], axis=0)) / (rough.ridge * level.sum())
+            return self._joined(rough.solve(V[:-1]) - level * offsets[None], offsets)
+
+        return bordered
+
+    def solve(self, curvature: Curvature, rhs: jax.Array, tol: jax.Array | float) -> Pair:
+        step, rough = _NewtonStep(self, curvature), self._preconditioner(curvature)
+        aim = jnp.maximum(tol, own_tolerances(None, rhs.dtype)[0] / 10)
+        return solved(
+            step, lambda V: curvature.centred(rough(V)), curvature.centred(rhs), aim, aim, coupled=True
+        )
+
+    def resolves(self, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
+        system, (alpha, offsets) = self.system, self.expand(coefficients)
+        f, error = self._at_centers(coefficients), system.rounding(alpha)
+        if f.itemsize < 8:  # float64's jitter is part of what `Nystrom` means
+            jitter_gradient = self._joined(self.lam * system.shift[:, None] * alpha, jnp.zeros_like(offsets))
+            moved = jnp.abs(self._at_centers(self.solve(curvature, jitter_gradient, 3e-2)[0]))
+            error += HIGHER_ORDERS * jnp.quantile(moved, 0.9, axis=0)
+        spread = spread_of(f)
+        counted = all_rows_count(system.weights, system.size, self.lam / system.sizes().max())
+        return counted & jnp.all(margin * error <= ERROR_LIMIT / 3 * spread)
+
+    def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
+        own = own_tolerances(self.tol, self.lam.dtype)
+        return own if self.tol else (max(aim, own[0]), max(limit, own[1]))
+
+
+class _NewtonStep(NamedTuple):
+    """Its normal equations."""
+
+    span: IterativeSpan
+    curvature: Curvature
+
+    def moves(self, V: jax.Array) -> jax.Array:
+        return self.span.values(V)
+
+    def weighted(self, F: jax.Array) -> jax.Array:
+        return self.curvature.times(F)
+
+    def transposed(self, F: jax.Array) -> jax.Array:
+        return self.curvature.centred(self.span.transposed(F))
+
+    def penalised(self, V: jax.Array) -> jax.Array:
+        return self.span.lam * self.span.penalised(V)

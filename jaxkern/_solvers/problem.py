@@ -1,156 +1,160 @@
-"""The checked inputs of a fit, as one pytree."""
+"""What a solver is given: the checked inputs of a fit, as one pytree, with the trend that lies beside the kernel's part."""
 
-from collections.abc import Callable
-from itertools import repeat
-from typing import Self, cast
+from functools import partial
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import scipy.linalg
 from jax import lax
 from jax.tree_util import Partial
+from jax.typing import DTypeLike
 
-from jaxkern._base import casts, reading
-from jaxkern._base.columns import Labels, check_same_rows, column_labels, feature_labels, in_order
 from jaxkern._base.masks import fill_masked, masked_differentiably
-from jaxkern._base.placement import beside
-from jaxkern._base.pytree import Pytree, Tree, row_count, static, take
-from jaxkern._base.readings import At, Readings, given_points, groups_of, is_observation, points_of
-from jaxkern._base.robust import median
-from jaxkern._base.small import resized
-from jaxkern._base.types import ArrayLike, Observations, Points, Scalar
-from jaxkern._base.unrounded import without_remainders
-from jaxkern._base.user_code import UserCode
-from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare_with_rows, rows_for
-from jaxkern._kernels.casting import check_cast, read_queries
-from jaxkern._kernels.labelled import in_column_order
-from jaxkern._kernels.observations import observe, read_groups
-from jaxkern._kernels.observed import Observed
-from jaxkern._kernels.operators import NOT_LINEAR
-from jaxkern._kernels.validity import check_kernel, is_kernel
-from jaxkern._linalg.masked import MaskedRows
-from jaxkern._solvers import targets
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Pytree, Tree, all_finite, row_count, static, take
+from jaxkern._base.reductions import median
+from jaxkern._base.rows import ObservedRows, points_of
+from jaxkern._host.matrices import BOUND_SLACK, breaks_bound
+from jaxkern._host.tables import Labels
+from jaxkern._host.unrounded import without_remainders
+from jaxkern._host.user_code import UserCode
+from jaxkern._kernels.base import Kernel, has_own_formula, mean_diagonal
+from jaxkern._kernels.observed import chosen_output, operator_rows, unobserved
+from jaxkern._linalg.products import kernel_product
+from jaxkern._linalg.trend import regression
+
+
+class Trend(Pytree):
+    """mean(x) + columns(x) @ b. Here there is one column, the constant 1, and b is the intercept.
+
+    A row from `jk.at` observes its operator applied to the mean and to the constant. A slope sees no intercept.
+    """
+
+    mean: UserCode | None = None
+    programs: dict[str, UserCode] | None = None  # each operator, traced on the constant and on the mean
+
+    def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
+        """(rows, terms), for rows that may be embedded or not."""
+        if not isinstance(X, ObservedRows):
+            return jnp.ones((row_count(X), 1), dtype)
+        return self._observed(X, X.value, "level", dtype)[:, None]
+
+    def mean_at(self, X: Tree, dtype: DTypeLike) -> jax.Array | None:
+        """(rows, 1) or (rows, t), if there is a mean."""
+        if self.mean is None:
+            return None
+        mean = jax.vmap(self.mean)
+        if not isinstance(X, ObservedRows):
+            return mean(X)
+        return self._observed(X, None if X.value is None else X.of(mean), "mean", dtype, self.mean)
+
+    def values(self, X: Tree, offsets: jax.Array) -> jax.Array:
+        """(rows, t), for offsets of shape (terms, t)."""
+        values, mean = matmul(self.columns(X, offsets.dtype), offsets), self.mean_at(X, offsets.dtype)
+        return values if mean is None else values + mean
+
+    def _observed(
+        self, X: ObservedRows, jets: jax.Array | None, name: str, dtype: DTypeLike, *arguments: Tree
+    ) -> jax.Array:
+        """`jets`, which hold what the rows of values and slopes observe, with a program's results in the other rows."""
+        parts, one = [] if jets is None else [jets], jnp.ones((), dtype)
+        for i, (x, output) in operator_rows(X):
+            assert self.programs is not None
+            program = partial(self.programs[f"{i} {name}"], *arguments)
+            parts.append(jax.vmap(chosen_output)(jax.vmap(program, (0, None))(x, one), output))
+        return sum(parts[1:], parts[0])
+
+
+class NoTrend(Trend):
+    """For one component of a model, which leaves the intercept to the whole."""
+
+    def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
+        return jnp.zeros((row_count(X), 1), dtype)
+
+
+class TrendByClass(Trend):
+    """An intercept for each of a softmax's classes, on rows of (a point, its loadings on the classes).
+
+    Only differences between classes are observed, so the terms are a basis of the vectors that sum to zero.
+    """
+
+    of_points: Trend = Trend()
+
+    def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
+        points, loadings = X
+        return self.of_points.columns(points, dtype) * matmul(
+            loadings, class_contrasts(loadings.shape[1], dtype)
+        )
+
+
+def class_contrasts(classes: int, dtype: DTypeLike) -> jax.Array:
+    """(classes, classes − 1): an orthonormal basis of the vectors that sum to zero."""
+    return jnp.asarray(scipy.linalg.helmert(classes).T, dtype)
+
+
+class Design(NamedTuple):
+    """Rows as a solver takes them."""
+
+    embedded: Tree
+    trend: jax.Array | None  # its columns, or None if it is not fitted
+
+
+class Process(NamedTuple):
+    """What a model assumes of f before it sees any targets: its covariance, and its trend."""
+
+    kernel: Kernel
+    trend: Trend
+
+    def values(self, Z: Tree, centers: Tree, alpha: jax.Array, offsets: jax.Array) -> jax.Array:
+        """A fit's values at rows Z, of shape (rows, t). Neither Z nor the centres are embedded."""
+        k = self.kernel
+        return kernel_product(k, k._embed(Z), k._embed(centers), alpha) + self.trend.values(Z, offsets)
 
 
 class Problem(Pytree):
+    """Σ wᵢ L(yᵢ, f(xᵢ) + trend(xᵢ)) + (λ/2) ‖f‖², without its loss. Every array is in one float type."""
+
     kernel: Kernel
+    trend: Trend
     X: Tree
     y: jax.Array
     given_weights: jax.Array | None  # booleans mark only the padding of a problem that had no weights
     lam: jax.Array
-    intercept: bool = static()
+    intercept: bool = static()  # whether the trend's coefficients are fitted. If not, they are zero
     labels: Labels = static()  # of a DataFrame's columns
     boolean: bool = static()  # whether y came as booleans
     target_labels: Labels = static()
     noise_groups: jax.Array | None = None  # while `tune` learns a noise for each: numbered from 0
     keeps_masked_rows: bool = static(default=False)  # set by `masked_differentiably`
 
-    @classmethod
-    def read(
-        cls,
-        k: KernelLike,
-        X: Observations,
-        y: ArrayLike,
-        lam: Scalar,
-        weights: ArrayLike | None,
-        intercept: bool,
-        *,
-        mean: Callable[[Tree], ArrayLike] | None = None,
-        trust_lengths: bool = True,
-        for_padding: bool = False,
-    ) -> Self:
-        if intercept not in (True, False):
-            raise ValueError(f"intercept must be True or False, not {intercept!r}.")
-        k = in_column_order(k, feature_labels(given_points(X)))
-        _check_same_rows(X, y, weights)
-        if mean is not None:
-            if not callable(mean):
-                raise TypeError(
-                    f"mean must be a function of one point, not {mean!r}. A constant is the intercept."
-                )
-            k = Observed.around(as_kernel(k), _mean=UserCode.of(mean))
-        if is_observation(X):
-            dtype = reading.float_type([group.X for group in groups_of(X)], y)
-            labels = column_labels(given_points(X))
-            parts = _observed(as_kernel(k), X, y, weights, labels, dtype, None, trust_lengths)
-            return cls(*parts, reading.as_parameter(lam, "lam", dtype), bool(intercept), labels, False, None)
-        dtype, labels, target_labels = reading.float_type(X, y), column_labels(X), column_labels(y)
-        X = rows_for(k, cast(Points, X), "X")
-        reading.check_not_empty(X, "X")
-        y = reading.as_columns(y, "y", X)
-        boolean = y.dtype == bool
-        weights = None if weights is None else reading.as_weights(weights, X)
-        kernel, rows = prepare_with_rows(
-            k, X, "X", dtype, weights, trust_lengths=trust_lengths, for_padding=for_padding
-        )
-        reading.check_finite(y, "y", weights)
-        if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
-            casts.check_rounding(y, "y", dtype, weights=weights)
-        y = reading.to_device(y, dtype, "y", for_padding=for_padding)
-        weights = reading.to_device(weights, dtype, "weights", for_padding=for_padding)
-        return cls(
-            kernel,
-            rows,
-            y,
-            weights,
-            reading.as_parameter(lam, "lam", dtype),
-            bool(intercept),
-            labels,
-            boolean,
-            target_labels,
-        )
+    @property
+    def process(self) -> Process:
+        return Process(self.kernel, self.trend)
 
-    @classmethod
-    def without_targets(cls, k: KernelLike, X: Points, lam: Scalar = 0.0) -> Self:
-        return cls.read(k, X, np.zeros(row_count(rows_for(k, X, "X")), int), lam, None, False)
+    def with_process(self, process: Process) -> Self:
+        return self._replace(kernel=process.kernel, trend=process.trend)
 
-    def with_rows(self, X: Tree, y: ArrayLike, weights: ArrayLike | None = None, *, name: str) -> Self:
-        """The same problem on other rows, which are checked against these."""
-        dtype = np.dtype(self.y.dtype)
-        _check_same_rows(X, y, weights)
-        if is_observation(X):
-            k, X, y, weights = _observed(self.kernel, X, y, weights, self.labels, dtype, self.X, True)
-            self._check_targets(y, name)
-            return self._replace(
-                kernel=k,
-                X=X,
-                y=y.reshape(len(y), *self.y.shape[1:]),
-                given_weights=weights,
-                noise_groups=None,
-            )
-        X, y = in_order(X, self.labels, f"X in {name}"), in_order(y, self.target_labels, f"y in {name}")
-        X = beside(reading.as_rows_like(X, "X", without_remainders(self.X)), self.X)
-        reading.check_not_empty(X, name)
-        y = reading.as_columns(y, "y", X)
-        self._check_targets(y, name)
-        weights = None if weights is None else reading.as_weights(weights, X, may_vanish=True)
-        reading.check_finite(y, "y", weights)
-        X = read_queries(self.kernel, X, self.X, dtype, name="X", weights=weights)
-        if self.intercept:
-            casts.check_rounding(y, "y", dtype, weights=weights, among=self.y)
-        y = reading.to_device(y, dtype, "y").reshape(len(y), *self.y.shape[1:])
-        return self._replace(
-            X=X, y=y, given_weights=reading.to_device(weights, dtype, "weights"), noise_groups=None
-        )
+    def without_mean(self) -> Self:
+        return self._replace(trend=self.trend._replace(mean=None))
 
-    def _check_targets(self, y: Tree, name: str) -> None:
-        if y.size // len(y) != self.y.size // self.size:
-            raise ValueError(f"y has shape {y.shape} in {name}, but {self.y.shape} in the training data.")
+    def trend_at(self, X: Tree) -> jax.Array | None:
+        """The trend's columns at any rows, (rows, terms), if it is fitted."""
+        return self.trend.columns(X, self.y.dtype) if self.intercept else None
+
+    @property
+    def trend_terms(self) -> int:
+        """How many columns of the trend are fitted."""
+        return jax.eval_shape(self.trend_at, self.X).shape[1] if self.intercept else 0
+
+    def design(self, X: Tree = None) -> Design:
+        """Of the problem's own rows, or of others."""
+        X = self.X if X is None else X
+        return Design(self.kernel._embed(X), self.trend_at(X))
 
     def rows(self, index: jax.Array) -> Self:
         X, y, weights, groups = take((self.X, self.y, self.given_weights, self.noise_groups), index)
         return self._replace(X=X, y=y, given_weights=weights, noise_groups=groups)
-
-    def padded(self, size: int) -> Self:
-        """A concrete problem with masked rows added, for passing to a compiled function."""
-        weights = np.ones(self.size, bool) if self.given_weights is None else self.given_weights
-        X, y, groups = resized((self.X, self.y, self.noise_groups), size)
-        return self._replace(X=X, y=y, given_weights=resized(weights, size, 0), noise_groups=groups)
-
-    def cut(self, size: int) -> Self:
-        """The reverse of `padded`."""
-        X, y, weights = resized((self.X, self.y, self.given_weights if self.is_weighted else None), size)
-        return self._replace(X=X, y=y, given_weights=weights)
 
     @property
     def size(self) -> int:
@@ -189,36 +193,30 @@ class Problem(Pytree):
         if not self.is_weighted:
             return self
         (X, y), weights = masked_differentiably(
-            (self.X, self.y), self.weights, Partial(_kernel_and_mean, self.kernel)
+            (self.X, self.y), self.weights, Partial(_variances_and_mean, self.process)
         )
         return self._replace(X=X, y=y, given_weights=weights, keeps_masked_rows=True)
 
-    def masked_rows(self) -> MaskedRows | None:
-        return MaskedRows(self.weights, self.lam) if self.keeps_masked_rows else None
-
-    def known(self, outputs: int) -> jax.Array | None:
-        """The mean at each row, if there is one."""
-        known = self.kernel._known(self.X)
-        if known is not None and known.shape[1] not in (1, outputs):
-            raise ValueError(f"The mean gives {known.shape[1]} numbers a point, but the model has {outputs}.")
-        return known
+    def mean_at_rows(self, outputs: int) -> jax.Array | None:
+        """(rows, 1) or (rows, outputs), if there is a mean."""
+        mean = self.trend.mean_at(self.X, self.y.dtype)
+        if mean is not None and mean.shape[1] not in (1, outputs):
+            raise ValueError(f"The mean gives {mean.shape[1]} numbers a point, but the model has {outputs}.")
+        return mean
 
     def centred(self) -> tuple[jax.Array, jax.Array]:
-        """Y less the mean and a constant that the intercept absorbs, which so stays out of the solve; and that one."""
-        known = self.known(self.Y.shape[1])
-        Y = self.Y if known is None else self.Y - known
-        if not self.intercept:
-            return Y, jnp.zeros_like(Y[0])
-        if isinstance(self.X, Readings):
-            levels = self.kernel._embed(self.X).levels[:, None]
-            size = jnp.sum(self.share[:, None] * levels**2)
-            mean = lax.stop_gradient(
-                jnp.sum(self.share[:, None] * levels * Y, axis=0) / jnp.where(size > 0, size, 1)
-            )
-            return Y - levels * mean[None], mean
-        first = Y[jnp.argmax(self.weights != 0, keepdims=True)] if self.is_weighted else Y[:1]
-        mean = lax.stop_gradient(first[0] + jnp.sum(self.share[:, None] * (Y - first), axis=0))
-        return Y - mean[None], mean
+        """Returns Y less the mean and a first estimate of the trend, and that estimate's offsets, (terms, t).
+
+        A large offset would cost the solve its digits, so only the small correction to it is solved for.
+        """
+        mean, T = self.mean_at_rows(self.Y.shape[1]), self.trend_at(self.X)
+        Y = self.Y if mean is None else self.Y - mean
+        if T is None:
+            return Y, jnp.zeros_like(Y[:1])
+        # The second pass removes the first one's rounding, so that constant targets leave exactly zero.
+        first = regression(T, Y, self.share)
+        offsets = lax.stop_gradient(first + regression(T, Y - matmul(T, first), self.share))
+        return Y - matmul(T, offsets), offsets
 
     def random_ranks(self, key: jax.Array) -> jax.Array:
         """A random number a row, with the highest for masked rows."""
@@ -238,58 +236,37 @@ class Problem(Pytree):
     def kernel_scale(self) -> jax.Array:
         """The mean of wᵢ k(xᵢ, xᵢ), against which λ is large or small."""
         counted = jnp.maximum(jnp.sum(self.weights != 0), 1).astype(self.y.dtype)
-        return self.kernel._mean_diagonal(self.kernel._embed(self.X), self.evened().weights / counted)
+        return mean_diagonal(self.kernel, self.kernel._embed(self.X), self.evened().weights / counted)
 
     def valid(self) -> jax.Array:
-        """For a masked problem, whether `check` would pass."""
+        """For a masked problem, whether `check_problem` would pass."""
         in_range = (self.lam >= 0) & self.kernel._in_range() & jnp.all(self.weights >= 0)
-        return reading.all_finite((self.X, self.lam)) & in_range & is_kernel(self.kernel, self.X)
-
-    def check(self) -> None:
-        """Check values that were traced when they were read."""
-        reading.as_weights(self.weights, self.X)
-        reading.check_finite(points_of(self.X), "X", self.weights)
-        if isinstance(self.X, Readings) and not reading.all_finite(self.masked().X):
-            raise ValueError(f"An operator gives NaN, or {NOT_LINEAR.format(' at every row')}")
-        reading.check_finite(self.y, "y", self.weights)
-        self.kernel._check_parameters()
-        reading.check_range(self.lam, "lam")
-        check_cast(self.kernel, self.X, "X", self.y.dtype, self.weights)
-        check_kernel(self.kernel, self.masked().X)
+        return all_finite((self.X, self.lam)) & in_range & is_kernel(self.kernel, self.X)
 
 
-def _check_same_rows(X: Tree, y: Tree, weights: Tree) -> None:
-    if isinstance(X, At) or not is_observation(X):
-        check_same_rows(X=X, y=y, weights=weights)
-    elif isinstance(y, list | tuple):
-        for group, values, own in zip(
-            X, y, weights if isinstance(weights, list | tuple) else repeat(None), strict=False
-        ):
-            check_same_rows(X=group, y=values, weights=own)
+def _variances_and_mean(process: Process, rows: tuple[Tree, jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+    k, X = process.kernel, without_remainders(rows[0])
+    return k._diagonal(k._embed(X)), process.trend.mean_at(X, rows[1].dtype)
 
 
-def _kernel_and_mean(k: Kernel, rows: tuple[Tree, jax.Array]) -> tuple[jax.Array, jax.Array | None]:
-    X = without_remainders(rows[0])
-    return k._diagonal(k._embed(X)), k._known(X)
+def _is_in_doubt(k: Kernel, X: Tree) -> bool:
+    """Built-in kernels need no test. The points of an operator's rows may be stand-ins, outside a kernel's domain."""
+    return any(has_own_formula(part) for part in k._walk()) and not getattr(X, "applied", None)
 
 
-def _observed(
-    k: Kernel,
-    X: Tree,
-    y: Tree,
-    weights: Tree,
-    labels: Labels,
-    dtype: np.dtype,
-    among: Tree,
-    trust_lengths: bool,
-) -> tuple[Kernel, Tree, jax.Array, jax.Array | None]:
-    """The bound kernel, and rows, targets and weights with an entry for each number observed."""
-    groups = read_groups(X, labels, dtype, "X")
-    y, counted = targets.flat_targets(y, groups, X), None
-    if weights is not None:
-        parts = targets.spread(weights, "weights", groups, X)
-        counted = [abs(cast(Tree, part)).sum(axis=1) for part in parts]
-        weights = reading.as_weights(targets.flat(parts), y, may_vanish=among is not None)
-    reading.check_finite(y, "y", weights)
-    k, rows = observe(k, groups, dtype, "X", among=among, counted=counted, trust_lengths=trust_lengths)
-    return k, rows, reading.to_device(y, dtype, "y"), reading.to_device(weights, dtype, "weights")
+def with_next_rows(k: Kernel, X: Tree) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns k(x, x), k(x, z) and k(z, x) with the next row for z; where the bound fails; and where symmetry does."""
+    k, X = lax.stop_gradient((unobserved(k), points_of(X)))
+    A = k._embed(X)
+
+    def sides(order: tuple[int, ...]) -> Tree:
+        return jax.tree.map(lambda rows: jnp.stack([jnp.roll(rows, -shift, axis=0) for shift in order]), A)
+
+    own, there, back = values = jax.vmap(jax.vmap(k._pair))(sides((0, 0, 1)), sides((0, 1, 0)))
+    broken = breaks_bound(there, own, jnp.roll(own, -1)) | breaks_bound(own, own, own)
+    return values, broken, jnp.abs(there - back) > BOUND_SLACK * jnp.abs(own).max()
+
+
+def is_kernel(k: Kernel, X: Tree) -> jax.Array | bool:
+    """Whether a user's formula passes, between each row and the next."""
+    return ~jnp.stack(with_next_rows(k, X)[1:]).any() if _is_in_doubt(k, X) else True

@@ -9,27 +9,28 @@ from jax import lax
 
 from jaxkern._base.info import RESIDUAL_LIMIT, Info
 from jaxkern._base.pytree import Tree
-from jaxkern._base.readings import Readings
+from jaxkern._base.rows import ObservedRows
 from jaxkern._base.tiles import map_rows, query_tile
-from jaxkern._base.unrounded import without_remainders
+from jaxkern._host.unrounded import without_remainders
 from jaxkern._kernels.base import Kernel, On, Product, Sum
-from jaxkern._kernels.markov import Markov
-from jaxkern._linalg.coupled import CoupledSystem
-from jaxkern._linalg.curvature import Curvature
-from jaxkern._linalg.direct import DirectInverse
-from jaxkern._linalg.factor import Factor
+from jaxkern._kernels.observed import unobserved
 from jaxkern._linalg.gaussian import Density
-from jaxkern._linalg.implicit import relative_residual
+from jaxkern._linalg.implicit import DirectInverse, relative_residual
 from jaxkern._linalg.kalman import KalmanFactor, SeriesSystem, even_at_ties, smoothed, smoothed_covariance
-from jaxkern._linalg.masked import change_in_quadratic
+from jaxkern._linalg.markov import Markov, markov_form
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.series import form_of
-from jaxkern._linalg.trend import with_trend
-from jaxkern._solvers.base import Fitted, Solver, Stored
-from jaxkern._solvers.determinants import likelihood_constant, uncoupled_log_determinant
-from jaxkern._solvers.exact import ExactPosterior, exact_ridge, scaled_equations, unweighted_system
-from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.row_span import Preconditioner, RowSpan
+from jaxkern._linalg.trend import less_trend, regression, with_trend
+from jaxkern._solvers.base import Fitted, Solver, Structure, likelihood_constant
+from jaxkern._solvers.exact import (
+    ExactPosterior,
+    change_in_quadratic,
+    exact_ridge,
+    scaled_equations,
+    unweighted_system,
+)
+from jaxkern._solvers.problem import Problem, Process
+from jaxkern._solvers.spans import Preconditioner, RowSpan
 
 _ROUNDING_LIMIT = 2e-3  # of the targets' size. The greatest error is up to five times the estimate
 
@@ -49,26 +50,22 @@ class StateSpace(Solver):
     -1.0
     """
 
-    _error_growth = 100.0  # a scan adds its rows one after another, so its rounding grows with their number
-
-    def bind(self, problem: Problem, *, settle: bool = False) -> Self:
+    def bind(self, problem: Problem) -> Self:
         if state_size(problem.kernel, problem.X) is None:
-            raise ValueError(f"StateSpace {_refusal(problem.kernel._own(), without_remainders(problem.X))}")
+            raise ValueError(
+                f"StateSpace {_refusal(unobserved(problem.kernel), without_remainders(problem.X))}"
+            )
         return self
 
-    def for_more_rows(self, problem: Problem) -> Self | None:
-        """It may have been the default, and any exact solver gives the same model."""
-        return self if state_size(problem.kernel, problem.X) else None
-
     def solve(self, problem: Problem) -> Fitted:
-        fitted = exact_ridge(problem, _inverse, RESIDUAL_LIMIT, SeriesSystem.along)
+        fitted = exact_ridge(problem, filter_inverse, RESIDUAL_LIMIT, SeriesSystem.along)
         posterior = SeriesPosterior(**vars(fitted.posterior))
         sums = _sums_resolve(*lax.stop_gradient((posterior.system, fitted.alpha, problem.centred()[0])))
         return fitted._replace(posterior=posterior, info=fitted.info._requiring(sums))
 
-    def span(self, problem: Problem, classes: int = 1, kinked: bool = False) -> RowSpan:
+    def span(self, problem: Problem, structure: Structure) -> RowSpan:
         system = SeriesSystem.along(unweighted_system(problem))
-        return _SeriesSpan.of(problem, system, None, [_Filter(20 if classes == 1 else 1000)])
+        return _SeriesSpan.of(problem, system, None, [_Filter(20 if structure.classes == 1 else 1000)])
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         system, Y, trend, _ = scaled_equations(problem)
@@ -79,36 +76,24 @@ class StateSpace(Solver):
         )
         return density.value + likelihood_constant(problem), info
 
-    def log_determinant(self, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
-        if curvature.shares is None:
-            return uncoupled_log_determinant(self, problem, curvature)
-        entries = CoupledSystem.of(unweighted_system(problem), curvature.over(problem.lam)).by_entries()
-        value = even_at_ties(
-            lambda system, _: KalmanFactor.of(system).log_determinant(), SeriesSystem.along(entries)
-        )
-        return value, Info.of(jnp.zeros_like(value), RESIDUAL_LIMIT)._requiring(jnp.isfinite(value))
-
-    def posterior(self, stored: Stored) -> "SeriesPosterior":
-        assert stored.problem is not None
-        system = SeriesSystem.along(scaled_equations(stored.problem)[0])
-        return SeriesPosterior.restored(system, _inverse(system), stored)
-
 
 def state_size(k: Kernel, X: Tree) -> int | None:
     """How many numbers the state has, if the kernel has a `Markov` form on these points."""
-    prior = jax.eval_shape(lambda X: (form := k._markov(k._embed(X))) and form.prior, without_remainders(X))
+    prior = jax.eval_shape(
+        lambda X: (form := markov_form(k, k._embed(X))) and form.prior, without_remainders(X)
+    )
     return None if prior is None else prior.size
 
 
 def _refusal(k: Kernel, X: Tree) -> str:
-    if isinstance(X, Readings):
+    if isinstance(X, ObservedRows):
         return "fits f's values, and not observations from jk.at. Use jk.Cholesky() or jk.CG()."
     one_time = jnp.zeros((1, 1), jax.tree.leaves(k)[0].dtype) if jax.tree.leaves(k) else None
     for part in k._walk():
         if (
             isinstance(part, Kernel)
             and not isinstance(part, On | Product | Sum)
-            and not part._markov(one_time)
+            and not markov_form(part, one_time)
         ):
             return (
                 f"takes Matern, Laplacian and Cosine, with their sums, products and scalings, not {part!r}. "
@@ -121,7 +106,7 @@ def _refusal(k: Kernel, X: Tree) -> str:
     )
 
 
-def _inverse(system: Tree) -> DirectInverse:
+def filter_inverse(system: Tree) -> DirectInverse:
     return DirectInverse(KalmanFactor.of(lax.stop_gradient(system)))
 
 
@@ -137,10 +122,7 @@ def _density(system: SeriesSystem, _: str, Y: jax.Array, trend: jax.Array | None
     factor = KalmanFactor.of(system)
     white = factor.whiten(with_trend(Y, trend))
     if trend is not None:
-        products = jnp.sum(white[:, -1:] * white, axis=0, keepdims=True)
-        white = white[:, :-1] - white[:, -1:] * products[:, :-1] / jnp.where(
-            products[:, -1:] == 0, 1, products[:, -1:]
-        )
+        white = less_trend(white, regression(white[:, Y.shape[1] :], white[:, : Y.shape[1]]))
     value = -(jnp.sum(white**2) + Y.shape[1] * factor.log_determinant()) / 2
     pivots, white = lax.stop_gradient((factor.pivots, white))
     return Density(value, jnp.zeros_like(Y), pivots, white / pivots[:, None])
@@ -161,32 +143,30 @@ class _SeriesSpan(RowSpan):
 class SeriesPosterior(ExactPosterior):
     system: SeriesSystem
 
-    def variances(self, kernel: Kernel, Z: Tree, centers: int) -> jax.Array:
+    def variances(self, process: Process, Z: Tree, centers: int) -> jax.Array:
         """Slopes and components have no state here, and cost a pass over the rows each."""
-        if state_size(kernel, Z) is None:
-            return super().variances(kernel, Z, centers)
-        return self._by_filters(kernel, kernel._embed(Z), full=False)
+        if state_size(process.kernel, Z) is None:
+            return super().variances(process, Z, centers)
+        return self._by_filters(process, Z, full=False)
 
-    def covariance(self, kernel: Kernel, Z: Tree) -> jax.Array:
-        if state_size(kernel, Z) is None:
-            return super().covariance(kernel, Z)
-        return self._by_filters(kernel, kernel._embed(Z), full=True)
+    def covariance(self, process: Process, Z: Tree) -> jax.Array:
+        if state_size(process.kernel, Z) is None:
+            return super().covariance(process, Z)
+        return self._by_filters(process, Z, full=True)
 
-    def _by_filters(self, kernel: Kernel, rows: Tree, full: bool) -> jax.Array:
+    def _by_filters(self, process: Process, Z: Tree, full: bool) -> jax.Array:
+        kernel, rows = process.kernel, process.kernel._embed(Z)
         found = even_at_ties(_covariance if full else _variances, self.system, rows)
         if self.masked:
             change = partial(_change_by_masked_rows, full=full)
             found = self.masked.add_term(found, change, self.system, self.inverse, kernel, rows)
-        if not self.intercept:
+        if self.trend is None:
             return found
-        matched = kernel_product(kernel, rows, self.system.rows, self._intercepts_alpha())
-        return found + self._of_intercept(1 - matched.T, full)
+        matched = kernel_product(kernel, rows, self.system.rows, self._trends_alpha())
+        return found + self._of_trend((process.trend.columns(Z, found.dtype) - matched).T, full)
 
     def inverse_diagonal(self) -> jax.Array:
         return 1 / (self.system.scale**2 * even_at_ties(_without_own_row, self.system) + self.system.shift)
-
-    def row_factor(self) -> Factor | None:
-        return None
 
 
 def _change_by_masked_rows(

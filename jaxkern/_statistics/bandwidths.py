@@ -3,13 +3,16 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.special import ndtri
 
 from jaxkern._base.pytree import Tree, row_count, take
-from jaxkern._base.sparse import SparseRows
-from jaxkern._kernels import distances, entries
-from jaxkern._kernels.base import Kernel, KernelLike
+from jaxkern._base.rows import SparseRows
+from jaxkern._host.points import lengthscales
+from jaxkern._inputs.kernels import takes_sparse
+from jaxkern._kernels import distances
+from jaxkern._kernels.base import Kernel, KernelLike, Point
+from jaxkern._kernels.sparse_tiles import sparse_differences
 from jaxkern._kernels.stationary import RBF
-from jaxkern._statistics.ranks import RankRBF, normal_scores
 
 # Each γ is a factor over a quantile of the squared distances: from wide, for a shift, to narrow, for fine structure.
 _QUANTILES, _FACTORS = (0.5, 0.5, 0.1, 0.01), (0.25, 1.0, 1.0, 1.0)
@@ -17,14 +20,16 @@ COUNT = len(_QUANTILES)
 _MOST_ROWS = 512
 
 
-class _Unscaled(RBF):
+class _Unscaled(RBF, built_in=True):
     """Reads rows for a bandwidth that is still to be chosen, so rounding is judged by the columns' spread."""
-
-    def _lengths(self) -> None:
-        return None
 
     def _embed(self, X: Tree) -> Tree:
         return super(RBF, self._replace(gamma=0 * self.gamma))._embed(X)
+
+
+@lengthscales.register
+def _(k: _Unscaled) -> None:
+    return None
 
 
 def reader(k: KernelLike | None) -> KernelLike:
@@ -52,7 +57,7 @@ def kernels_for(A: Tree, key: jax.Array) -> Kernel:
     A = lax.stop_gradient(A)
     few = take(A, jax.random.permutation(key, jnp.arange(row_count(A), dtype=jnp.int32))[:_MOST_ROWS])
     if isinstance(A, SparseRows):
-        gamma, squares = jnp.ones((), A.dtype), entries.by_differences(distances.square, few, few)
+        gamma, squares = jnp.ones((), A.dtype), sparse_differences(distances.square, few, few)
     else:
         gamma = jnp.where(jnp.ptp(A, axis=0) == 0, 0, 1 / jnp.var(A, axis=0))
         squares = distances.by_differences(distances.square, gamma, few, few)
@@ -61,3 +66,40 @@ def kernels_for(A: Tree, key: jax.Array) -> Kernel:
     return RBF._assembled(
         gamma=jax.vmap(lambda factor: factor * gamma)(factors), variance=jnp.ones(COUNT, A.dtype)
     )
+
+
+class RankRBF(RBF, built_in=True):
+    """Each value is replaced by its normal score among the `_sorted` values of its column."""
+
+    _sorted: jax.Array
+
+    def evaluate(self, x: Point, z: Point) -> jax.Array:
+        return self._pair(
+            *(self._embed(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], one))[0] for one in (x, z))
+        )
+
+    def _pair(self, a: Tree, b: Tree) -> jax.Array:
+        return super().evaluate(a, b)
+
+    def _embed(self, X: Tree) -> jax.Array:
+        return normal_scores(self._sorted, super(RBF, self._replace(gamma=0 * self.gamma))._embed(X))
+
+
+@takes_sparse.register
+def _(k: RankRBF) -> bool:
+    return False
+
+
+@lengthscales.register
+def _(k: RankRBF) -> None:
+    return None
+
+
+def normal_scores(ordered: jax.Array, A: jax.Array) -> jax.Array:
+    """Van der Waerden's, which leave normal data about as they are. Tied values share their mean rank."""
+
+    def column(ordered: jax.Array, values: jax.Array) -> jax.Array:
+        ranks = jnp.searchsorted(ordered, values, "left") + jnp.searchsorted(ordered, values, "right") + 1
+        return ndtri(ranks.astype(A.dtype) / (2 * (len(ordered) + 1)))
+
+    return jnp.where(jnp.isfinite(A), jax.vmap(column, 1, 1)(ordered, A), jnp.nan)

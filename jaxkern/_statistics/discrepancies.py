@@ -1,26 +1,34 @@
 """The maximum mean discrepancy, and the Hilbert–Schmidt independence criterion."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base import reading
-from jaxkern._base.float64 import is_widened, working_type
 from jaxkern._base.info import nan_unless
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.precision import Call, precisely, rule_applies, settled
+from jaxkern._base.platform import is_widened, working_type
 from jaxkern._base.pytree import Tree, is_traced, take
 from jaxkern._base.types import ArrayLike, Points
-from jaxkern._base.unrounded import holds_unrounded
-from jaxkern._base.user_code import compiled
+from jaxkern._host import reading
+from jaxkern._host.compiling import Call, compiled
+from jaxkern._host.placement import runs_beside
+from jaxkern._host.precision import precisely, rule_applies, settled
+from jaxkern._host.unrounded import holds_unrounded
 from jaxkern._kernels.base import Kernel, KernelLike, Product
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.forms import bilinear_form
-from jaxkern._linalg.symmetric import symmetric_product
-from jaxkern._statistics.centred import Centred
-from jaxkern._statistics.samples import Sample, masked, needs_float64, pooled, read_paired, read_samples
+from jaxkern._linalg.products import bilinear_form, symmetric_product
+from jaxkern._statistics.samples import (
+    Centred,
+    Sample,
+    masked,
+    needs_float64,
+    pooled,
+    read_paired,
+    read_samples,
+)
 
 _RESOLVED = 1000  # in ε: the least chance that four rows drawn by weight are distinct
 _LEAST_MMD = 5e-6  # as a share of k(x, x)

@@ -1,5 +1,7 @@
 """Tests by permutation, which hold their level exactly at any sample size."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import NamedTuple
 
@@ -8,25 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._base import reading
-from jaxkern._base.float64 import working_type
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.platform import plan
-from jaxkern._base.precision import Call, precisely
+from jaxkern._base.platform import plan, working_type
 from jaxkern._base.pytree import Tree, is_traced, row_count, take
-from jaxkern._base.sizes import check_size
 from jaxkern._base.tiles import map_rows
 from jaxkern._base.types import Points
-from jaxkern._base.unrounded import holds_unrounded
-from jaxkern._base.user_code import compiled
+from jaxkern._host import reading
+from jaxkern._host.compiling import Call, compiled
+from jaxkern._host.placement import check_size, runs_beside
+from jaxkern._host.precision import precisely
+from jaxkern._host.unrounded import holds_unrounded
 from jaxkern._kernels.base import Kernel, KernelLike, as_given
-from jaxkern._kernels.routes import on_one_route
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.products import kernel_matrix
-from jaxkern._linalg.symmetric import symmetric_product
+from jaxkern._linalg.products import kernel_matrix, symmetric_product
+from jaxkern._linalg.routes import on_one_route
 from jaxkern._statistics import bandwidths
-from jaxkern._statistics.centred import Centred
-from jaxkern._statistics.samples import Sample, needs_float64, pooled, read_paired, read_samples
+from jaxkern._statistics.samples import Centred, Sample, needs_float64, pooled, read_paired, read_samples
 
 _TIE = 1e-3  # of the statistics' spread. Discrete data give ties, which rounding must not break
 

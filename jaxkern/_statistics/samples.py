@@ -6,21 +6,24 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.tree_util import Partial
 
-from jaxkern._base import reading
-from jaxkern._base.columns import check_same_rows, column_labels, feature_labels, in_order
 from jaxkern._base.masks import fill_masked, masked_differentiably
-from jaxkern._base.precision import Flag, rule_applies, settled, without_derivatives
-from jaxkern._base.pytree import Tree, is_traced, row_count, take
-from jaxkern._base.sparse import equally_wide, is_sparse
+from jaxkern._base.pytree import Tree, is_traced, row_count, static, take
+from jaxkern._base.rows import equally_wide, is_sparse
 from jaxkern._base.types import Array, ArrayLike, Points
-from jaxkern._base.unrounded import holds_unrounded, without_remainders
-from jaxkern._base.user_code import compiled
-from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, prepare_with_rows, rows_for
-from jaxkern._kernels.casting import read_queries
-from jaxkern._kernels.labelled import in_column_order
-from jaxkern._linalg.products import kernel_matrix
+from jaxkern._host import reading
+from jaxkern._host.compiling import compiled
+from jaxkern._host.parameters import in_column_order
+from jaxkern._host.points import read_queries
+from jaxkern._host.precision import Flag, rule_applies, settled, without_derivatives
+from jaxkern._host.tables import check_same_rows, column_labels, feature_labels, in_order
+from jaxkern._host.unrounded import holds_unrounded, without_remainders
+from jaxkern._inputs.kernels import prepare_with_rows, rows_for
+from jaxkern._kernels.base import Kernel, KernelLike, as_kernel
+from jaxkern._linalg.products import kernel_matrix, kernel_product
+from jaxkern._linalg.routes import by_products, values_per_pair
 
 _PROBES, _LEAST_SPREAD = 16, 1e-3
 
@@ -135,3 +138,46 @@ def _read_weights(weights: ArrayLike | None, rows: Tree, name: str, least: int) 
             f"is {reading.shapes(rows)}, with a row for each point."
         )
     return array
+
+
+_REFERENCES = 32  # rows against which a row's typical value is taken
+
+
+class Rows(NamedTuple):
+    points: Tree  # embedded
+    offsets: jax.Array
+    numbers: jax.Array
+
+
+class Centred(Kernel, built_in=True):
+    """k(a, b) − offset(a) − offset(b), on `Rows`. If `hollow`, it is zero between rows of the same number."""
+
+    kernel: Kernel
+    hollow: bool = static()
+
+    @classmethod
+    def of(cls, k: Kernel, A: Tree, hollow: bool) -> tuple["Centred", Rows]:
+        """For embedded rows. The offsets have no derivative, since any would serve."""
+        n = row_count(A)
+        few = slice(None, None, -(-n // _REFERENCES))
+        frozen, points = lax.stop_gradient((k, A))
+        dtype, count = jax.eval_shape(k._diagonal, A).dtype, len(range(n)[few])
+        shares = jnp.full((count, 1), 1 / count, dtype)
+        means = kernel_product(frozen, points, take(points, few), shares)[:, 0]
+        rows = Rows(A, means - means[few].mean() / 2, jnp.arange(n, dtype=jnp.int32))
+        return cls._assembled(kernel=k, hollow=hollow), rows
+
+    def _block(self, A: Rows, B: Rows) -> jax.Array:
+        values = self.kernel._block(A.points, B.points) - (A.offsets[:, None] + B.offsets[None])
+        return jnp.where(A.numbers[:, None] == B.numbers[None], 0, values) if self.hollow else values
+
+
+@by_products.register
+def _(k: Centred, B: Rows) -> tuple[Kernel, list[jax.Array]]:
+    kernel, conditions = by_products(k.kernel, B.points)
+    return k._replace(kernel=kernel), conditions
+
+
+@values_per_pair.register
+def _(k: Centred, B: Rows) -> int:
+    return values_per_pair(k.kernel, B.points)

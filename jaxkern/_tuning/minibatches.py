@@ -16,17 +16,15 @@ import optax
 from jax import lax
 from jax.scipy.linalg import cho_solve, solve_triangular
 
-from jaxkern._base.loops import progress_bar
+from jaxkern._base.derivatives import select, substitute
 from jaxkern._base.platform import matmul, precision
-from jaxkern._base.pytree import Tree, is_float, is_traced, row_count
-from jaxkern._base.reading import all_finite
-from jaxkern._base.readings import Readings
-from jaxkern._base.small import is_eager
-from jaxkern._base.sparse import is_sparse
-from jaxkern._base.tangents import select, substitute
-from jaxkern._base.user_code import compiled
-from jaxkern._kernels.routes import on_one_route
+from jaxkern._base.pytree import Tree, all_finite, is_float, is_traced, row_count
+from jaxkern._base.rows import ObservedRows, is_sparse
+from jaxkern._host.compiling import compiled
+from jaxkern._host.padding import is_eager
+from jaxkern._host.progress import progress_bar
 from jaxkern._linalg.products import kernel_matrix
+from jaxkern._linalg.routes import on_one_route
 from jaxkern._linalg.systems import add_to_diagonal
 from jaxkern._losses.base import Loss
 from jaxkern._solvers.base import Solver
@@ -59,7 +57,7 @@ class _Task(NamedTuple):
     problem: Problem  # masked
     centers: Tree
     spreads: list[jax.Array]
-    means: jax.Array  # (t,)
+    means: jax.Array  # (1, t)
 
     def moved_centers(self, moves: list[jax.Array]) -> Tree:
         mask = _floats(self.centers)
@@ -74,7 +72,7 @@ def _floats(centers: Tree) -> tuple[bool, ...]:
 
 def check(problem: Problem, loss: Loss, solver: Solver, kind: type[Criterion]) -> None:
     if not (isinstance(solver, Nystrom) and loss._is_quadratic and kind is Likelihood) or isinstance(
-        problem.X, Readings
+        problem.X, ObservedRows
     ):
         raise ValueError(
             "batch_size is for the likelihood of f's values under the squared loss, with solver=jk.Nystrom(m). For "
@@ -106,7 +104,7 @@ def learn(
     state = (
         learnt,
         optimizer.init(learnt),
-        _Sums(jnp.zeros((m, m), dtype), jnp.zeros((m, len(task.means)), dtype)),
+        _Sums(jnp.zeros((m, m), dtype), jnp.zeros((m, task.means.size), dtype)),
     )
     least_share, history = min(batch_size / (_MEMORY * m), 0.5), []
     with progress_bar("tune", steps, settings.progress) as bar:
@@ -127,7 +125,7 @@ def learn(
 
 @compiled
 def _first_centers(criterion: Criterion, position: jax.Array, problem: Problem, solver: Nystrom) -> Tree:
-    return solver._choose(problem._replace(kernel=criterion.space.parameters(position)[0]))
+    return solver._choose(problem.with_process(criterion.space.parameters(position)[0]))
 
 
 @functools.cache
@@ -158,8 +156,9 @@ def _bound(
     learnt: _Learnt, task: _Task, batch: Problem, sums: _Sums, share: jax.Array
 ) -> tuple[jax.Array, _Sums]:
     """The negative bound for each row and target, under the sums so far; and the sums with this batch."""
-    k, noises = task.criterion.space.parameters(learnt.position)
-    batch, n, t = with_noises(batch._replace(kernel=k), noises), task.problem.size, batch.Y.shape[1]
+    process, noises = task.criterion.space.parameters(learnt.position)
+    k = process.kernel
+    batch, n, t = with_noises(batch.with_process(process), noises), task.problem.size, batch.Y.shape[1]
     centers, rows = k._embed(task.moved_centers(learnt.moves)), k._embed(batch.X)
     C, cross = on_one_route(
         lambda k: [kernel_matrix(k, centers, side) for side in (centers, rows)], k, centers
@@ -171,7 +170,7 @@ def _bound(
         features = jnp.vstack(
             [features, jnp.full_like(features[:1], 10) * lax.stop_gradient(jnp.diagonal(C).mean()) ** 0.5]
         )
-    Y = batch._replace(intercept=False).centred()[0] - task.means[None]
+    Y = batch._replace(intercept=False).centred()[0] - task.means
     precisions = batch.weights / batch.lam
 
     psi, weighted = lax.stop_gradient((features, features * precisions[None] * (n / batch.size)))

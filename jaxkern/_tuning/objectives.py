@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._base.pytree import Pytree
-from jaxkern._base.robust import median, winsorised
-from jaxkern._base.user_code import UserCode, unbound
-from jaxkern._linalg.products import expansion_values
-from jaxkern._losses.base import Loss, log_likelihood, minimise
+from jaxkern._base.reductions import median, winsorised
+from jaxkern._host.user_code import UserCode, unbound
+from jaxkern._kernels.observed import unobserved
+from jaxkern._losses.base import Loss
+from jaxkern._losses.minimise import log_likelihood, minimise
+from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning.scales import is_robust, scales_of
 from jaxkern._tuning.space import Space
 
 
@@ -43,7 +44,7 @@ class Criterion(Pytree):
         return 1e3 * self.count() * problem.kernel_scale() * 2 * typical_loss / variance
 
     def log_prior(self, problem: Problem) -> jax.Array | float:
-        return self.prior(unbound(problem.kernel._own()), problem.lam) if self.prior else 0.0
+        return self.prior(unbound(unobserved(problem.kernel)), problem.lam) if self.prior else 0.0
 
     def total(self, problem: Problem) -> jax.Array:
         raise NotImplementedError
@@ -84,8 +85,8 @@ class Validation(Criterion):
         return jnp.arcsinh(self.total(self._muted(self.space.at(position))) / self._unit())
 
     def total(self, problem: Problem) -> jax.Array:
-        fitted, k, rows = minimise(problem, self.loss, self.solver), problem.kernel, self.held_out
-        F = expansion_values(k, rows.X, fitted.centers, fitted.alpha, fitted.offsets)
+        fitted, rows = minimise(problem, self.loss, self.solver), self.held_out
+        F = problem.process.values(rows.X, fitted.centers, fitted.alpha, fitted.offsets)
         mean = jnp.sum(rows.share[:, None] * self._losses(self.loss._targets(rows), F))
         return jnp.where(fitted.info.ok, mean, jnp.nan)
 
@@ -114,3 +115,27 @@ class Validation(Criterion):
         """The loss below which gains stop mattering. A user's loss may be negative, so its zero means nothing."""
         of_a_constant = lax.stop_gradient(scales_of(self.loss, self.space.start.evened())[1])
         return of_a_constant * (1.0 if self.loss._is_users else 1e-4)
+
+
+_UNIT_LOSS = 0.5  # the squared loss of a residual of 1
+
+
+def is_robust(loss: Loss) -> bool:
+    """Whether it is linear in a large residual, so that an outlier's size has no effect."""
+    return loss._of_residual and not loss._is_quadratic
+
+
+def scales_of(loss: Loss, problem: Problem) -> tuple[jax.Array, jax.Array]:
+    """The variance that f may have, and the mean loss of a constant."""
+    if loss._is_users and loss.is_likelihood:  # it may lack its normalising term, so its size says nothing
+        return jnp.ones_like(problem.lam), jnp.full_like(problem.lam, _UNIT_LOSS)
+    Y, share = (
+        problem.centred()[0] if loss._is_quadratic else Terms.of(loss, problem).Y,
+        problem.share[:, None],
+    )
+    Y = winsorised(Y, problem.weights != 0) if is_robust(loss) else Y
+    constant = loss._start(Y, problem.share)[None] + jnp.zeros_like(Y)
+    mean = jnp.abs(jnp.sum(share * loss._values(Y, constant))) / problem.Y.shape[1]
+    on_targets_scale = loss._of_residual or loss._is_users  # and not on a logit's or a logarithm's
+    variance = jnp.sum(share * Y**2) / Y.shape[1] if on_targets_scale else jnp.ones_like(mean)
+    return jnp.where(variance > 0, variance, 1), jnp.where(mean > 0, mean, _UNIT_LOSS)

@@ -1,16 +1,22 @@
 """Which rows tuning fits, and on which it validates."""
 
+import math
+from functools import partial
+from types import ModuleType
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jaxkern._base import reading
-from jaxkern._base.columns import check_same_rows
 from jaxkern._base.pytree import Tree, is_traced
-from jaxkern._base.readings import At, is_observation
-from jaxkern._base.types import ArrayLike, Observations
-from jaxkern._kernels.observations import read_groups
-from jaxkern._solvers import targets
+from jaxkern._base.reductions import segment_sum
+from jaxkern._base.rows import At, ObservedRows, is_observation
+from jaxkern._base.types import Array, ArrayLike, Observations
+from jaxkern._host import reading
+from jaxkern._host.padding import bound_like, is_small
+from jaxkern._host.tables import check_same_rows
+from jaxkern._inputs.observations import flattened, read_groups, spread_over_groups
 from jaxkern._solvers.problem import Problem
 
 HeldOut = float | tuple[Observations, ArrayLike] | tuple[Observations, ArrayLike, ArrayLike | None]
@@ -46,7 +52,7 @@ def numbered_groups(ids: Tree, X: Tree, problem: Problem) -> np.ndarray:
     numbers = numbers if parts is ids else numbers[0]
     if is_observation(X):
         groups = read_groups(X, problem.labels, problem.y.dtype, "X")
-        numbers = targets.flat(targets.spread(numbers, "noise_groups", groups, X))
+        numbers = flattened(spread_over_groups(numbers, "noise_groups", groups, X))
     if numbers.shape not in ((problem.size,), (problem.size, 1)):
         raise ValueError(
             f"noise_groups has shape {numbers.shape}, but must have a label a row: ({problem.size},)."
@@ -69,3 +75,124 @@ def split_for_validation(problem: Problem, validation: Tree, key: jax.Array) -> 
     held = np.zeros(problem.size, bool)
     held[((np.arange(count) + 0.5) * problem.size / count).astype(int)] = True
     return problem.rows(order[~held]), problem.rows(order[held]).masked_differentiably()
+
+
+# Merges copied rows for tuning.
+#
+# A copy predicts its original exactly, whatever the kernel is. So copies let the likelihood grow without limit as λ
+# falls, and leak across a validation split. One row with their total weight gives the same fit. Repeated measurements
+# are never merged, however little they scatter, since their scatter is what shows the noise.
+
+
+_SAME = 1e-6  # of the columns' ranges, as after a trip through text or float32
+_NEAR = 0.03  # of the usual distance between neighbours. Two pairs this near can send λ to its floor
+_SPACING_PROBES = 16  # rows from which that distance is measured
+_WINDOW = 6  # each row is compared with so many others, in the order of a projection
+_COPIES_A_MEASUREMENT = 4  # fewer may agree by chance, and can lower λ only fivefold
+
+
+def with_copies_merged(problem: Problem, floor: float, *, ties_show_noise: bool) -> Problem:
+    """One row of each group of copies takes the group's weight, and the others are masked.
+
+    `floor` is the least λ over the targets' variance: a scatter below that is none, as far as tuning can tell.
+    With `ties_show_noise`, coarsely rounded readings that agree are measurements too.
+    """
+    if isinstance(problem.X, ObservedRows):
+        return problem
+    weights = problem.given_weights
+    inputs = (
+        (problem.X, problem.noise_groups),
+        problem.y,
+        np.ones(problem.size, problem.y.dtype) if weights is None else weights,
+    )
+    if not is_traced(inputs) and all(map(is_small, jax.tree.leaves(inputs))):  # NumPy compiles nothing
+        X, y, on_host = jax.device_get(inputs)
+        merged, any_copies = _merged(np, X, y, on_host, floor, ties_show_noise)
+        merged = bound_like(merged, problem.y)
+    else:
+        merged, any_copies = _merged_on_device(*inputs, floor, ties_show_noise)
+    return problem._replace(given_weights=merged) if is_traced(any_copies) or any_copies else problem
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _merged_on_device(
+    X: Tree, y: jax.Array, weights: jax.Array, floor: float, ties_show_noise: bool
+) -> tuple[Tree, Tree]:
+    return _merged(jnp, *lax.stop_gradient((X, y)), weights, floor, ties_show_noise)
+
+
+def _merged(
+    xp: ModuleType, X: Tree, y: Array, weights: Array, floor: float, ties_show_noise: bool
+) -> tuple[Tree, Tree]:
+    n, counted = len(y), weights != 0
+    rows, points = xp.arange(n), _on_unit_cube(xp, X, counted, y.dtype)
+    direction = np.random.default_rng(0).normal(size=(1, points.shape[1])).astype(points.dtype)
+    order = xp.argsort(xp.where(counted, xp.sum(points * direction, axis=1), np.inf), stable=True)
+    points, Y, counted = points[order], y.reshape(n, -1)[order], counted[order]
+    Y = xp.where(counted[:, None], Y, Y[:1])
+    unresolved = floor**0.5 * xp.std(Y, axis=0, keepdims=True, where=counted[:, None])
+    earlier = xp.maximum(rows[None] - xp.arange(_WINDOW + 1)[:, None], 0)
+    squares = xp.stack([xp.sum((points - points[index]) ** 2, axis=1) for index in earlier])
+
+    def leaders(linked: Array) -> Array:
+        """For each row, the first of those that a chain of links joins it to."""
+        parent = xp.where(linked & counted[None], earlier, rows[None]).min(axis=0)
+        for _ in range(n.bit_length()):
+            parent = parent[parent]
+        return parent
+
+    def total(index: Tree, values: Tree) -> Array:
+        return np.bincount(index, values, n) if xp is np else segment_sum(values, index, n)
+
+    # Where targets differ at one point, the rows are measurements, and they show the noise.
+    at_point = leaders(squares <= _SAME**2)
+    gaps = xp.where(counted[:, None], xp.abs(Y - Y[at_point]), 0)
+    differs = (gaps > unresolved) & ~_is_rounding(xp, Y, Y[at_point]) & ~_is_rounding(xp, Y[at_point], Y)
+    measured = total(at_point, differs.any(axis=1).astype(weights.dtype))[at_point] > 0
+    agree = xp.all(xp.abs(Y[earlier] - Y[None]) <= unresolved[None], axis=2)
+    near = (squares <= _near(xp, points, Y, counted, unresolved) ** 2) & agree
+    original = leaders(near | (squares <= _SAME**2))
+    is_copy = (original != rows) & ~measured
+    is_copy &= xp.sum(is_copy) > _COPIES_A_MEASUREMENT * xp.sum(measured & (at_point != rows))
+    if ties_show_noise:
+        is_copy &= ~_ties_by_chance(xp, Y, xp.where(differs, gaps, 0), unresolved)
+    return total(order[xp.where(is_copy, original, rows)], weights[order]).astype(
+        weights.dtype
+    ), is_copy.any()
+
+
+def _is_rounding(xp: ModuleType, a: Array, b: Array) -> Array:
+    """Whether a is b, as it would be after a trip through float32 or through text with fewer digits."""
+    unit = 10 ** xp.ceil(xp.log10(xp.where(a == b, 1, 2 * xp.abs(a - b))))
+    in_units = xp.abs(a / unit)
+    is_decimal = xp.abs(in_units - xp.round(in_units)) <= 4 * float(np.finfo(a.dtype).eps) * in_units
+    return is_decimal | (a == xp.clip(b, -1e38, 1e38).astype(np.float32).astype(b.dtype))
+
+
+def _ties_by_chance(xp: ModuleType, Y: Array, gaps: Array, unresolved: Array) -> Array:
+    """Whether measurements differ by only a step or two of the targets' own scale, so that any number may agree."""
+    steps = xp.diff(xp.sort(Y, axis=0), axis=0)
+    least = xp.min(steps, axis=0, where=steps > unresolved, initial=np.finfo(Y.dtype).max / len(Y) / 4)
+    return xp.any(gaps > 0) & xp.all(gaps.sum(axis=0) <= 2 * least * xp.sum(gaps > 0, axis=0, dtype=Y.dtype))
+
+
+def _on_unit_cube(xp: ModuleType, X: Tree, counted: Array, dtype: np.dtype) -> Array:
+    leaves = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])).astype(dtype) for leaf in jax.tree.leaves(X)]
+    columns = xp.concatenate(leaves, axis=1)
+    low = xp.min(columns, axis=0, keepdims=True, where=counted[:, None], initial=np.inf)
+    above = xp.where(counted[:, None], columns, low) - low
+    width = above.max(axis=0, keepdims=True)
+    return above / xp.where(width > 0, width, 1)
+
+
+def _near(xp: ModuleType, points: Array, Y: Array, counted: Array, unresolved: Array) -> Array:
+    """How near a row with an equal target must be, to be a copy. The rows that count come first."""
+    probes = xp.arange(_SPACING_PROBES) * xp.sum(counted) // _SPACING_PROBES
+    squares = xp.stack([xp.sum((points - probe[None]) ** 2, axis=1) for probe in points[probes]])
+    apart, differs = (
+        counted[None] & (squares > _SAME**2),
+        xp.any(xp.abs(Y[probes][:, None] - Y[None]) > unresolved[None], axis=2),
+    )
+    spacing = xp.exp(xp.log(xp.min(squares, axis=1, where=apart & differs, initial=1)).mean() / 2)
+    are_discrete = 20 * xp.sum(apart & ~differs) > xp.sum(apart)  # then neighbours agree by chance
+    return xp.where(are_discrete, _SAME, xp.maximum(_NEAR * spacing, _SAME))

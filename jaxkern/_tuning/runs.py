@@ -1,6 +1,8 @@
-"""Searches from several starts, and keeps the best."""
+"""Searches from several starts, keeps the best run, and judges whether it explains anything."""
 
 import math
+import warnings
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -9,15 +11,111 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxkern._base.loops import progress_bar
+from jaxkern._base.derivatives import Mask, select
 from jaxkern._base.pytree import Tree, is_traced, take
-from jaxkern._base.small import SMALL_ROWS
-from jaxkern._base.user_code import compiled
-from jaxkern._tuning import verdict
-from jaxkern._tuning.host_search import minimise_on_host
-from jaxkern._tuning.objectives import Criterion
-from jaxkern._tuning.search import LBFGS, Outcome, Rival, evaluate, minimise
-from jaxkern._tuning.space import Anchor
+from jaxkern._host.compiling import compiled
+from jaxkern._host.padding import SMALL_ROWS
+from jaxkern._host.progress import progress_bar
+from jaxkern._host.user_code import UserCode
+from jaxkern._losses.base import Loss
+from jaxkern._solvers.base import Solver, with_centers
+from jaxkern._solvers.nystrom import Nystrom
+from jaxkern._solvers.problem import Problem
+from jaxkern._tuning.objectives import Criterion, Validation
+from jaxkern._tuning.search import (
+    LBFGS,
+    EarlyStopping,
+    Outcome,
+    at_minimum,
+    evaluate,
+    minimise,
+    minimise_on_host,
+)
+from jaxkern._tuning.space import Anchor, Limits
+from jaxkern._tuning.starts import starts_for
+
+_UNEVEN_TARGETS = 10  # a ratio of spreads, at which the smaller target has a hundredth of the say
+_GAINS = 0.002, 0.04  # in nats a row. Less is always nothing, and more never is
+
+
+class _Baseline(NamedTuple):
+    constant: Tree  # what a constant scores
+    by_chance: Tree  # what tuning would gain on that, from pure noise
+    spreads: Tree  # of the targets
+    count: Tree
+
+
+class Verdict(NamedTuple):
+    explains_nothing: Tree  # whether the result scores about as a constant does
+    spreads: Tree  # of the targets, if their units matter
+
+
+def useful_below(criterion: Criterion) -> Tree:
+    """A score that explains something."""
+    baseline = _baseline(criterion, criterion.space.origin())
+    return baseline.constant - baseline.by_chance
+
+
+def judge(criterion: Criterion, outcome: Outcome) -> Verdict:
+    constant, by_chance, spreads, count = baseline = _baseline(criterion, outcome.position)
+    traced = is_traced((baseline, outcome))
+    gain = constant - (outcome.value if traced else float(outcome.value))
+    # A frozen parameter can leave the likelihood far below a constant's, yet predict well.
+    small = (gain if isinstance(criterion, Validation) else abs(gain)) < by_chance
+    # A large λ silences the kernel but not a mean, so then there is no constant to compare with.
+    small &= criterion.has_formula_for_a_constant or criterion.space.start.trend.mean is None
+    nothing = small & (spreads.max() > 0) & (count > 2)
+    return Verdict(nothing, spreads if criterion.loss._of_residual else spreads[:0])
+
+
+def _baseline(criterion: Criterion, position: Tree) -> _Baseline:
+    baseline, muting = _measure(criterion, position)
+    if baseline.constant is None:
+        baseline = baseline._replace(constant=evaluate(criterion._replace(muting=muting), position)[0])
+    return baseline if is_traced(baseline) else jax.device_get(baseline)
+
+
+def warn_of(verdict: Verdict) -> None:
+    if is_traced(verdict):
+        return
+    spreads = np.asarray(verdict.spreads)[np.asarray(verdict.spreads) > 0]
+    if verdict.explains_nothing:
+        warnings.warn(
+            "tune found nothing to explain: the model scores about as a constant does, so it takes y for noise or "
+            "relates no row to another. If y does depend on X, try more rows, fewer columns, another kernel, a "
+            "variance to tune (as in 1.0 * k), restarts, or a prior or bounds for the lengthscale.",
+            stacklevel=4,
+        )
+    if len(spreads) and spreads.max() > _UNEVEN_TARGETS * spreads.min():
+        warnings.warn(
+            f"The targets have very different scales, from {spreads.min():.3g} to {spreads.max():.3g}. They share "
+            "one kernel and λ, so tune serves the largest and may ignore the rest. Divide each column of y by its "
+            "standard deviation, or tune each on its own.",
+            stacklevel=4,
+        )
+
+
+@compiled
+def _measure(criterion: Criterion, position: jax.Array) -> tuple[_Baseline, jax.Array | None]:
+    """Where a constant's score has no formula, it gives instead a λ that leaves only a constant."""
+    problem, count = criterion.space.at(position), criterion.count()
+    at_optimum, problem = problem, problem.without_mean()
+    Y, weights = problem.centred()[0], problem.weights
+    squares = jnp.sum(weights[:, None] * Y**2, axis=0)
+    # Tuning on pure noise gains about half a nat a parameter. A validation loss's logarithm changes twice as fast.
+    by_chance = jnp.clip((2 + 0.75 * position.size) / count, *_GAINS) * (
+        1 + isinstance(criterion, Validation)
+    )
+    baseline = _Baseline(None, by_chance.astype(position.dtype), jnp.sqrt(squares / weights.sum()), count)
+    if not criterion.has_formula_for_a_constant:
+        return baseline, criterion.drowning_lam(problem)
+    noise = jnp.maximum(squares.sum() / count, 0 if criterion.space.free[-1] else problem.lam)
+    in_weights = Y.shape[1] * jnp.log(jnp.where(weights != 0, weights, 1)).sum()
+    total = (squares.sum() / noise + count * jnp.log(2 * math.pi * noise) - in_weights) / 2
+    return baseline._replace(
+        constant=((total - criterion.log_prior(at_optimum)) / count).astype(position.dtype)
+    ), None
+
 
 # How many of the data's starts are run, and each one's patience, for few rows and for many.
 _FEW_ROWS = 512
@@ -35,7 +133,7 @@ class Settings(NamedTuple):
 class Run(NamedTuple):
     anchor: Anchor
     position: Tree
-    patience: float  # as for a `Rival`
+    patience: float  # as for a `EarlyStopping`
 
 
 def best_run(
@@ -45,7 +143,7 @@ def best_run(
     anchors = anchors if is_traced(anchors) else jax.device_get(anchors)
     runs, (optimizer, max_steps, tol, progress) = _runs(criterion, anchors, restart_keys), settings
     traced = is_traced((criterion, runs, tol))
-    xp, useful = jnp if traced else np, verdict.useful_below(criterion)
+    xp, useful = jnp if traced else np, useful_below(criterion)
     with progress_bar("tune", max_steps * len(runs), progress and not traced) as bar:
 
         def report(value: float) -> None:
@@ -55,14 +153,18 @@ def best_run(
 
         def search(best: Tree, run: Run) -> tuple[Tree, Outcome]:
             # A run may cross a long flat before it finds a signal, so until one has, none is given up.
-            rival = Rival(xp.where(best < useful, best, np.inf).astype(run.position.dtype), run.patience)
+            stopping = EarlyStopping(
+                xp.where(best < useful, best, np.inf).astype(run.position.dtype), run.patience
+            )
             objective = anchored(criterion, run.anchor)
             if optimizer is None and not traced:
                 outcome = minimise_on_host(
-                    objective, np.asarray(run.position), max_steps, float(tol), report, rival
+                    objective, np.asarray(run.position), max_steps, float(tol), report, stopping
                 )
             else:
-                outcome = minimise(objective, run.position, max_steps, tol, report, optimizer or LBFGS, rival)
+                outcome = minimise(
+                    objective, run.position, max_steps, tol, report, optimizer or LBFGS, stopping
+                )
             return xp.minimum(best, outcome.value if traced else float(outcome.value)), outcome
 
         if traced:  # one loop, so that the search compiles once
@@ -125,3 +227,78 @@ def _score(criterion: Criterion, position: jax.Array) -> jax.Array:
 @compiled
 def _reported(criterion: Criterion, value: jax.Array) -> jax.Array:
     return criterion.reported(value.astype(criterion.space.floor.dtype))
+
+
+def begin(
+    sample: Problem,
+    held_out: list[Problem],
+    loss: Loss,
+    solver: Solver,
+    limits: Limits,
+    prior: UserCode | None,
+    *,
+    kind: type[Criterion],
+    free: Mask,
+    rows: int,
+    groups: int,
+    from_data: bool,
+) -> tuple[Criterion, Anchor | None]:
+    """Returns the objective, anchored at the given values, and the starts that the data suggest."""
+    sample = _masked(sample, loss._is_quadratic and kind is not Validation)
+    starts = starts_for(sample, loss, free, limits, rows, groups, from_data)
+    if (
+        isinstance(solver, Nystrom) and solver.method == "pivoted"
+    ):  # its pivots would jump as the kernel moves
+        solver = with_centers(solver, solver._choose(lax.stop_gradient(starts.typical)))
+    return kind(starts.space, loss, solver, prior, starts.zero, *held_out), starts.anchors
+
+
+@partial(compiled, static_argnums=1)
+def _masked_in_program(problem: Problem, is_gaussian: bool) -> Problem:
+    return problem.masked() if is_gaussian else problem.masked_differentiably()
+
+
+def _masked(problem: Problem, is_gaussian: bool) -> Problem:
+    """A Gaussian's log density has no derivative in a weight of zero."""
+    return _masked_in_program(problem, is_gaussian) if problem.is_weighted else problem
+
+
+def search(
+    criterion: Criterion,
+    anchors: Anchor | None,
+    restart_keys: list[jax.Array],
+    tol: float,
+    *,
+    settings: Settings,
+) -> tuple[Anchor, Outcome, Verdict]:
+    """The best run: where it started, how it ended, and whether it is of use. It has no derivative."""
+    anchor, outcome = best_run(criterion, anchors, restart_keys, settings._replace(tol=tol))
+    criterion = anchored(criterion, anchor)
+    at_a_failure = criterion.prior and not is_traced(outcome) and np.isinf(float(outcome.value))
+    if at_a_failure and not np.isfinite(value := criterion.log_prior(criterion.space.at(outcome.position))):
+        raise ValueError(
+            f"The prior is not finite where tuning starts: it is {value}. For limits, use bounds."
+        )
+    # Once 64-bit types are off again, JAX would narrow NumPy's arrays.
+    return jax.device_put(anchor), jax.device_put(outcome), judge(criterion, outcome)
+
+
+def conclude(
+    criterion: Criterion, outcome: Outcome
+) -> tuple[list[jax.Array], jax.Array, jax.Array, jax.Array]:
+    """Returns the free parameters of the kernel and the mean, λ or the noises, whether those are on their floor, and the history."""
+    position = outcome.position
+    if is_traced(criterion):
+        position = at_minimum(criterion, position, outcome.converged)
+    return _read(criterion, position, outcome.history)
+
+
+@compiled
+def _read(
+    criterion: Criterion, position: jax.Array, history: jax.Array
+) -> tuple[list[jax.Array], jax.Array, jax.Array, jax.Array]:
+    space = criterion.space
+    process, noises = space.parameters(position)
+    at_floor = jnp.any(noises < 2 * space.least_lam(process.kernel)) & space.free[-1]
+    history = lax.stop_gradient(criterion).reported(history.astype(noises.dtype))
+    return select(process, space.free[:-1]), noises, at_floor, history

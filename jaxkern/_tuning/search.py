@@ -1,5 +1,6 @@
 """Drives an optax optimiser: a Python loop on concrete values, so that Ctrl-C works, else a compiled loop."""
 
+import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -7,14 +8,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
+from scipy.optimize import OptimizeResult, minimize
 
 from jaxkern._base.info import nan_derivatives_unless
-from jaxkern._base.loops import repeat
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree, is_traced
-from jaxkern._base.user_code import compiled
+from jaxkern._host.compiling import compiled
+from jaxkern._host.progress import repeat
 from jaxkern._linalg.implicit import implicit_root
 
 Objective = Callable[[jax.Array], jax.Array]  # and a pytree
@@ -44,7 +47,7 @@ def is_minimum(slope: Tree, stalled: Tree, restarted: Tree, tol: float) -> Tree:
     return (slope <= tol) | (stalled & nearly_flat)
 
 
-class Rival(NamedTuple):
+class EarlyStopping(NamedTuple):
     """A run is given up if `patience` times what its last few steps gained would not bring it down to `value`.
 
     With no patience, it does not begin unless `value` is infinite.
@@ -58,7 +61,7 @@ class Rival(NamedTuple):
         return (steps > _RECENT_STEPS) & (now - self.value > self.patience * abs(before - now))
 
 
-NO_RIVAL = Rival()
+NO_EARLY_STOPPING = EarlyStopping()
 
 
 class Outcome(NamedTuple):
@@ -131,7 +134,11 @@ def _begin(
 
 @partial(compiled, static_argnums=0)
 def _advance(
-    optimizer: optax.GradientTransformation, objective: Objective, old: Search, tol: float, rival: Rival
+    optimizer: optax.GradientTransformation,
+    objective: Objective,
+    old: Search,
+    tol: float,
+    stopping: EarlyStopping,
 ) -> Search:
     with jax.numpy_dtype_promotion("standard"), jax.default_matmul_precision("highest"):
         updates, state = optax.with_extra_args_support(optimizer).update(
@@ -158,7 +165,7 @@ def _advance(
     )
     better = value < old.best_value
     history = jnp.where(jnp.arange(len(old.history), dtype=steps.dtype) >= steps, value, old.history)
-    stuck = (stalled & old.restarted) | rival.is_out_of_reach(history, steps)
+    stuck = (stalled & old.restarted) | stopping.is_out_of_reach(history, steps)
     return Search(
         position,
         value,
@@ -185,17 +192,19 @@ def minimise(
     tol: float,
     report: Callable[[float], None],
     optimizer: optax.GradientTransformation,
-    rival: Rival = NO_RIVAL,
+    stopping: EarlyStopping = NO_EARLY_STOPPING,
 ) -> Outcome:
     def step(search: Search) -> Search:
-        search = _advance(optimizer, objective, search, tol, rival)
+        search = _advance(optimizer, objective, search, tol, stopping)
         if not is_traced(search):
             report(float(search.best_value))
         return search
 
     search = _begin(optimizer, max_steps, position, *evaluate(objective, position), tol)
-    if is_traced(rival):
-        search = search._replace(running=search.running & ((rival.patience > 0) | jnp.isinf(rival.value)))
+    if is_traced(stopping):
+        search = search._replace(
+            running=search.running & ((stopping.patience > 0) | jnp.isinf(stopping.value))
+        )
     search = repeat(lambda search: search.running, step, search) if position.size else search
     return Outcome(search.best_position, search.best_value, search.history, search.steps, search.converged)
 
@@ -219,3 +228,61 @@ def at_minimum(objective: Objective, position: jax.Array, converged: jax.Array) 
     if not position.size:
         return position
     return nan_derivatives_unless(converged, implicit_root(_gradient, _inverse_hessian, position, objective))
+
+
+def minimise_on_host(
+    objective: Objective,
+    start: np.ndarray,
+    max_steps: int,
+    tol: float,
+    report: Callable[[float], None],
+    stopping: EarlyStopping,
+) -> Outcome:
+    """As `search.minimise`, with NumPy's arrays in the outcome."""
+    position = start.astype(float)
+
+    @functools.lru_cache(LINE_SEARCH_STEPS + 2)
+    def evaluated(packed: bytes) -> tuple[float, np.ndarray]:
+        value, gradient = jax.device_get(evaluate(objective, np.frombuffer(packed, start.dtype)))
+        return float(value), gradient
+
+    def at(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = evaluated(point.astype(start.dtype).tobytes())
+        return value, gradient.astype(float)
+
+    def finite_at(point: np.ndarray) -> tuple[float, np.ndarray]:
+        """The line search interpolates, so a failure is shown to it as a rise."""
+        value, gradient = at(point)
+        return history[-1] + 1 if np.isinf(value) else value, gradient
+
+    def stalled_since(length: int) -> bool:
+        return len(history) > length and has_stalled(history[-2], history[-1], tol)
+
+    def accept(intermediate_result: OptimizeResult) -> None:
+        nonlocal position
+        value = at(intermediate_result.x)[0]
+        if value <= history[-1]:
+            position = intermediate_result.x.copy()
+        history.append(min(value, history[-1]))
+        report(history[-1])
+        if has_stalled(history[-2], history[-1], tol) or stopping.is_out_of_reach(history, len(history) - 1):
+            raise StopIteration
+
+    history = [at(start)[0]]
+    converged = np.isfinite(history[0]) and np.all(np.abs(at(start)[1]) <= tol)
+    settings = {"maxcor": MEMORY, "maxls": LINE_SEARCH_STEPS, "maxfun": np.inf, "gtol": tol, "ftol": 0}
+    while np.isfinite(history[0]) and not converged and len(history) <= max_steps:
+        before = len(history)  # each run starts down the gradient, with its memory clear
+        options = settings | {"maxiter": max_steps + 1 - before}
+        minimize(finite_at, position, method="L-BFGS-B", jac=True, callback=accept, options=options)
+        slope = np.abs(at(position)[1]).max()
+        if slope > tol and len(history) <= max_steps and not stalled_since(before):
+            history.append(history[-1])  # a line search failed
+        stalled_at_once = stalled_since(before) and len(history) == before + 1
+        converged = is_minimum(slope, stalled_since(before), stalled_at_once, tol)
+        if stalled_at_once or stopping.is_out_of_reach(history, len(history) - 1):
+            break
+    values = np.pad(history, (0, max_steps + 1 - len(history)), "edge").astype(start.dtype)
+    return Outcome(
+        position.astype(start.dtype), values[-1], values, np.int32(len(history) - 1), np.bool(converged)
+    )

@@ -2,7 +2,7 @@
 
 import itertools
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,31 +11,29 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
-from jaxkern._base.parameters import is_users, positive_flags
-from jaxkern._base.pytree import Tree, take
-from jaxkern._base.tangents import Mask, select, substitute
-from jaxkern._base.user_code import compiled
-from jaxkern._kernels import periods, spectral
-from jaxkern._kernels.base import Kernel, Plain, Sum
-from jaxkern._kernels.cosine import Cosine
-from jaxkern._kernels.guess import Guess
-from jaxkern._kernels.stationary import Periodic
+from jaxkern._base.derivatives import Mask, select, substitute
+from jaxkern._base.pytree import Tree, is_float, take
+from jaxkern._host.compiling import compiled
+from jaxkern._host.parameters import is_users, positive_flags
+from jaxkern._kernels.base import Plain, Sum
+from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
 from jaxkern._losses.base import Loss
-from jaxkern._solvers.problem import Problem
-from jaxkern._tuning.bounds import Limits
-from jaxkern._tuning.paths import parameters_of
-from jaxkern._tuning.scales import scales_of
-from jaxkern._tuning.space import Anchor, Space
-from jaxkern._tuning.strides import strides_of_mean
+from jaxkern._solvers.problem import Problem, Process
+from jaxkern._tuning.guess import Guess, spread_rows
+from jaxkern._tuning.kernel_starts import SPECTRAL_STARTS, parameter_scales, scaled_to_data
+from jaxkern._tuning.names import parameters_of
+from jaxkern._tuning.objectives import scales_of
+from jaxkern._tuning.periodogram import PERIOD_COUNT
+from jaxkern._tuning.space import Anchor, Limits, Space
 
 # Pairs of `Guess.fineness` and `sharpness`. The last, None, keeps the given lengthscales.
 _LENGTHS = [(0.0, 0.1), (0.0, 1.0), (0.2, 1.0), (0.4, 1.0), (0.6, 1.0), (0.8, 1.0), (1.0, 1.0), None]
 _MARGIN = 8  # so that the final fit, and later updates, can be trusted at the floor too
 _NOISE = [0.1, 0.003]  # λ over the targets' variance
 _SEASONS = {
-    (Periodic, "period"): periods.COUNT,
-    (Cosine, "period"): periods.COUNT,
-    (spectral.SpectralMixture, "frequency"): spectral.STARTS,
+    (Periodic, "period"): PERIOD_COUNT,
+    (Cosine, "period"): PERIOD_COUNT,
+    (SpectralMixture, "frequency"): SPECTRAL_STARTS,
 }
 
 
@@ -73,7 +71,7 @@ def starts_for(
 
 
 def _choices(problem: Problem, free: Mask) -> Choice:
-    parts, parameters = problem.kernel._walk(), parameters_of(problem.kernel)
+    parts, parameters = problem.kernel._walk(), parameters_of(problem.process)
     moving = [one for one, is_free in zip(parameters, free, strict=True) if is_free]
     seasons = [
         count * is_free
@@ -82,7 +80,7 @@ def _choices(problem: Problem, free: Mask) -> Choice:
         if isinstance(one.owner, kind) and one.paths[0][-1] == name
     ]
     may_be_logs = any(
-        (isinstance(one.owner, Plain) or is_users(one.owner.evaluate))
+        (isinstance(one.owner, Plain) or is_users(one.owner, "evaluate"))
         and one.paths[0][-1] not in one.owner._positive
         for one in moving
         if one.owner
@@ -126,7 +124,7 @@ def _starts(
     frozen, loss, variance, typical_loss = lax.stop_gradient((space, loss, variance, typical_loss))
     frozen = frozen._replace(start=frozen.start.masked())
     given, even = frozen.start, frozen.start.evened()
-    of_mean = strides_of_mean(given, variance)
+    of_mean = _scales_of_mean(given, variance)
     signal = (even.centred()[0] if loss._is_quadratic else loss._targets(even))[:, 0]
     space = space._replace(anchor=_anchor(frozen, *frozen.given(), of_mean))
     if choices is None:
@@ -135,28 +133,29 @@ def _starts(
     def anchor(choice: Choice) -> Anchor:
         guess = Guess(even.share, signal, variance, *choice[:5], iter(()))
 
-        def scaled(k: Kernel) -> Kernel:
-            return k._scaled_to(k._embed(given.X), guess._replace(peaks=itertools.cycle(choice.peaks)))
+        def scaled(process: Process) -> Process:
+            k, peaks = process.kernel, itertools.cycle(choice.peaks)
+            return process._replace(kernel=scaled_to_data(k, k._embed(given.X), guess._replace(peaks=peaks)))
 
         lam = 2 * choice.noise * typical_loss * jnp.sum(even.share * even.weights)
         if groups:
             lam *= frozen.group_means(signal**2 + 1e-30) / jnp.sum(even.share * signal**2 + 1e-30)
         if all(frozen.positive()):
-            return _anchor(frozen, scaled(given.kernel), lam, of_mean)
+            return _anchor(frozen, scaled(given.process), lam, of_mean)
         # A parameter that may be negative moves by steps, which grow by the factor that scaled it.
         mask = tuple(
             is_free and not flag
-            for is_free, flag in zip(free[:-1], positive_flags(given.kernel), strict=True)
+            for is_free, flag in zip(free[:-1], positive_flags(given.process), strict=True)
         )
 
-        def total(values: list[jax.Array]) -> tuple[jax.Array, Kernel]:
-            kernel = scaled(substitute(given.kernel, mask, values))
-            return jnp.stack([leaf.sum() for leaf in select(kernel, mask)]).sum(), kernel
+        def total(values: list[jax.Array]) -> tuple[jax.Array, Process]:
+            process = scaled(substitute(given.process, mask, values))
+            return jnp.stack([leaf.sum() for leaf in select(process, mask)]).sum(), process
 
-        growth, kernel = jax.grad(total, has_aux=True)(select(given.kernel, mask))
+        growth, process = jax.grad(total, has_aux=True)(select(given.process, mask))
         return _anchor(
             frozen,
-            kernel,
+            process,
             lam,
             substitute(of_mean, mask, jax.tree.map(jnp.multiply, select(of_mean, mask), growth)),
         )
@@ -166,16 +165,42 @@ def _starts(
     return Starts(space, anchors, middle.at(jnp.asarray(middle.origin())), jnp.zeros_like(given.lam))
 
 
-def _anchor(space: Space, kernel: Kernel, lam: jax.Array, growth: Kernel) -> Anchor:
-    values = select((kernel, lam), space.free)
+def _anchor(space: Space, process: Process, lam: jax.Array, growth: Process) -> Anchor:
+    values = select((process, lam), space.free)
     values = [one.inside(value) if one else value for value, one in zip(values, space.intervals, strict=True)]
     if space.free[-1]:
-        least = space.least_lam(substitute(space.given(), space.free, values)[0])
+        least = space.least_lam(substitute(space.given(), space.free, values)[0].kernel)
         values[-1] = jnp.maximum(values[-1] - least, least)
-    factors = (
-        select((part, jnp.ones_like(lam)), space.free)
-        for part in (kernel._strides(kernel._embed(space.start.X)), growth)
-    )
+    k, ones = process.kernel, jax.tree.map(jnp.ones_like, process.trend)
+    scales = Process(parameter_scales(k, k._embed(space.start.X)), ones)
+    factors = (select((part, jnp.ones_like(lam)), space.free) for part in (scales, growth))
     return Anchor(
         *(ravel_pytree(part)[0].astype(lam.dtype) for part in (values, jax.tree.map(jnp.multiply, *factors)))
     )
+
+
+_FEW = 8
+
+
+def _scales_of_mean(problem: Problem, variance: jax.Array) -> Process:
+    """Ones, but for each of the mean's arrays about the move that shifts the mean by the targets' spread."""
+    ones, trend = jax.tree.map(jnp.ones_like, problem.process), problem.trend
+    if trend.mean is None:
+        return ones
+
+    def at(mean: Tree, row: Tree) -> jax.Array:
+        return cast(jax.Array, trend._replace(mean=mean).mean_at(row, variance.dtype)).sum()
+
+    rows = take(problem.X, spread_rows(problem.share)[:, None])
+    gradients = jax.vmap(jax.grad(at, allow_int=True), (None, 0))(trend.mean, rows)
+
+    def scale(one: jax.Array, gradient: jax.Array) -> jax.Array:
+        if not is_float(one):
+            return one
+        # In a large array, such as a network's, an entry may have next to no effect now and much later.
+        squares = (
+            jnp.mean(gradient**2, axis=0) if one.size <= _FEW else jnp.sum(gradient**2) / len(gradient) * one
+        )
+        return jnp.where(squares > 0, jnp.sqrt(variance) / jnp.sqrt(squares), 1)
+
+    return ones._replace(trend=ones.trend._replace(mean=jax.tree.map(scale, ones.trend.mean, gradients)))

@@ -1,5 +1,7 @@
 """Chooses a kernel's parameters and λ."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Collection
 from functools import partial
@@ -10,39 +12,44 @@ import numpy as np
 import optax
 from jax import lax
 
-from jaxkern._base import reading
-from jaxkern._base.columns import feature_labels
-from jaxkern._base.float64 import in_float64
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.precision import can_widen, precisely, unrounded_result, without_derivatives
+from jaxkern._base.derivatives import substitute
 from jaxkern._base.pytree import Pytree, Tree, is_traced
-from jaxkern._base.readings import exactly, given_points
-from jaxkern._base.sizes import MOST_REPEATS, check_size
-from jaxkern._base.small import copied_like, placed
-from jaxkern._base.tangents import substitute
+from jaxkern._base.rows import given_points
 from jaxkern._base.types import ArrayLike, Observations, Scalar
-from jaxkern._base.unrounded import holds_unrounded, rounded
-from jaxkern._base.user_code import UserCode, one_number, unbound
+from jaxkern._fitting.choice import choose_solver, storage_of
 from jaxkern._fitting.conditioning import solver_and_precision
 from jaxkern._fitting.failures import has_failed
 from jaxkern._fitting.model import Model, solve_model
+from jaxkern._host import reading
+from jaxkern._host.float64 import in_float64
+from jaxkern._host.padding import copied_like, placed
+from jaxkern._host.placement import MOST_REPEATS, check_size, runs_beside
+from jaxkern._host.precision import can_widen, precisely, unrounded_result, without_derivatives
+from jaxkern._host.tables import feature_labels
+from jaxkern._host.unrounded import exactly, holds_unrounded, rounded
+from jaxkern._host.user_code import UserCode, one_number, unbound
+from jaxkern._inputs.problem import (
+    bind_loss,
+    check_rules,
+    padded_for,
+    placed_for,
+    read_more_rows,
+    read_problem,
+)
 from jaxkern._kernels.base import KernelLike, Mean
-from jaxkern._losses.base import Loss, bind_loss, check_rules, storage_of
-from jaxkern._losses.squared import SQUARED
-from jaxkern._solvers.base import Solver
-from jaxkern._solvers.choice import choose_solver, placed_for, rows_placed_for
+from jaxkern._kernels.observed import unobserved
+from jaxkern._losses.base import SQUARED, Loss
+from jaxkern._solvers.base import Solver, with_centers
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning import minibatches, rows, stages, verdict
-from jaxkern._tuning.bounds import Bounds, bounds_in_order, read_bounds
-from jaxkern._tuning.copies import with_copies_merged
+from jaxkern._tuning import minibatches, rows
+from jaxkern._tuning.names import free_parameters
 from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
-from jaxkern._tuning.paths import free_parameters
-from jaxkern._tuning.runs import Settings, anchored
+from jaxkern._tuning.rows import with_copies_merged
+from jaxkern._tuning.runs import Settings, Verdict, anchored, begin, conclude, search, warn_of
 from jaxkern._tuning.search import Outcome
-from jaxkern._tuning.space import with_noises
+from jaxkern._tuning.space import Bounds, bounds_in_order, read_bounds, with_noises
 from jaxkern._tuning.starts import floor_for
-from jaxkern._tuning.verdict import Verdict
 
 _OBJECTIVES = {"likelihood": Likelihood, "leave_one_out": LeaveOneOut, "validation": Validation}
 _FIRST_ROWS, _FIRST_STEPS = 1000, 50  # of the search that starts minibatches off
@@ -154,9 +161,8 @@ def tune(
     restarts = reading.as_count(restarts, "restarts", least=0, most=MOST_REPEATS)
     reading.check_range(tol, "tol")
     lam = 1.0 if lam is None else lam
-    X, y, weights = rows_placed_for(solver, X, y, weights)
-    problem = placed_for(
-        solver, Problem.read(k, X, y, lam, weights, intercept, mean=mean, trust_lengths=start == "given")
+    problem = read_problem(
+        k, X, y, lam, weights, intercept, mean=mean, solver=solver, trust_lengths=start == "given"
     )
     ids = None if noise_groups is None else rows.numbered_groups(noise_groups, X, problem)
     problem, groups = problem._replace(noise_groups=placed(ids)), 0 if ids is None else int(ids.max()) + 1
@@ -179,12 +185,12 @@ def tune(
     model, trace, found = _tune(problem, options, settings)
     if start == "data" and not is_traced(model._kernel):
         # Only now are the lengthscales known, which say whether float32 holds the points.
-        exact = Problem.read(model.kernel, X, y, 1.0, weights, intercept).X
+        exact = read_problem(model.kernel, X, y, 1.0, weights, intercept, solver=solver).X
         if holds_unrounded(exact) and not holds_unrounded(problem.X):
             model, trace, found = _tune(problem._replace(X=exact), options, settings)
     if has_failed(model.info):
         lax.stop_gradient(model).check()
-    verdict.warn(found)
+    warn_of(found)
     return model, trace
 
 
@@ -213,10 +219,12 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
     held_out: list[Problem] = []
     if rows.is_data(validation):
         held_out = [
-            problem.with_rows(*cast(Tree, validation), name="the validation data").masked_differentiably()
+            read_more_rows(
+                problem, *cast(Tree, validation), name="the validation data"
+            ).masked_differentiably()
         ]
-        problem = problem._replace(kernel=held_out[0].kernel)  # which may have gained an operator
-    free, wide = free_parameters(problem.kernel, options.freeze), can_widen(problem.y.dtype)
+        problem = problem.with_process(held_out[0].process)  # which may have gained an operator
+    free, wide = free_parameters(problem.process, options.freeze), can_widen(problem.y.dtype)
     limits = read_bounds(options.bounds, problem, free)
     final_solver = choose_solver(solver, problem, storage_of(loss))
     loss = bind_loss(loss, problem, final_solver)
@@ -256,25 +264,25 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
         )
     storage = storage_of(loss, for_likelihood=kind is Likelihood)
     solver = choose_solver(solver, sample, storage, for_likelihood=kind is Likelihood, wide=wide)
-    sample, *held_out = (placed(solver.padded(part)) for part in (sample, *held_out))
+    sample, *held_out = (placed(padded_for(solver, part)) for part in (sample, *held_out))
     prior = _read_prior(options.prior, kind, sample)
 
-    begin = partial(
-        stages.begin, kind=kind, free=free, rows=problem.size, groups=groups, from_data=options.from_data
+    first_stage = partial(
+        begin, kind=kind, free=free, rows=problem.size, groups=groups, from_data=options.from_data
     )
-    criterion, anchors = unrounded_result(begin, wide, sample, held_out, loss, solver, limits, prior)
+    criterion, anchors = unrounded_result(first_stage, wide, sample, held_out, loss, solver, limits, prior)
     scatter_keys = [jax.random.fold_in(keys()[2], i) for i in range(options.restarts)]
     inputs = without_derivatives((criterion, anchors, scatter_keys, settings.tol))
-    anchor, outcome, found = unrounded_result(partial(stages.search, settings=first_settings), wide, *inputs)
+    anchor, outcome, found = unrounded_result(partial(search, settings=first_settings), wide, *inputs)
     criterion = anchored(criterion, anchor)
     if batch_size is not None:
         learn = partial(minibatches.learn, batch_size=batch_size, settings=settings, key=keys()[1])
         outcome, centers = unrounded_result(learn, wide, criterion, outcome, problem, final_solver)
         if wide:
             centers = in_float64(exactly if holds_unrounded(problem.X) else rounded, centers)
-        final_solver = final_solver.keeping(centers)._replace(_labels=problem.labels)
-    values, noises, at_floor, history = precisely(stages.conclude, wide, criterion, outcome)
-    problem = with_noises(problem._replace(kernel=substitute(problem.kernel, free[:-1], values)), noises)
+        final_solver = with_centers(final_solver, centers)._replace(_labels=problem.labels)
+    values, noises, at_floor, history = precisely(conclude, wide, criterion, outcome)
+    problem = with_noises(problem.with_process(substitute(problem.process, free[:-1], values)), noises)
     model = solve_model(
         problem, loss, *solver_and_precision(problem, loss, final_solver, is_default=options.solver is None)
     )
@@ -299,7 +307,7 @@ def _read_prior(
     if not callable(prior):
         raise TypeError(f"prior must be a function of (k, lam), not {prior!r}.")
     finish = one_number(problem.lam.dtype, "A prior must give one number")
-    return UserCode.of(prior).bind(finish, unbound(problem.kernel._own()), problem.lam)[0]
+    return UserCode.of(prior).bind(finish, unbound(unobserved(problem.kernel)), problem.lam)[0]
 
 
 def _objective_kind(objective: str | None, loss: Loss, validation: rows.HeldOut | None) -> type[Criterion]:

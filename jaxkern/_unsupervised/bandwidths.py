@@ -1,5 +1,7 @@
 """Builds density estimates and smoothers, choosing the bandwidth."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import jax
@@ -7,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._base import casts, reading
-from jaxkern._base.columns import by_feature_name, check_same_rows, column_labels
 from jaxkern._base.info import nan_unless
 from jaxkern._base.masks import masked_differentiably
-from jaxkern._base.placement import runs_beside
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, is_traced
 from jaxkern._base.types import ArrayLike, Points
+from jaxkern._host import reading
+from jaxkern._host.placement import runs_beside
+from jaxkern._host.points import check_rounding, points_to_device
+from jaxkern._host.tables import by_feature_name, check_same_rows, column_labels
 from jaxkern._tuning.search import LBFGS, at_minimum, minimise
-from jaxkern._unsupervised.parzen import Parzen, Smoother
-from jaxkern._unsupervised.windows import WINDOWS
+from jaxkern._unsupervised.parzen import WINDOWS, Parzen, Smoother
 
 _RULES = ("scott", "silverman", "leave_one_out")
 _REACH = 9.0  # a tuned bandwidth stays within e^±9 of Scott's
@@ -109,11 +111,11 @@ def _estimate(
     if rule is not None and rule not in _RULES:
         raise ValueError(f"bandwidth must be numbers or one of {_RULES}, not {rule!r}.")
     given = None if rule else _read_bandwidth(by_feature_name(bandwidth, labels, "bandwidth"), X.shape, dtype)
-    rows, shares = casts.points_to_device(X, dtype, "X"), reading.to_device(weights, dtype, "weights")
+    rows, shares = points_to_device(X, dtype, "X"), reading.to_device(weights, dtype, "weights")
     rows, shares, root = _prepare(rows, shares, given, rule)
     density = Parzen(rows, shares, root, window, labels)
     singular = not is_traced(density._root) and not jnp.isfinite(density._root).all()
-    casts.check_rounding(X, "X", dtype, lengths=None if singular else density._lengths(), weights=weights)
+    check_rounding(X, "X", dtype, lengths=None if singular else density._lengths(), weights=weights)
     if singular:
         raise ValueError(
             "The covariance of X is singular: a column is constant or follows from the others, or there are too "

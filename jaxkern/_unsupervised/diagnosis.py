@@ -1,5 +1,7 @@
 """Why a kernel is not working on some data."""
 
+from __future__ import annotations
+
 import textwrap
 from collections.abc import Callable
 
@@ -7,17 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._base import reading
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.precision import Call, widely_if_unrounded
 from jaxkern._base.pytree import Pytree, Tree, is_traced, static
-from jaxkern._base.sparse import SparseRows
+from jaxkern._base.rows import SparseRows
 from jaxkern._base.types import Points, Scalar
-from jaxkern._base.user_code import compiled
-from jaxkern._kernels import distances, entries
+from jaxkern._host import reading
+from jaxkern._host.compiling import Call, compiled
+from jaxkern._host.placement import runs_beside
+from jaxkern._host.precision import widely_if_unrounded
+from jaxkern._inputs.problem import read_without_targets
+from jaxkern._kernels import distances
 from jaxkern._kernels.base import Constant, Kernel, KernelLike, On, Product
-from jaxkern._kernels.stationary import Periodic, Stationary
-from jaxkern._kernels.vector import by_feature, flatten_rows
+from jaxkern._kernels.periodic import Periodic
+from jaxkern._kernels.stationary import Stationary
+from jaxkern._kernels.vector import flatten_rows, summed_differences
 from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._linalg.products import kernel_matrix
 from jaxkern._solvers.problem import Problem
@@ -132,7 +136,7 @@ def diagnose(
     >>> bool(jk.diagnose(jk.RBF(), noise).concentrated)
     True
     """
-    problem = Problem.without_targets(k, X, lam)
+    problem = read_without_targets(k, X, lam)
     rows, max_rows = problem.size, reading.as_count(max_rows, "max_rows", least=3)
     if rows < 3:
         raise ValueError(f"A diagnosis needs at least 3 rows, but X has {rows}.")
@@ -157,11 +161,8 @@ def _geometry(problem: Problem, embedded: Tree) -> dict[str, Tree]:
     core, find = _stationary_part(problem.kernel)
     term, A = core._term if core else distances.square, find(embedded) if core else problem.X
     shape = core.gamma / core.gamma.mean() if core and core.gamma.ndim else jnp.ones_like(problem.lam)
-    if isinstance(A, SparseRows):
-        terms = entries.by_differences(term, A, A)
-    else:
-        A = flatten_rows(A, problem.lam.dtype)
-        terms = distances.by_differences(term, by_feature(shape, A), A, A)
+    A = A if isinstance(A, SparseRows) else flatten_rows(A, problem.lam.dtype)
+    terms = summed_differences(A, A, shape, term)
     apart = terms > 0  # leaves out each point itself, and its repeats
     lengths = jnp.where(apart, terms, 1) ** (1 / (core._power if core else 2))
     near = -lax.top_k(jnp.where(apart, -lengths, -jnp.inf), min(_NEIGHBOURS, len(A) - 1))[0]

@@ -1,18 +1,19 @@
 """Finite feature maps for kernels whose feature space is infinite."""
 
+from __future__ import annotations
+
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base import reading
-from jaxkern._base.placement import runs_beside
 from jaxkern._base.pytree import row_count
-from jaxkern._base.sizes import COPIES_OF_A_DRAW, check_size
 from jaxkern._base.types import Points
-from jaxkern._kernels import monomials
+from jaxkern._host import reading
+from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_beside
 from jaxkern._kernels.base import Kernel, as_kernel
+from jaxkern._kernels.dot_product import monomial_factors, monomial_products, monomial_repeats
 from jaxkern._kernels.stationary import RBF
 from jaxkern._kernels.vector import by_feature, read_points
 from jaxkern._kernels.waves import check_has_waves, term_count, waves
@@ -44,12 +45,12 @@ def taylor_features(k: RBF, X: Points, degree: int) -> jax.Array:
         raise TypeError(f"taylor_features is for jk.RBF, not {k!r}.")
     k, A = k._read(X)
     A = A * jnp.sqrt(2 * by_feature(k.gamma, A))[None]
-    table = monomials.factors(A.shape[1] + 1, reading.as_count(degree, "degree", least=0), A)
+    table = monomial_factors(A.shape[1] + 1, reading.as_count(degree, "degree", least=0), A)
     # Each factor carries its share of the envelope and of the factorial, so that no partial product overflows.
     steps = max(table.shape[1], 1)
     envelope = jnp.exp(-jnp.sum(A**2, axis=1, keepdims=True) / (2 * steps))
     columns = envelope * jnp.pad(A, ((0, 0), (1, 0)), constant_values=1)
-    values = monomials.products(columns, table, 1 / np.sqrt(monomials.repeats(table, first=1)))
+    values = monomial_products(columns, table, 1 / np.sqrt(monomial_repeats(table, first=1)))
     return jnp.sqrt(k.variance) * (values if table.shape[1] else envelope)
 
 

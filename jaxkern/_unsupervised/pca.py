@@ -1,41 +1,33 @@
 """Principal components in a kernel's feature space."""
 
+from __future__ import annotations
+
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._base import reading
-from jaxkern._base.float64 import is_widened
 from jaxkern._base.info import FitError, Info, nan_derivatives_unless
-from jaxkern._base.placement import runs_beside
-from jaxkern._base.platform import plan
-from jaxkern._base.precision import (
-    NO_FLOAT64,
-    Call,
-    Flag,
-    Precision,
-    rule_applies,
-    settled,
-    without_derivatives,
-)
+from jaxkern._base.platform import is_widened, plan
 from jaxkern._base.pytree import Tree, show
 from jaxkern._base.types import Points
-from jaxkern._base.unrounded import without_remainders
-from jaxkern._base.user_code import compiled
 from jaxkern._fitting import twins
-from jaxkern._fitting.conditioning import is_intact, rows_need_float64
+from jaxkern._fitting.conditioning import TOO_COARSE, is_intact, rows_need_float64
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.failures import has_failed
 from jaxkern._fitting.twins import Origin
+from jaxkern._host import reading
+from jaxkern._host.compiling import Call, compiled
+from jaxkern._host.placement import runs_beside
+from jaxkern._host.precision import NO_FLOAT64, Flag, Precision, rule_applies, settled, without_derivatives
+from jaxkern._host.unrounded import without_remainders
+from jaxkern._inputs.problem import check_problem, read_without_targets
 from jaxkern._kernels.base import KernelLike
-from jaxkern._kernels.spacing import TOO_COARSE
 from jaxkern._linalg import eigen
+from jaxkern._linalg.cg import default_limit
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.iterative import default_limit
-from jaxkern._linalg.symmetric import MatrixFreeSystem
-from jaxkern._linalg.systems import KernelSystem, System
+from jaxkern._linalg.systems import KernelSystem, MatrixFreeSystem, System
 from jaxkern._solvers.problem import Problem
 
 _LEAST_GAP = 3e-5  # between eigenvalues, as a share of K's trace
@@ -81,7 +73,7 @@ def kernel_pca(
     >>> print(f"{pca([[3.0, 3.0]])[0, 0]:.3f}")
     1.414
     """
-    problem = Problem.without_targets(k, X)
+    problem = read_without_targets(k, X)
     count = reading.as_count(components, "components")
     if count > problem.size:
         raise ValueError(f"There are {problem.size} rows, too few for {count} components.")
@@ -101,7 +93,7 @@ def kernel_pca(
     if has_failed(pca.info):
         if not precision.sufficient:
             raise FitError(NO_FLOAT64 if is_intact(problem) else TOO_COARSE)
-        without_remainders(without_derivatives(problem)).check()
+        check_problem(without_remainders(without_derivatives(problem)))
         raise FitError(
             f"The components cannot be trusted: they are lost in the rounding of K, or were not found (their "
             f"relative residual is {float(pca.info.residual):.2g}). Centre X or raise gamma. Also check "

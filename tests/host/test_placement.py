@@ -9,8 +9,8 @@ import pytest
 from reference import assert_close, data, gaussian_process, rbf, temporary_bytes, uneven_weights
 
 import jaxkern as jk
-from jaxkern._base import placement
 from jaxkern._base.platform import PLANS, plan
+from jaxkern._host import placement
 from jaxkern.sklearn import KernelRegressor
 
 X, y, Z = data()

@@ -7,7 +7,7 @@ import pytest
 from reference import assert_close, data, gaussian_process, rbf
 
 import jaxkern as jk
-from jaxkern._kernels.base import prepare
+from jaxkern._host.points import prepare
 
 pytestmark = pytest.mark.hard
 X, y, Z = data()

@@ -15,9 +15,8 @@ from reference import assert_close, data, gaussian_process, rbf, uneven_weights
 
 import jaxkern as jk
 from jaxkern._base.platform import chosen_plan
-from jaxkern._base.segments import segment_sum
-from jaxkern._linalg.symmetric import HeldSystem
-from jaxkern._linalg.systems import KernelSystem
+from jaxkern._base.reductions import segment_sum
+from jaxkern._linalg.systems import HeldSystem, KernelSystem
 
 X, y, Z = data()
 SOLVERS = {

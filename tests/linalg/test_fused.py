@@ -9,7 +9,7 @@ from reference import STATIONARY, TOLERANCE, assert_close, check_derivatives, da
 
 import jaxkern as jk
 from jaxkern._base.platform import ALGORITHMS, PLANS, chosen_plan, matmul
-from jaxkern._kernels.elementwise import elementwise
+from jaxkern._linalg.fused import elementwise
 
 GAMMA = np.array([0.1, 0.2, 0.3, 0.4])
 matern, periodic = STATIONARY["matern32"], STATIONARY["periodic"]

@@ -11,7 +11,7 @@ from saved_objects import FOLDER, FUNCTIONS, X, Z, answers, embed, y
 
 import jaxkern as jk
 from jaxkern._base.platform import chosen_plan
-from jaxkern._saving.encoding import FORMAT_VERSION
+from jaxkern._saving.archive import FORMAT_VERSION
 
 
 @pytest.fixture

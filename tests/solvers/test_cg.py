@@ -14,7 +14,7 @@ from reference import (
 )
 
 import jaxkern as jk
-from jaxkern._base import placement
+from jaxkern._host import placement
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.low_rank import pivoted_cholesky
 from jaxkern._linalg.systems import KernelSystem

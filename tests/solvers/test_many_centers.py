@@ -1,6 +1,7 @@
 """Nyström's iterative route, its tuning from minibatches, and its warning on sorted batches."""
 
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -163,6 +164,19 @@ def test_an_iteration_that_fails_falls_back_unless_it_was_asked_for(monkeypatch)
     assert_close(model(Z), best_in_span(X, Y, Z, CENTERS, 0.1, W))
     with pytest.raises(jk.FitError, match="iterative=False"):
         jk.fit(jk.RBF(0.3), X, Y, solver=jk.Nystrom(CENTERS, tol=1e-30, iterative=True))
+
+    def total(lam, **options):
+        model = jk.fit(jk.RBF(0.3), X, Y, lam, W, True, solver=jk.Nystrom(CENTERS, **options))
+        return model(Z).sum(), model.info.ok
+
+    lams, step = np.array([0.1, 0.2]), 1e-5
+    (values, ok), slopes = jax.jit(jax.vmap(jax.value_and_grad(partial(total, tol=1e-30), has_aux=True)))(
+        lams
+    )
+    expected = lambda lams: np.array([best_in_span(X, Y, Z, CENTERS, lam, W).sum() for lam in lams])  # noqa: E731
+    assert ok.all()
+    assert_close(values, expected(lams))
+    assert_close(slopes, (expected(lams + step) - expected(lams - step)) / (2 * step), 1e-5)
 
 
 @pytest.mark.slow

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 
 import jaxkern as jk
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.symmetric import MatrixFreeSystem
-from jaxkern._linalg.systems import KernelSystem
+from jaxkern._linalg.systems import KernelSystem, MatrixFreeSystem
 
 GAMMA = 0.125
 

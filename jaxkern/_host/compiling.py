@@ -1,0 +1,100 @@
+"""Compiles a function of the core for the call at hand: quickly if it is small, and once for equal user code."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import jax
+
+from jaxkern._base.platform import chosen_plan, plan, platform
+from jaxkern._base.pytree import Tree, is_traced
+from jaxkern._host.padding import is_eager, is_small
+from jaxkern._host.placement import explicit_mesh
+from jaxkern._host.user_code import Keyed, UserCode, is_code, map_code
+
+
+def quick_options(short_sums: bool) -> dict[str, Tree]:
+    """For XLA on a CPU. They shorten compiling, and do not slow programs of this size.
+
+    `short_sums` adds in one pass and not in a tree, which is accurate only for sums over rows, not over pairs.
+    """
+    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
+    options: dict[str, Tree] = {
+        "xla_backend_optimization_level": level,
+        "xla_llvm_disable_expensive_passes": True,
+    }
+    if short_sums:
+        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    if jax.__version_info__ < (0, 11):  # later versions have only the slower way to emit code
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1 + level}
+    return options
+
+
+def _on_mesh(mesh: jax.sharding.AbstractMesh, fn: Callable[..., Tree], *arguments: Tree) -> Tree:
+    """As under `jax.set_mesh`, so that the arrays which `fn` makes have the type of those it is given."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return fn(*arguments)
+
+
+def compiled(
+    fn: Callable[..., Tree], static_argnums: int | tuple[int, ...] = (), *, short_sums: bool = False
+) -> Callable[..., Tree]:
+    """`jax.jit`, keyed on what bound user code computes, so that a fresh lambda does not compile again.
+
+    A small eager call compiles in a form of its own: see `quick_options`.
+    """
+
+    @functools.wraps(fn)
+    def in_small_form(*arguments: Tree) -> Tree:
+        with chosen_plan(plan()._replace(is_small_call=True)):
+            return fn(*arguments)
+
+    @functools.cache
+    def quick() -> Callable[..., Tree]:
+        return jax.jit(
+            in_small_form, static_argnums=static_argnums, compiler_options=quick_options(short_sums)
+        )
+
+    usual = jax.jit(fn, static_argnums=static_argnums)
+
+    @functools.wraps(fn)
+    def call(*arguments: Tree) -> Tree:
+        leaves = jax.tree.leaves(arguments, is_leaf=is_code)
+        is_quick = is_eager() and platform() == "cpu" and all(map(is_small, leaves))
+        jitted = quick() if is_quick else usual
+        if (mesh := explicit_mesh(leaves)) and jax.sharding.get_abstract_mesh().empty:
+            jitted = functools.partial(_on_mesh, mesh, jitted)
+        if not any(map(is_code, leaves)):
+            return jitted(*arguments)
+        skeletons: list[Keyed] = []
+
+        def hide(code: UserCode) -> UserCode:
+            skeletons.append(code.skeleton)
+            return code._replace(skeleton=Keyed(None, (skeletons.index(code.skeleton),)))
+
+        result = jitted(*map_code(hide, arguments))
+        return map_code(lambda code: code._replace(skeleton=skeletons[code.skeleton.key[0]]), result)
+
+    return call
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A function with its last arguments fixed. Unlike a `partial` it compares by value, so jit can cache on it."""
+
+    fn: Callable[..., Tree]
+    options: tuple[Hashable, ...] = ()
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        return self.fn(*arguments, *self.options)
+
+
+def cached_if_traced(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
+    """`fn(*arguments)`. Under a transformation it is compiled, so that a repeated call is not traced again."""
+    return fn(*arguments) if is_eager() and not is_traced(arguments) else compiled_call(fn, arguments)
+
+
+@partial(compiled, static_argnums=0)
+def compiled_call(fn: Callable[..., Tree], arguments: tuple[Tree, ...]) -> Tree:
+    return fn(*arguments)

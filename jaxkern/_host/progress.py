@@ -1,0 +1,54 @@
+"""Loops that run in Python on concrete values, where Ctrl-C and a progress bar work, and else compile."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import jax
+from jax import lax
+
+from jaxkern._base.pytree import Tree, is_traced
+
+with warnings.catch_warnings(action="ignore"):  # it warns in every notebook that lacks ipywidgets
+    from tqdm.auto import tqdm
+
+State = TypeVar("State")
+
+
+def repeat(going: Callable[[State], jax.Array], step: Callable[[State], State], state: State) -> State:
+    while not is_traced(condition := going(state)):
+        if not condition:
+            return state
+        state = step(state)
+    return lax.while_loop(going, step, state)
+
+
+def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm:
+    """With `progress=None`, it appears after two seconds, in a terminal or a notebook only."""
+    if progress is None:
+        return tqdm(desc=name, total=total, delay=2, disable=None, leave=False)
+    return tqdm(desc=name, total=total, disable=not progress, leave=False)
+
+
+@contextlib.contextmanager
+def python_loop(name: str, progress: bool | None) -> Iterator[Callable[..., Tree]]:
+    """Gives a loop for the core to iterate by, with a bar that shows the residual of each step that has one."""
+    with progress_bar(name, None, progress) as bar:
+
+        def loop(
+            going: Callable[[State], jax.Array],
+            step: Callable[[State], State],
+            state: State,
+            residual: Callable[[State], jax.Array] | None,
+        ) -> State:
+            def shown(state: State) -> State:
+                state = step(state)
+                if residual and not is_traced(state):
+                    bar.set_postfix(residual=float(residual(state)), refresh=False)
+                    bar.update()
+                return state
+
+            return repeat(going, shown, state)
+
+        yield loop

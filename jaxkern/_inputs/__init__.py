@@ -1,0 +1,1 @@
+"""The door: reads what a user passes, once, into a `Problem`."""

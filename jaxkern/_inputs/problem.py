@@ -1,0 +1,294 @@
+"""Reads a fit's arguments, once, into a `Problem`, and pads a small one so that it shares a compiled program.
+
+Shapes are always checked here, and values if they are concrete. The core tests traced values, and reports in `Info`.
+"""
+
+import warnings
+from functools import partial
+from itertools import repeat
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._base.pytree import Tree, all_finite, cast_floats, is_traced, row_count
+from jaxkern._base.rows import At, ObservedRows, given_points, groups_of, is_observation, points_of
+from jaxkern._base.types import ArrayLike, Observations, Points, Scalar
+from jaxkern._host import reading
+from jaxkern._host.padding import is_sharded, padded_size, placed, resized
+from jaxkern._host.parameters import in_column_order
+from jaxkern._host.placement import (
+    beside,
+    check_size,
+    explicit_mesh,
+    is_sharded_by_type,
+    uncommitted,
+    with_shards_kept,
+)
+from jaxkern._host.points import check_cast, check_rounding, read_queries
+from jaxkern._host.reading import extent
+from jaxkern._host.tables import Labels, check_same_rows, column_labels, feature_labels, in_order
+from jaxkern._host.unrounded import without_remainders
+from jaxkern._host.user_code import UserCode
+from jaxkern._inputs.kernels import check_kernel, prepare_with_rows, rows_for
+from jaxkern._inputs.observations import flat_targets, flattened, observe, read_groups, spread_over_groups
+from jaxkern._inputs.operators import NOT_LINEAR, bound_trend
+from jaxkern._kernels.base import KernelLike, Mean, as_kernel
+from jaxkern._losses.base import Classifier, Loss
+from jaxkern._solvers.base import Solver
+from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.nystrom import Nystrom
+from jaxkern._solvers.problem import Problem, Process, Trend
+
+
+def read_problem(
+    k: KernelLike,
+    X: Observations,
+    y: ArrayLike,
+    lam: Scalar,
+    weights: ArrayLike | None,
+    intercept: bool,
+    *,
+    mean: Mean | None = None,
+    solver: Solver | None = None,
+    trust_lengths: bool = True,
+    for_padding: bool = False,
+) -> Problem:
+    """The arguments of `fit`, checked, cast to one float type, and placed on the devices that the solver needs.
+
+    Without `trust_lengths`, the kernel is still to be tuned, so its lengthscales cannot say whether float32 holds X.
+    `for_padding` leaves small arrays in NumPy, where they will be padded.
+    """
+    if intercept not in (True, False):
+        raise ValueError(f"intercept must be True or False, not {intercept!r}.")
+    if not (mean is None or callable(mean)):
+        raise TypeError(f"mean must be a function of one point, not {mean!r}. A constant is the intercept.")
+    X, y, weights = _rows_placed_for(solver, X, y, weights)
+    labels, target_labels, boolean = column_labels(given_points(X)), None, False
+    _check_same_rows(X, y, weights)
+    kernel = as_kernel(in_column_order(k, feature_labels(given_points(X))))
+    process = Process(kernel, Trend(None if mean is None else UserCode.of(mean)))
+    if is_observation(X):
+        dtype = reading.float_type([group.X for group in groups_of(X)], y)
+        process, *by_row = _observed(process, X, y, weights, labels, dtype, None, trust_lengths)
+    else:
+        dtype, target_labels = reading.float_type(X, y), column_labels(y)
+        # A mean is written for one dense point.
+        given = (
+            rows_for(kernel, cast(Points, X), "X") if mean is None else reading.as_rows(cast(Points, X), "X")
+        )
+        reading.check_not_empty(given, "X")
+        y = reading.as_columns(y, "y", given)
+        boolean, weights = y.dtype == bool, None if weights is None else reading.as_weights(weights, given)
+        kernel, rows = prepare_with_rows(
+            kernel, given, "X", dtype, weights, trust_lengths=trust_lengths, for_padding=for_padding
+        )
+        trend = process.trend
+        if trend.mean:
+            trend = beside(
+                bound_trend(cast_floats(trend, dtype), kernel, without_remainders(rows), dtype), rows
+            )
+        reading.check_finite(y, "y", weights)
+        if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
+            check_rounding(y, "y", dtype, weights=weights)
+        to_device = partial(reading.to_device, dtype=dtype, for_padding=for_padding)
+        process, by_row = (
+            Process(kernel, trend),
+            [rows, to_device(y, name="y"), to_device(weights, name="weights")],
+        )
+    rows, targets, counts = cast(Tree, by_row)
+
+    lam = reading.as_parameter(lam, "lam", dtype)
+    return placed_for(
+        solver, Problem(*process, rows, targets, counts, lam, bool(intercept), labels, boolean, target_labels)
+    )
+
+
+def read_without_targets(k: KernelLike, X: Points, lam: Scalar = 0.0) -> Problem:
+    return read_problem(k, X, np.zeros(row_count(rows_for(k, X, "X")), int), lam, None, False)
+
+
+def read_more_rows(
+    problem: Problem, X: Tree, y: ArrayLike, weights: ArrayLike | None = None, *, name: str
+) -> Problem:
+    """The same problem on other rows, which are checked against these."""
+    dtype = np.dtype(problem.y.dtype)
+    _check_same_rows(X, y, weights)
+    if is_observation(X):
+        process, X, y, weights = _observed(
+            problem.process, X, y, weights, problem.labels, dtype, problem.X, True
+        )
+        _check_targets(problem, y, name)
+        return problem.with_process(process)._replace(
+            X=X,
+            y=y.reshape(len(y), *problem.y.shape[1:]),
+            given_weights=weights,
+            noise_groups=None,
+        )
+    X, y = in_order(X, problem.labels, f"X in {name}"), in_order(y, problem.target_labels, f"y in {name}")
+    X = beside(reading.as_rows_like(X, "X", without_remainders(problem.X)), problem.X)
+    reading.check_not_empty(X, name)
+    y = reading.as_columns(y, "y", X)
+    _check_targets(problem, y, name)
+    weights = None if weights is None else reading.as_weights(weights, X, may_vanish=True)
+    reading.check_finite(y, "y", weights)
+    X = read_queries(problem.kernel, X, problem.X, dtype, name="X", weights=weights)
+    if problem.intercept:
+        check_rounding(y, "y", dtype, weights=weights, among=problem.y)
+    y = reading.to_device(y, dtype, "y").reshape(len(y), *problem.y.shape[1:])
+    return problem._replace(
+        X=X, y=y, given_weights=reading.to_device(weights, dtype, "weights"), noise_groups=None
+    )
+
+
+def _check_targets(problem: Problem, y: Tree, name: str) -> None:
+    if y.size // len(y) != problem.y.size // problem.size:
+        raise ValueError(f"y has shape {y.shape} in {name}, but {problem.y.shape} in the training data.")
+
+
+def check_problem(problem: Problem) -> None:
+    """Check values that were traced when they were read."""
+    reading.as_weights(problem.weights, problem.X)
+    reading.check_finite(points_of(problem.X), "X", problem.weights)
+    if isinstance(problem.X, ObservedRows) and not all_finite(problem.masked().X):
+        raise ValueError(f"An operator gives NaN, or {NOT_LINEAR.format(' at every row')}")
+    reading.check_finite(problem.y, "y", problem.weights)
+    problem.kernel._check_parameters()
+    reading.check_range(problem.lam, "lam")
+    check_cast(problem.kernel, problem.X, "X", problem.y.dtype, problem.weights)
+    check_kernel(problem.kernel, problem.masked().X)
+
+
+def _padded(problem: Problem, size: int) -> Problem:
+    """A concrete problem with masked rows added, for passing to a compiled function."""
+    weights = np.ones(problem.size, bool) if problem.given_weights is None else problem.given_weights
+    X, y, groups = resized((problem.X, problem.y, problem.noise_groups), size)
+    return problem._replace(X=X, y=y, given_weights=resized(weights, size, 0), noise_groups=groups)
+
+
+def without_padding(problem: Problem, size: int) -> Problem:
+    """The first `size` rows of a padded problem."""
+    X, y, weights = resized(
+        (problem.X, problem.y, problem.given_weights if problem.is_weighted else None), size
+    )
+    return problem._replace(X=X, y=y, given_weights=weights)
+
+
+def _check_same_rows(X: Tree, y: Tree, weights: Tree) -> None:
+    if isinstance(X, At) or not is_observation(X):
+        check_same_rows(X=X, y=y, weights=weights)
+    elif isinstance(y, list | tuple):
+        for group, values, own in zip(
+            X, y, weights if isinstance(weights, list | tuple) else repeat(None), strict=False
+        ):
+            check_same_rows(X=group, y=values, weights=own)
+
+
+def _observed(
+    process: Process,
+    X: Tree,
+    y: Tree,
+    weights: Tree,
+    labels: Labels,
+    dtype: np.dtype,
+    among: Tree,
+    trust_lengths: bool,
+) -> tuple[Process, Tree, jax.Array, jax.Array | None]:
+    """Returns the bound process, and rows, targets and weights with an entry for each number observed."""
+    groups = read_groups(X, labels, dtype, "X")
+    y, counted = flat_targets(y, groups, X), None
+    if weights is not None:
+        parts = spread_over_groups(weights, "weights", groups, X)
+        counted = [abs(cast(Tree, part)).sum(axis=1) for part in parts]
+        weights = reading.as_weights(flattened(parts), y, may_vanish=among is not None)
+    reading.check_finite(y, "y", weights)
+    process, rows = observe(
+        process, groups, dtype, "X", among=among, counted=counted, trust_lengths=trust_lengths
+    )
+    return process, rows, reading.to_device(y, dtype, "y"), reading.to_device(weights, dtype, "weights")
+
+
+def _rows_placed_for(solver: Solver | None, *by_row: Tree) -> Tree:
+    """X, y and the weights, before they are read. Reading gathers a sharded array, unless the solver takes it."""
+    mesh = solver.mesh if isinstance(solver, Nystrom) else None
+    if mesh is None:
+        return by_row
+    leaves = jax.tree.leaves(by_row)
+    if not (jax.sharding.get_abstract_mesh().explicit_axes or explicit_mesh(leaves)):
+        return with_shards_kept(by_row, mesh)
+    if any(is_sharded(leaf) or is_sharded_by_type(leaf) for leaf in leaves):
+        warnings.warn(
+            "Every device will hold all rows, because the mesh's axes are explicit. To keep the rows sharded "
+            "under a transformation or jax.set_mesh, make the mesh by jax.sharding.Mesh(devices, names).",
+            stacklevel=5,
+        )
+    return by_row
+
+
+def placed_for(solver: Solver | None, tree: Tree) -> Tree:
+    """A mesh refuses arrays that are committed to one device."""
+    return tree if getattr(solver, "mesh", None) is None else uncommitted(tree)
+
+
+def takes_padding(solver: Solver | None) -> bool:
+    """Masked rows would shift the random draws of `CG` and `Nystrom`. A small problem's default solver is `Cholesky`."""
+    return solver is None or isinstance(solver, Cholesky)
+
+
+def padded_for(solver: Solver | None, problem: Problem) -> Problem:
+    """A small concrete problem at the next of a few sizes, so that one more row seldom compiles."""
+    size = padded_size((problem.X, problem.y)) if takes_padding(solver) else None
+    return problem if size is None else _padded(problem, size)
+
+
+_VALUES_A_CLASS = 4  # that any solver holds for each row
+
+
+def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
+    """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
+    if loss._is_quadratic:  # it has no parameters and no rules
+        return loss
+    if problem.intercept and isinstance(problem.X, ObservedRows):
+        raise ValueError(
+            f"With jk.at, the intercept is for the squared loss, not {loss!r}. Use intercept=False, and add a "
+            "constant to the kernel, as in k + 1.0."
+        )
+    loss = _with_classes(loss, problem) if isinstance(loss, Classifier) else loss  # before any padding
+    problem = placed(padded_for(solver, problem))
+    loss = cast_floats(loss, problem.y.dtype)._bind(problem)
+    check_rules(loss, problem)
+    return loss
+
+
+def check_rules(loss: Loss, problem: Problem) -> None:
+    loss._check_parameters()
+    problem = problem.masked()
+    for holds, message in loss._rules(problem):
+        if not is_traced(holds) and not holds.all():
+            wrong = jnp.argwhere(~holds & (problem.weights != 0)[:, None])[0] if holds.ndim == 2 else None
+            place = "" if wrong is None else f"y has {problem.Y[tuple(wrong)]:g} in row {wrong[0]}. "
+            raise ValueError(place + message)
+
+
+def _with_classes(loss: Classifier, problem: Problem) -> Classifier:
+    loss = loss._replace(classes=loss.classes or _count_classes(problem), _boolean=problem.boolean)
+    needed = _VALUES_A_CLASS * (loss.classes or 2) * problem.size * problem.y.itemsize
+    check_size(f"classes={loss.classes:,} on {problem.size:,} rows", needed, problem.X, "Use fewer classes.")
+    if not loss._binary and problem.y.size > problem.size:
+        raise ValueError(
+            f"y has shape {problem.y.shape}, but must hold one class label a row, from 0. Use y.argmax(1)."
+        )
+    return loss
+
+
+def _count_classes(problem: Problem) -> int:
+    """Two, if the labels are traced. If only the weights are, every label counts."""
+    y, weights = jax.tree.map(
+        lambda part: jax.lax.stop_gradient(part) if is_traced(part) else part,
+        (problem.y, problem.given_weights),
+    )
+    if is_traced(y):
+        return 2
+    highest = extent(y, None if is_traced(weights) else weights).highest.max(initial=0)
+    return max(2, min(int(highest) + 1, problem.size + 1))

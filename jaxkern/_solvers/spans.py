@@ -1,0 +1,238 @@
+"""The functions among which a solver searches, prepared for many weighted least-squares solves."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import ClassVar, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Pytree, Tree, static, take
+from jaxkern._linalg.curvature import Curvature
+from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.factor import cholesky
+from jaxkern._linalg.low_rank import low_rank
+from jaxkern._linalg.saddle import Attempt, Pair, Saddle, linear_form
+from jaxkern._linalg.systems import KernelSystem, LeadingSystem, balance_of
+from jaxkern._solvers.problem import Problem
+
+
+class Solves(Protocol):
+    def solve(self, V: jax.Array, /) -> jax.Array: ...
+
+
+class Span(Pytree):
+    """The functions among which a solver searches. An exact solver uses `RowSpan`, and need not write one.
+
+    Coefficients are a pytree, linear in the function. Values have a row a point and a column a class. A subclass
+    defines the first six methods.
+    """
+
+    centers: Tree
+    lam: jax.Array
+    intercept: bool = static()
+    largest_kernel_value: jax.Array
+    tol: float | None = static()  # the user's, in place of a method's own tolerances
+    guess: jax.Array | None  # the user's, at α
+
+    def values(self, coefficients: Tree) -> jax.Array:
+        raise NotImplementedError
+
+    def inner(self, coefficients: Tree, other: Tree, other_values: jax.Array) -> jax.Array:
+        """The function space's inner product."""
+        raise NotImplementedError
+
+    def constant(self, offsets: jax.Array) -> Tree:
+        """Coefficients of the function that is `offsets` if there is an intercept, and else zero."""
+        raise NotImplementedError
+
+    def expand(self, coefficients: Tree) -> Pair:
+        """α and the intercept."""
+        raise NotImplementedError
+
+    def conditions(self, coefficients: Tree, slopes: jax.Array) -> Tree:
+        """Zero at the optimum, given the weighted loss's derivatives."""
+        raise NotImplementedError
+
+    def solve(self, curvature: Curvature, rhs: Tree, tol: jax.Array | float) -> tuple[Tree, jax.Array]:
+        """Weighted least squares: the inverse of the Jacobian of `conditions`, and its relative residual."""
+        raise NotImplementedError
+
+    def inverse(self, curvature: Curvature, tol: float) -> Callable[[Tree], Tree]:
+        """`solve` as a linear function that JAX can transpose. It gives NaN if it fails."""
+        return linear_form(partial(self.hessian_times, curvature), partial(self.solve, curvature, tol=tol))
+
+    def hessian_times(self, curvature: Curvature, coefficients: Tree) -> Tree:
+        return self.conditions(coefficients, curvature.times(self.values(coefficients)))
+
+    def as_dual(self) -> "RowSpan | None":
+        """The span itself if its coefficients are the dual variables, one for each row, as a method on the dual needs."""
+        return None
+
+    def longest_step(self, change: Tree, squared_norm: jax.Array) -> jax.Array | float:
+        """The multiple of a Newton step past which its rounding would matter."""
+        return jnp.inf
+
+    def differentiable(self) -> Self:
+        """Without what it holds for speed, which carries no derivative."""
+        return self
+
+    def resolves(self, coefficients: Tree, curvature: Curvature, margin: float = 1) -> jax.Array:
+        """False if the optimum in this span may be far from exact arithmetic's. `margin` multiplies that estimate."""
+        return jnp.array(True)
+
+    def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
+        """What to work towards and what to accept, given a method's own choices."""
+        return (self.tol, self.tol) if self.tol else (aim, limit)
+
+
+def by_class(invert: Callable[[jax.Array], Solves], weights: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """A preconditioner for each column, from that column's weights."""
+    if weights.shape[1] == 1:
+        return invert(weights[:, 0]).solve
+    inverses = lax.map(invert, weights.T)
+    return lambda V: jax.vmap(lambda inverse, v: inverse.solve(v[:, None])[:, 0], (0, 1), 1)(inverses, V)
+
+
+def shaped_guess(guess: jax.Array, rows: int, targets: int, columns: int) -> jax.Array:
+    """An earlier α as (rows, columns). It may have fewer rows, and one more column than there are targets."""
+    if guess.shape[1] - targets not in (0, 1):
+        raise ValueError(f"start has shape {guess.shape} but α has shape {(rows, targets)}.")
+    guess = jnp.nan_to_num(lax.stop_gradient(guess[:, :columns]), posinf=0, neginf=0)
+    return jnp.pad(guess, ((0, rows - len(guess)), (0, columns - guess.shape[1])))
+
+
+class Preconditioner(Pytree):
+    """How to build one, and how many steps of conjugate gradients it deserves."""
+
+    max_steps: int = static()
+    rank: int | None = static(default=None)  # None for a whole Cholesky factor
+    devices: Devices = static(default=Devices())
+    key: jax.Array | None = None
+
+    def build(self, system: KernelSystem) -> Solves:
+        if self.rank is None:
+            return cholesky(system)
+        return low_rank(system, self.rank, jax.random.key(0) if self.key is None else self.key, self.devices)
+
+
+class RowSpan(Span):
+    """The coefficients are α and b."""
+
+    system: KernelSystem  # unweighted
+    held: jax.Array | None  # K, if there is room for it. It carries no derivative
+    preconditioners: list[Preconditioner]  # tried in turn, cheapest first
+    balance: jax.Array  # for the rows of a residual
+    has_cheap_solves: ClassVar[bool] = False  # whether one costs about as much as a product
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        system: KernelSystem,
+        held: jax.Array | None,
+        preconditioners: list[Preconditioner],
+    ) -> Self:
+        variances = system.kernel._diagonal(system.rows)
+        balance = balance_of(problem.weights, variances.mean(), problem.lam)
+        return cls(
+            problem.X,
+            problem.lam,
+            problem.intercept,
+            variances.max(),
+            None,
+            None,
+            system,
+            held,
+            preconditioners,
+            balance,
+        )
+
+    def kernel_times(self, V: jax.Array) -> jax.Array:
+        return self.system.kernel_times(V) if self.held is None else matmul(self.held, V)
+
+    def differentiable(self) -> Self:
+        return self._replace(held=None)
+
+    def as_dual(self) -> Self:
+        return self
+
+    def among(self, chosen: jax.Array) -> tuple[jax.Array, Self]:
+        """An order of the rows, and the span in that order, which may skip the work for rows not chosen."""
+        if self.held is not None:
+            return jnp.arange(len(chosen)), self
+        order, system = jnp.argsort(~chosen), self.system
+        rows, count = take(system.rows, order), chosen.sum(dtype=jnp.int32)
+        return order, self._replace(
+            system=LeadingSystem(system.shift, system.kernel, rows, system.scale, count)
+        )
+
+    def constant(self, offsets: jax.Array) -> Pair:
+        return jnp.zeros((self.system.size, len(offsets)), offsets.dtype), offsets * int(self.intercept)
+
+    def values(self, coefficients: Pair) -> jax.Array:
+        return self.kernel_times(coefficients[0]) + coefficients[1][None]
+
+    def inner(self, coefficients: Pair, other: Pair, other_values: jax.Array) -> jax.Array:
+        return jnp.sum(coefficients[0] * (other_values - other[1][None]))
+
+    def longest_step(self, change: Pair, squared_norm: jax.Array) -> jax.Array:
+        """A step longer than 2 magnifies α's part in K's null space, whose rounding can swamp ‖f‖²."""
+        rounding = float(jnp.finfo(self.lam.dtype).eps) * self.largest_kernel_value * jnp.sum(change[0] ** 2)
+        return jnp.sqrt(jnp.fmax(squared_norm / rounding, 1))
+
+    def conditions(self, coefficients: Pair, slopes: jax.Array) -> Pair:
+        alpha, offsets = coefficients
+        return self.lam * alpha + slopes, alpha.sum(axis=0) if self.intercept else offsets
+
+    def saddle(
+        self, curvature: Curvature, shift: jax.Array, rough_shift: jax.Array, balance: jax.Array | int = 1
+    ) -> Saddle:
+        def attempt(preconditioner: Preconditioner) -> Attempt:
+            def for_weights(weights: jax.Array) -> Solves:
+                shifts = jnp.full_like(weights, rough_shift)
+                return preconditioner.build(self.system._replace(scale=jnp.sqrt(weights), shift=shifts))
+
+            return Attempt(lambda: by_class(for_weights, curvature.diagonal()), preconditioner.max_steps)
+
+        attempts = list(map(attempt, self.preconditioners))
+        return Saddle(self.kernel_times, curvature, shift, self.intercept, attempts, balance)
+
+    def solve(self, curvature: Curvature, rhs: Pair, tol: jax.Array | float) -> tuple[Pair, jax.Array]:
+        reduced, rest = self._reduced(curvature, rhs)
+        (beta, offsets), residual = self.saddle(curvature, self.lam, self.lam, self.balance).solve(
+            reduced, tol
+        )
+        return (curvature.root(beta) + rest, offsets), residual
+
+    def inverse(self, curvature: Curvature, tol: float) -> Callable[[Pair], Pair]:
+        saddle = self.saddle(curvature, self.lam, self.lam, self.balance)
+
+        def apply(rhs: Pair) -> Pair:
+            reduced, rest = self._reduced(curvature, rhs)
+            beta, offsets = linear_form(saddle.times, lambda rhs: saddle.solve(rhs, tol))(reduced)
+            return curvature.root(beta) + rest, offsets
+
+        return apply
+
+    def _reduced(self, curvature: Curvature, rhs: Pair) -> tuple[Pair, jax.Array]:
+        """The saddle's right-hand side, and the part of δα that needs no solve.
+
+        The equation is λ δα + S Sᵀ δf = q. For any split q = S η + rest, δα = S β + rest/λ with β from the saddle.
+        Dividing by S is accurate for rows that have curvature, and dividing by λ for those that have none.
+        """
+        q, total = rhs
+        sizes = self.system.kernel._diagonal(self.system.rows)[:, None]
+        curved = curvature.scale**2 * sizes * self.system.size > self.lam
+        eta = curvature.on_range(q * jnp.where(curved, 1 / curvature.scale, 0))
+        rest = (jnp.where(curved, 0, q) if curvature.shares is None else q - curvature.root(eta)) / self.lam
+        rhs = (
+            eta - curvature.root_transposed(self.kernel_times(rest)),
+            total - rest.sum(axis=0) * int(self.intercept),
+        )
+        return rhs, rest
+
+    def expand(self, coefficients: Pair) -> Pair:
+        return coefficients
