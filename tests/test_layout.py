@@ -125,6 +125,13 @@ def test_kernels_and_solvers_have_few_methods():
     assert methods(Solver) == {"bind", "solve", "span", "log_likelihood"}
 
 
+def test_a_class_attribute_of_a_subclass_is_no_field():
+    class Own(jk.Loss):
+        is_likelihood = True
+
+    assert jax.tree.leaves((Own(), jk.Poisson())) == []
+
+
 def test_nothing_depends_on_the_name_of_a_module():
     assert [file for file, name in names_in("**/*.py") if name == "__module__"] == []
 

@@ -196,7 +196,9 @@ def _is_part(node: object) -> bool:
 def _declare_fields(cls: type[Parametrised]) -> None:
     """Turns plain defaults into fields. A new default for an inherited field keeps that field's kind."""
     inherited, body = cls.__dataclass_fields__, vars(cls)
-    annotations = {name: field.type for name, field in inherited.items() if name in body and name[0] != "_"}
+    annotations = {
+        one.name: one.type for one in dataclasses.fields(cls) if one.name in body and one.name[0] != "_"
+    }
     cls.__annotations__ = annotations | inspect.get_annotations(cls)
     for name, kind in cls.__annotations__.items():
         default = body.get(name, REQUIRED)

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jaxkern._base.info import FitError
 from jaxkern._base.platform import plan, platform
 from jaxkern._base.pytree import Node, Tree, is_traced
-from jaxkern._host.padding import copied_like, is_sharded
+from jaxkern._host.padding import is_sharded
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -40,8 +40,8 @@ def devices_of(tree: Tree) -> set[jax.Device]:
     """Those of the first array that is on any, or else the default device."""
     for leaf in filter(on_device, jax.tree.leaves(tree)):
         return leaf.devices()
-    with jax.ensure_compile_time_eval():
-        return copied_like(np.zeros((), np.float32), np.zeros(())).devices()
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return {default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]}
 
 
 def beside(tree: Tree, anchor: Tree) -> Tree:

@@ -156,7 +156,9 @@ def _by_xla(form: Elementwise, V: jax.Array) -> jax.Array:
 def _by_mosaic(form: Elementwise, V: jax.Array) -> jax.Array:
     from jaxkern._linalg import mosaic
 
-    return _in_groups(partial(mosaic.product, form), V, _MOSAIC_GROUP)
+    return _in_groups(
+        partial(mosaic.product, form.formula, form.parameters, form.A, form.B), V, _MOSAIC_GROUP
+    )
 
 
 def _in_groups(product: Callable[[jax.Array], jax.Array], V: jax.Array, largest: int) -> jax.Array:

@@ -6,6 +6,7 @@ keeps each running sum short and its rounding small.
 """
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -16,7 +17,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._base.platform import plan
 from jaxkern._base.tiles import tiled_product
-from jaxkern._linalg.fused import Elementwise, Formula
+
+Formula = Callable[
+    [Sequence[jax.Array], Sequence[jax.Array]], jax.Array
+]  # of the parameters and the differences
 
 _THREADS = 128
 _CENTRES = 256  # the longest side that one asynchronous copy allows
@@ -24,17 +28,17 @@ _REGISTERS = 176  # for points and sums, of a thread's 255
 _UNROLL = 2
 
 
-def product(form: Elementwise, V: jax.Array) -> jax.Array:
+def product(formula: Formula, parameters: jax.Array, A: jax.Array, B: jax.Array, V: jax.Array) -> jax.Array:
     """Σⱼ formula(parameters, A[i] − B[j]) V[j], for each i."""
-    features, columns = form.A.shape[1], V.shape[1]
-    free = _REGISTERS - len(form.parameters)
+    features, columns = A.shape[1], V.shape[1]
+    free = _REGISTERS - len(parameters)
     height = _THREADS * next((rows for rows in (4, 2) if rows * (features + columns) <= free), 1)
     # The blocks' sums for one launch take no more memory than a stored tile would.
     entries = min(4 * plan().fused_entries, plan().kernel_entries * _CENTRES // columns)
-    rows = _even_multiple(len(form.A), max(math.isqrt(entries), entries // len(form.B)), height)
-    centres = _even_multiple(len(form.B), entries // rows, _CENTRES)
-    launch = partial(_launch, form.formula, form.parameters, height)
-    return tiled_product(launch, form.A, form.B, V, rows, centres)
+    rows = _even_multiple(len(A), max(math.isqrt(entries), entries // len(B)), height)
+    centres = _even_multiple(len(B), entries // rows, _CENTRES)
+    launch = partial(_launch, formula, parameters, height)
+    return tiled_product(launch, A, B, V, rows, centres)
 
 
 def _even_multiple(n: int, about: int, unit: int) -> int:

@@ -114,7 +114,7 @@ def test_progress_bar_only_on_request_outside_a_terminal(capsys):
 
 
 def test_ctrl_c_stops_between_steps(monkeypatch):
-    steps, make_bar = [], progress_bar
+    steps, make_bar = [], runs.progress_bar
 
     def interrupting_bar(*arguments):
         bar = make_bar(*arguments)
