@@ -179,7 +179,7 @@ def _axes(ax: Axes | None) -> Axes:
 
 
 def _training_rows(model: Model, features: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """The rows that count, or the centres of a model that keeps none."""
+    """Returns X and Y for the rows of positive weight, or the centres and None if the model keeps no data."""
     problem, shape = model._problem, getattr(model.centers, "shape", "of a pytree")
     if shape[1:] != (features,):
         raise ValueError(f"This picture needs X of shape (n, {features}), but the model's has shape {shape}.")
@@ -190,6 +190,7 @@ def _training_rows(model: Model, features: int) -> tuple[np.ndarray, np.ndarray 
 
 
 def _grid(X: np.ndarray, limits: ArrayLike | None, count: int) -> list[np.ndarray]:
+    """Returns `count` evenly spaced values for each feature."""
     if limits is None:
         margin = np.where(np.ptp(X, axis=0) > 0, np.ptp(X, axis=0) / 12, 1)
         limits = np.column_stack([X.min(axis=0) - margin, X.max(axis=0) + margin])

@@ -42,13 +42,13 @@ _KERNELS: dict[str, Callable[..., jk.Kernel]] = {
     "linear": jk.Linear,
 }
 _Rows = tuple[np.ndarray, np.ndarray, np.ndarray | None]  # X, y and the weights
-_Prepared = tuple[KernelLike, Tree, Solver | None, dict[str, Tree] | None]  # the last is for `jk.tune`
-
-
+_Prepared = tuple[KernelLike, Tree, Solver | None, dict[str, Tree] | None]  # k, X, solver and tune's keywords
 _AS_GIVEN = jk.Tanimoto, jk.Precomputed, jk.Tasks  # kernels of bits and ids, which must not be standardised
 
 
 class _Estimator(BaseEstimator):
+    """What the regressor and the classifier share: parameters, the preparation of data, and pickling."""
+
     _labels: Labels = None
     _times: tables.Kinds | None = None
 
@@ -94,6 +94,7 @@ class _Estimator(BaseEstimator):
         return self
 
     def _counted_rows(self, X: Tree, y: Tree, weights: Tree = None, **options: bool) -> _Rows:
+        """Validates X, y and the weights, and drops the rows of weight zero unless the kernel is precomputed."""
         tables.refuse_masks(X=X, y=y, sample_weight=weights)
         check_same_rows(X=X, y=y, sample_weight=weights)
         y = tables.as_numbers(y) if hasattr(y, "columns") and not tables.kinds_of_time(y) else y
@@ -104,7 +105,7 @@ class _Estimator(BaseEstimator):
         weights = np.full(len(y), weights) if isinstance(weights, numbers.Real) else weights
         weights = check_array(weights, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
         weights = reading.as_weights(weights, X)
-        if self._is_precomputed():  # a row's place is its name
+        if self._is_precomputed():  # Rows are known by their position, so none can be dropped.
             return X, y, weights
         return X[weights > 0], y[weights > 0], weights[weights > 0]
 
@@ -112,7 +113,7 @@ class _Estimator(BaseEstimator):
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
 
     def _tune_options(self) -> dict[str, Tree] | None:
-        """The keywords for `jk.tune`, with validation data prepared as the training data were."""
+        """Returns the keywords for `jk.tune` or None, with validation data prepared as the training data were."""
         if not isinstance(self.tune, Mapping):
             if not isinstance(self.tune, bool | np.bool_ | int | None):
                 raise ValueError(
@@ -132,14 +133,14 @@ class _Estimator(BaseEstimator):
         return options
 
     def _in_order(self, X: Tree) -> Tree:
-        """scikit-learn words the error for a table with other columns, if it has kept their names."""
+        """Puts X's columns in the training order. If their names differ, scikit-learn raises the error where it can."""
         same = set(column_labels(X) or ()) == set(self._labels or ())
         X = in_order(X, self._labels, "X") if same or not hasattr(self, "feature_names_in_") else X
         tables.check_same_times(X, self._times or {})
         return X
 
     def _encoded(self, y: np.ndarray) -> np.ndarray:
-        """Targets as the model takes them."""
+        """Returns the targets as the model takes them."""
         raise NotImplementedError
 
     def _kernel(self, features: int) -> KernelLike:
@@ -192,7 +193,7 @@ class _Estimator(BaseEstimator):
         return k, X, solver, self._tune_options()
 
     def _table(self, K: Tree) -> _Prepared:
-        """For a precomputed kernel, whose rows are numbers. Validation rows follow the training rows."""
+        """Prepares a fit on a precomputed kernel, whose points are row numbers. Validation rows are numbered last."""
         if self.gamma is not None:
             raise ValueError("A precomputed kernel has no gamma.")
         if K.shape[0] != K.shape[1]:
@@ -208,6 +209,7 @@ class _Estimator(BaseEstimator):
         return k, np.arange(n), self.solver, options
 
     def _ignores_origin(self, k: KernelLike) -> bool:
+        """Returns whether shifting every row alike would leave the predictions unchanged."""
         if type(k) is jk.Linear:
             return self.intercept and not isinstance(self.solver, jk.Nystrom)
         parts = as_kernel(k)._walk()
@@ -232,6 +234,7 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _ask(self, method: str, X: ArrayLike) -> np.ndarray:
+        """Prepares X as the training data were, and returns the result of the model's `method` on it."""
         check_is_fitted(self, "model_")
         tables.refuse_masks(X=X)
         X = tables.as_numbers(self._in_order(X))
@@ -242,7 +245,7 @@ class _Estimator(BaseEstimator):
             return np.array(getattr(self.model_, method)(X))
 
     def _from_table(self, method: str, cross: np.ndarray) -> np.ndarray:
-        """`cross` holds a precomputed kernel's values between the queries and the training rows."""
+        """Evaluates `method` from `cross`, a precomputed kernel's values between the queries and the training rows."""
         if method == "variance":
             raise ValueError(
                 "A deviation needs each query's kernel value with itself, which a precomputed X lacks. Use "

@@ -14,9 +14,12 @@ from jaxkern._kernels.base import Kernel, KernelLike, Point
 from jaxkern._kernels.sparse_tiles import sparse_differences
 from jaxkern._kernels.stationary import RBF
 
-# Each γ is a factor over a quantile of the squared distances: from wide, for a shift, to narrow, for fine structure.
+# Each γ is one of `_FACTORS` divided by that quantile of the squared distances. The second is the median heuristic.
+# The first is wider, to detect a shift, and the last two are narrower, to detect fine structure.
 _QUANTILES, _FACTORS = (0.5, 0.5, 0.1, 0.01), (0.25, 1.0, 1.0, 1.0)
 COUNT = len(_QUANTILES)
+# The quantiles are taken among at most this many random rows. Their 130,000 pairs put 1,300 below the lowest
+# quantile.
 _MOST_ROWS = 512
 
 
@@ -33,6 +36,7 @@ def _(k: _Unscaled) -> None:
 
 
 def reader(k: KernelLike | None) -> KernelLike:
+    """Returns the kernel with which to read a sample: k, or a stand-in if the bandwidth is still to be chosen."""
     return _Unscaled() if k is None else k
 
 
@@ -48,12 +52,12 @@ def on_ranks(A: Tree) -> tuple[Tree, jax.Array | None]:
 
 
 def for_given_rows(k: RBF, ordered: jax.Array | None) -> Kernel:
-    """A kernel from `kernels_for`, which ranks its rows itself."""
+    """Converts a kernel from `kernels_for` into one that takes the user's rows, and ranks them itself."""
     return k if ordered is None else RankRBF._assembled(gamma=k.gamma, variance=k.variance, _sorted=ordered)
 
 
 def kernels_for(A: Tree, key: jax.Array) -> Kernel:
-    """`COUNT` kernels along a leading axis, for rows from `on_ranks`. Dense columns are standardised."""
+    """Returns `COUNT` kernels along a leading axis, for rows from `on_ranks`. Dense columns are standardised."""
     A = lax.stop_gradient(A)
     few = take(A, jax.random.permutation(key, jnp.arange(row_count(A), dtype=jnp.int32))[:_MOST_ROWS])
     if isinstance(A, SparseRows):
@@ -69,7 +73,7 @@ def kernels_for(A: Tree, key: jax.Array) -> Kernel:
 
 
 class RankRBF(RBF, built_in=True):
-    """Each value is replaced by its normal score among the `_sorted` values of its column."""
+    """An RBF kernel that first replaces each value by its normal score among the `_sorted` values of its column."""
 
     _sorted: jax.Array
 
@@ -96,7 +100,7 @@ def _(k: RankRBF) -> None:
 
 
 def normal_scores(ordered: jax.Array, A: jax.Array) -> jax.Array:
-    """Van der Waerden's, which leave normal data about as they are. Tied values share their mean rank."""
+    """Returns van der Waerden's scores, which leave normal data about as they are. Ties share their mean rank."""
 
     def column(ordered: jax.Array, values: jax.Array) -> jax.Array:
         ranks = jnp.searchsorted(ordered, values, "left") + jnp.searchsorted(ordered, values, "right") + 1

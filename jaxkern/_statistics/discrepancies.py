@@ -30,8 +30,12 @@ from jaxkern._statistics.samples import (
     read_samples,
 )
 
-_RESOLVED = 1000  # in ε: the least chance that four rows drawn by weight are distinct
-_LEAST_MMD = 5e-6  # as a share of k(x, x)
+# The unbiased HSIC divides by the chance that four rows drawn by weight are distinct. That chance has a rounding
+# error of about ε, so it must be this many times ε to keep three digits.
+_LEAST_DISTINCT = 1000
+# A float32 MMD below this share of k(x, x) is computed again in float64. It is about 40 times float32's ε, so a
+# smaller value is near the rounding of its terms.
+_LEAST_MMD = 5e-6
 
 
 @runs_beside("X")
@@ -67,7 +71,7 @@ def mmd(
     if weights is not None and not (isinstance(weights, tuple | list) and len(weights) == 2):
         raise ValueError("weights must be a pair: X's weights and Z's. Either may be None.")
     dtype = reading.float_type(X, Z)
-    samples = read_samples(k, X, Z, weights or (None, None), dtype, 2 if _flag(unbiased) else 1)
+    samples = read_samples(k, X, Z, weights or (None, None), dtype, 2 if _checked_flag(unbiased) else 1)
     options = dtype, bool(unbiased)
     value, cancels = (None, True) if holds_unrounded(samples) else _mmd(*samples, *options)
     return precisely(
@@ -106,7 +110,7 @@ def hsic(
     9.00
     """
     dtype = reading.float_type(X, Y)
-    samples = read_paired((k, l), X, Y, weights, dtype, 4 if _flag(unbiased) else 2)
+    samples = read_paired((k, l), X, Y, weights, dtype, 4 if _checked_flag(unbiased) else 2)
     needed = needs_float64(dtype, samples[:1], samples[1:])
     value = precisely(Call(_hsic, (dtype, bool(unbiased))), needed, *samples)
     if weights is not None and unbiased and not is_traced(value) and np.isnan(value):
@@ -117,7 +121,7 @@ def hsic(
     return value
 
 
-def _flag(unbiased: bool) -> bool:
+def _checked_flag(unbiased: bool) -> bool:
     if unbiased not in (True, False):
         raise ValueError(f"unbiased must be True or False, not {unbiased!r}.")
     return unbiased
@@ -126,12 +130,13 @@ def _flag(unbiased: bool) -> bool:
 def _mmd_unless_known(
     value: jax.Array, first: Sample, second: Sample, dtype: np.dtype, unbiased: bool
 ) -> jax.Array:
+    """Computes the MMD again if the call has been widened to float64, and otherwise returns `value`."""
     return _mmd(first, second, dtype, unbiased)[0] if is_widened.value else value
 
 
 @partial(compiled, static_argnums=(2, 3))
 def _mmd(first: Sample, second: Sample, dtype: np.dtype, unbiased: bool) -> tuple[jax.Array, jax.Array]:
-    """Also returns whether the value is so small beside its terms that it needs float64."""
+    """Returns the squared MMD, and whether it is so small beside its terms that it needs float64."""
     dtype, (first,), (second,) = working_type(dtype), masked(first), masked(second)
     shares = [sample.shares(dtype, 1 + unbiased) for sample in (first, second)]
     k, rows = Centred.of(first.kernel, pooled(first.embedded(), second.embedded()), unbiased)
@@ -141,8 +146,9 @@ def _mmd(first: Sample, second: Sample, dtype: np.dtype, unbiased: bool) -> tupl
         if not unbiased:
             total += bilinear_form(k, A, w)
             continue
-        # With uneven weights, the pairs of distinct rows weigh the offsets otherwise than all pairs do.
-        pairs = w * jnp.where(w > 0.5, jnp.sum(w, where=w <= 0.5), 1 - w)  # 1 − w cancels for a heavy row
+        # With uneven weights, the offsets of `Centred` do not cancel over pairs of distinct rows, so they are added
+        # back. For a heavy row, 1 − w would lose its digits, so the other weights are summed.
+        pairs = w * jnp.where(w > 0.5, jnp.sum(w, where=w <= 0.5), 1 - w)
         total += bilinear_form(k, A, w) / pairs.sum() + 2 * jnp.sum(
             (pairs / pairs.sum() - w) * (A.offsets - A.offsets.mean())
         )
@@ -167,5 +173,5 @@ def _hsic(first: Sample, second: Sample, dtype: np.dtype, unbiased: bool) -> jax
     shared = jnp.sum(w * ((1 + w) * u * v - U[1] * v - u * V[1]))
     distinct = 1 - 6 * s2 + 3 * s2**2 + 8 * s3 - 6 * s4
     return nan_unless(
-        distinct > _RESOLVED * float(jnp.finfo(dtype).eps), (same + means - 2 * shared) / distinct
+        distinct > _LEAST_DISTINCT * float(jnp.finfo(dtype).eps), (same + means - 2 * shared) / distinct
     )

@@ -26,7 +26,9 @@ from jaxkern._linalg.routes import on_one_route
 from jaxkern._statistics import bandwidths
 from jaxkern._statistics.samples import Centred, Sample, needs_float64, pooled, read_paired, read_samples
 
-_TIE = 1e-3  # of the statistics' spread. Discrete data give ties, which rounding must not break
+# Statistics within this many standard deviations count as tied. Discrete data give exact ties, which rounding must
+# not break. A larger value would only make the test more conservative.
+_TIE = 1e-3
 
 
 class PermutationTest(NamedTuple):
@@ -147,23 +149,26 @@ def _checked(found: PermutationTest) -> PermutationTest:
 
 
 def _orders(key: jax.Array, count: int, n: int) -> jax.Array:
-    """(count + 1, n). The first is the given order."""
+    """Returns count + 1 orders of n rows: the given order, and then random permutations."""
     given = jnp.arange(n, dtype=jnp.int32)
     return jnp.vstack(
         [given, lax.map(lambda key: jax.random.permutation(key, given), jax.random.split(key, count))]
     )
 
 
-def _judged(statistics: jax.Array) -> tuple[jax.Array, PermutationTest]:
-    """From (kernels, orders), the best kernel's number and the result. Each order scores by its own best kernel."""
-    apart = statistics - statistics.mean(axis=1, keepdims=True)
+def _test_result(statistics: jax.Array) -> tuple[jax.Array, PermutationTest]:
+    """Returns the best kernel's number and the test's result, from statistics of shape (kernels, orders).
+
+    Each order is scored by its own best kernel, so the p-value accounts for the choice.
+    """
+    deviations = statistics - statistics.mean(axis=1, keepdims=True)
     # Where every order gives one value but for rounding, the floor makes them all ties.
-    floor = 1e5 * float(jnp.finfo(apart.dtype).eps) * jnp.abs(statistics).max(axis=1, keepdims=True)
-    largest = jnp.abs(apart).max(axis=1, keepdims=True)
+    floor = 1e5 * float(jnp.finfo(deviations.dtype).eps) * jnp.abs(statistics).max(axis=1, keepdims=True)
+    largest = jnp.abs(deviations).max(axis=1, keepdims=True)
     unit = jnp.maximum(
-        largest * (apart / jnp.where(largest > 0, largest, 1)).std(axis=1, keepdims=True), floor
+        largest * (deviations / jnp.where(largest > 0, largest, 1)).std(axis=1, keepdims=True), floor
     )
-    scores = apart / jnp.where(unit > 0, unit, 1)
+    scores = deviations / jnp.where(unit > 0, unit, 1)
     best, highest = jnp.argmax(scores[:, 0]), scores.max(axis=0)
     share = jnp.mean(highest >= highest[0] - _TIE, dtype=scores.dtype)
     p_value = jnp.where(jnp.isfinite(statistics).all(), share, jnp.nan)
@@ -171,7 +176,7 @@ def _judged(statistics: jax.Array) -> tuple[jax.Array, PermutationTest]:
 
 
 def _candidates(sample: Sample, A: Tree, key: jax.Array, choose: bool) -> Kernel:
-    """Kernels along a leading axis."""
+    """Returns the kernels to try, along a leading axis."""
     if choose:
         return bandwidths.kernels_for(A, key)
     return jax.tree.map(lambda leaf: leaf[None], sample.kernel)
@@ -205,7 +210,7 @@ def _two_samples(
         )
 
     kernels = _candidates(first, A, keys[1], choose)
-    best, found = _judged(_each(statistics, kernels, choose))
+    best, found = _test_result(_each(statistics, kernels, choose))
     chosen: Tree = bandwidths.for_given_rows(take(kernels, best), ordered) if choose else None
     return _valid(found._replace(kernel=chosen), first)
 
@@ -217,7 +222,7 @@ def _independence(
     n, keys = row_count(first.rows), jax.random.split(key, 3)
 
     def matrices(sample: Sample, key: jax.Array, choose: bool) -> tuple[Tree, jax.Array]:
-        """(n, n, kernels), so that one look-up serves every bandwidth."""
+        """Returns the kernels, and their matrices as (n, n, kernels), so that one look-up serves every bandwidth."""
         A, ordered = bandwidths.on_ranks(sample.embedded()) if choose else (sample.embedded(), None)
         kernels = _candidates(sample, A, key, choose)
         return (kernels, ordered), jnp.moveaxis(_each(lambda k: _u_centred(k, A), kernels, choose), 0, 2)
@@ -230,7 +235,7 @@ def _independence(
 
         return map_rows(strip, (K, order), max(1, plan().kernel_entries // n)).sum(axis=0) / (n * (n - 3.0))
 
-    best, found = _judged(lax.map(statistics, _orders(keys[0], count, n)).T)
+    best, found = _test_result(lax.map(statistics, _orders(keys[0], count, n)).T)
     kernels: Tree = tuple(
         bandwidths.for_given_rows(take(tried, best), ordered) if new else None
         for (tried, ordered), new in zip((of_x, of_y), choose, strict=True)
@@ -243,7 +248,7 @@ def _valid(found: PermutationTest, sample: Sample) -> PermutationTest:
 
 
 def _u_centred(k: Kernel, A: Tree) -> jax.Array:
-    """With a zero diagonal and rows that sum to zero. The unbiased HSIC is the inner product of two such matrices."""
+    """Returns the U-centred K, whose diagonal and row sums are zero. The unbiased HSIC is an inner product of two."""
     (centred, rows), n = Centred.of(k, A, True), row_count(A)
     K = on_one_route(lambda k: kernel_matrix(k, rows, rows), centred, rows)
     offsets = K.sum(axis=1) / (n - 2) - K.sum() / (2 * (n - 1.0) * (n - 2))

@@ -1,4 +1,4 @@
-"""Reads samples and their weights, and finds the precision that a statistic of them needs."""
+"""Prepares samples for a statistic: reads them, finds the precision that they need, and centres their kernel."""
 
 import functools
 from typing import NamedTuple
@@ -25,11 +25,15 @@ from jaxkern._kernels.base import Kernel, KernelLike, as_kernel
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.routes import by_products, values_per_pair
 
+# The points' variance in feature space is estimated from `_PROBES` rows of each sample, which keeps the test cheap.
+# Below `_LEAST_SPREAD` of k(x, x), cancellation would cost three of float32's seven digits, so float64 is used.
 _PROBES, _LEAST_SPREAD = 16, 1e-3
 
 
 class Sample(NamedTuple):
-    kernel: Kernel  # bound
+    """Rows and their weights, with the kernel that compares them."""
+
+    kernel: Kernel  # already bound to the rows
     rows: Tree
     weights: jax.Array | None
 
@@ -37,7 +41,7 @@ class Sample(NamedTuple):
         return self.kernel._embed(self.rows)
 
     def shares(self, dtype: np.dtype, least: int) -> jax.Array:
-        """Weights that sum to 1, or NaN for traced values that reading would have refused."""
+        """Returns weights that sum to 1, or NaN for traced values that reading would have refused."""
         n = row_count(self.rows)
         weights = jnp.ones(n, dtype) if self.weights is None else self.weights
         valid = self.kernel._in_range() & jnp.all(weights >= 0) & (jnp.sum(weights > 0) >= least)
@@ -45,7 +49,7 @@ class Sample(NamedTuple):
 
 
 def masked(*samples: Sample) -> tuple[Sample, ...]:
-    """Samples that share their weights, with nothing in a row of weight zero that could spoil a result."""
+    """Masks the rows of weight zero in samples that share their weights, so that those cannot spoil a result."""
     kernels, rows, (weights, *_) = zip(*samples, strict=True)
     if weights is None:
         return samples
@@ -58,7 +62,7 @@ def _diagonals(kernels: tuple[Kernel, ...], rows: tuple[Tree, ...]) -> list[jax.
 
 
 def needs_float64(dtype: np.dtype, *groups: tuple[Sample, ...]) -> Flag:
-    """Whether a statistic would cancel in float32. Each group holds the samples that one kernel compares."""
+    """Returns whether a statistic would cancel in float32. Each group holds the samples that one kernel compares."""
     if not (rule_applies(dtype) and groups):
         return False
     return holds_unrounded(groups) or settled(_cancels(without_derivatives(groups)))
@@ -66,14 +70,14 @@ def needs_float64(dtype: np.dtype, *groups: tuple[Sample, ...]) -> Flag:
 
 @compiled
 def _cancels(groups: tuple[tuple[Sample, ...], ...]) -> jax.Array:
-    """A statistic is about as large as the points' variance in feature space, and its terms as large as k(x, x)."""
+    """Returns whether the points' variance in feature space, a statistic's scale, is tiny beside k(x, x)."""
     tests = []
     for samples in groups:
         k = samples[0].kernel
         few = k._embed(functools.reduce(pooled, map(_few_rows, samples)))
         size = jnp.abs(k._diagonal(few)).mean()
         tests.append(~(size - kernel_matrix(k, few, few).mean() > _LEAST_SPREAD * size))
-        # The chance that rows drawn by weight are distinct cancels too, if a few rows have most of it.
+        # The chance that rows drawn by weight are distinct cancels too, if a few rows have most of the weight.
         tests += [4 * one.weights.max() > one.weights.sum() for one in samples if one.weights is not None]
     return jnp.stack(tests).any()
 
@@ -84,6 +88,8 @@ def _few_rows(sample: Sample) -> Tree:
 
 
 def pooled(first: Tree, second: Tree) -> Tree:
+    """Returns the rows of both samples, the first's and then the second's."""
+
     def joined(*both: Tree) -> Tree:
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *equally_wide(*both))
 
@@ -93,6 +99,7 @@ def pooled(first: Tree, second: Tree) -> Tree:
 def read_sample(
     k: KernelLike, X: Points, name: str, weights: ArrayLike | None, dtype: np.dtype, least: int
 ) -> Sample:
+    """Checks and reads one sample, which must have at least `least` rows of positive weight."""
     check_same_rows(**{name: X}, weights=weights)
     k, given = as_kernel(in_column_order(k, feature_labels(X))), rows_for(k, X, name)
     counted = _read_weights(weights, given, name, least)
@@ -103,7 +110,7 @@ def read_sample(
 def read_samples(
     k: KernelLike, X: Points, Z: Points, weights: Tree, dtype: np.dtype, least: int
 ) -> tuple[Sample, Sample]:
-    """Two samples of one kind of point. `weights` is a pair."""
+    """Reads two samples of one kind of point, for one kernel. `weights` is a pair."""
     first = read_sample(k, X, "X", weights[0], dtype, least)
     check_same_rows(Z=Z, weights=weights[1])
     given = reading.as_rows_like(in_order(Z, column_labels(X), "Z"), "Z", without_remainders(first.rows))
@@ -115,6 +122,7 @@ def read_samples(
 def read_paired(
     kernels: tuple[KernelLike, KernelLike], X: Points, Y: Points, weights: Tree, dtype: np.dtype, least: int
 ) -> tuple[Sample, Sample]:
+    """Reads two samples whose rows are paired. Each has its own kernel, and they share their weights."""
     check_same_rows(X=X, Y=Y)
     counts = [row_count(rows_for(*both)) for both in zip(kernels, (X, Y), "XY", strict=True)]
     if counts[0] != counts[1]:
@@ -140,24 +148,31 @@ def _read_weights(weights: ArrayLike | None, rows: Tree, name: str, least: int) 
     return array
 
 
-_REFERENCES = 32  # rows against which a row's typical value is taken
+# A row's offset is its mean kernel value with at most this many rows. Any offsets give the same statistic, so a rough
+# mean will do.
+_REFERENCES = 32
 
 
 class Rows(NamedTuple):
+    """The rows of a `Centred` kernel, each with its offset and its row number."""
+
     points: Tree  # embedded
     offsets: jax.Array
     numbers: jax.Array
 
 
 class Centred(Kernel, built_in=True):
-    """k(a, b) − offset(a) − offset(b), on `Rows`. If `hollow`, it is zero between rows of the same number."""
+    """k(a, b) − offset(a) − offset(b), which has the same MMD and HSIC as k but smaller terms, and so less rounding.
+
+    It takes `Rows`. If `hollow`, it is zero between a row and itself, as the unbiased estimates need.
+    """
 
     kernel: Kernel
     hollow: bool = static()
 
     @classmethod
     def of(cls, k: Kernel, A: Tree, hollow: bool) -> tuple["Centred", Rows]:
-        """For embedded rows. The offsets have no derivative, since any would serve."""
+        """Returns the kernel and `Rows` for embedded rows A. Any offsets would serve, so they have no derivative."""
         n = row_count(A)
         few = slice(None, None, -(-n // _REFERENCES))
         frozen, points = lax.stop_gradient((k, A))

@@ -20,10 +20,13 @@ from jaxkern._kernels.tangent import Tangent
 from jaxkern._tuning.guess import Guess, rescaled, spread_rows
 from jaxkern._tuning.periodogram import likely_lines, starting_period
 
+# A `SpectralMixture` has two starts from the data: the spectrum's peaks, and slow waves of several lengthscales.
+SPECTRAL_STARTS = 2
+
 
 @functools.singledispatch
 def scaled_to_data(k: Kernel, A: Tree, guess: Guess) -> Kernel:
-    """Where tuning starts: parameters that suit embedded rows A."""
+    """Returns k with starting parameters that suit the embedded rows A, as `guess` directs."""
     return rescaled(k, A, guess)
 
 
@@ -72,7 +75,7 @@ def _(k: Tanimoto, A: Tree, guess: Guess) -> Kernel:
 
 @scaled_to_data.register
 def _(k: Tasks, A: jax.Array, guess: Guess) -> Kernel:
-    """Each task takes the size of its own targets."""
+    """Each task's variance follows that of its own targets."""
     shares, mean = guess.share[:, None] * A, jnp.sum(guess.share * guess.signal)
     sizes = jnp.sum(shares * (guess.signal - mean)[:, None] ** 2, axis=0) / shares.sum(axis=0)
     sizes /= jnp.sum(guess.share * (guess.signal - mean) ** 2)
@@ -89,7 +92,7 @@ def _(k: Precomputed, A: jax.Array, guess: Guess) -> Kernel:
 
 @scaled_to_data.register
 def _(k: WideNetwork, A: Tree, guess: Guess) -> Kernel:
-    """The bias takes from a half to a thousandth of the first layer's variance, and the weights set the size."""
+    """The bias takes from a half to a thousandth of the first layer's variance, and the weights set k(x, x)."""
     shallow = k._replace(weight_variance=jnp.ones_like(k.weight_variance))
     inputs = jnp.sum(guess.share * shallow._input_sizes(A))
     ratio = jnp.where(inputs > 0, inputs, 1) * 1e-3**guess.fineness * jnp.sign(k.bias_variance)
@@ -111,7 +114,7 @@ def _(k: Observed, A: Tree, guess: Guess) -> Kernel:
     scaled = k._replace(kernel=scaled_to_data(k.kernel, points_of(A), guess))
     if not isinstance(A, ObservedRows):
         return scaled
-    # A slope's variance is f's over the square of a lengthscale.
+    # Scale again, since an observation need not have f's variance. A slope's is f's over a squared lengthscale.
     growth = jax.lax.stop_gradient(guess.variance / mean_diagonal(scaled, A, guess.share))
     return k._replace(
         kernel=scaled_to_data(k.kernel, A.points, guess._replace(variance=guess.variance * growth))
@@ -125,7 +128,7 @@ def _(k: Cosine, A: jax.Array, guess: Guess) -> Kernel:
 
 @scaled_to_data.register
 def _(k: Periodic, A: Tree, guess: Guess) -> Kernel:
-    # The lengthscale is a share of the period, so the rows' spacing says nothing of it.
+    # The lengthscale is relative to the period, so the rows' spacing says nothing about it.
     gamma = jnp.full_like(k.gamma, 2 / A.shape[1]) * 8 ** (guess.fineness - 0.3)
     return k._replace(
         gamma=jnp.where(guess.keeps_lengths, k.gamma, gamma),
@@ -170,28 +173,25 @@ def _(k: Tangent, A: Tree, guess: Guess) -> Kernel:
 
 
 def _mean_squares(A: Tree, guess: Guess) -> jax.Array:
-    """Of each column. Sparse rows have one γ, for which only the total counts."""
+    """Returns each column's weighted mean square. Sparse rows have one γ, for which only the total counts."""
     return jnp.sum(guess.share[:, None] * (A.values if isinstance(A, SparseRows) else A) ** 2, axis=0)
 
 
 def inverse_size(like: jax.Array, sizes: jax.Array) -> jax.Array:
-    """A γ shaped as `like` for which Σ γⱼ sizesⱼ is 1. Features of size zero count as of size one."""
+    """Returns a γ, shaped as `like`, for which Σⱼ γⱼ sizesⱼ is 1. A feature of size zero counts as of size one."""
     sizes = sizes * len(sizes) if like.ndim else sizes.sum()
     return 1 / jnp.where(sizes > 0, sizes, 1)
 
 
 def period_scale(period: jax.Array, A: jax.Array) -> jax.Array:
-    """In tuning, a period moves so as to shift the last cycle, and not all of them."""
+    """Returns 1 / (cycles in the data), at most 1, so that a unit move shifts the last cycle by about one period."""
     spans = jnp.ptp(A, axis=0)
     return jnp.minimum(period / (spans if period.ndim else spans.max()), 1)
 
 
-SPECTRAL_STARTS = 2  # that the data suggest: its spectrum, and slow waves at several lengthscales
-
-
 @functools.singledispatch
 def parameter_scales(k: Kernel, A: Tree) -> Kernel:
-    """How far a unit move of tuning takes each parameter, so that the objective curves about alike in all."""
+    """Returns how far a unit move takes each parameter, so that the objective curves about equally in all of them."""
     return _ones(k)
 
 

@@ -1,4 +1,4 @@
-"""Fits for many values of λ from one eigendecomposition."""
+"""Fits the squared loss for many values of λ from one eigendecomposition."""
 
 from __future__ import annotations
 
@@ -61,15 +61,15 @@ class LambdaPath(Pytree):
     best_lam: jax.Array
     best: Expansion
     info: Info
-    _remainders: Remainders | None  # of `_fits`
+    _remainders: Remainders | None  # what rounding to float32 took from the result of `_fits`
 
     def __call__(self, Z: Observations) -> jax.Array:
-        """Every fit's values at m points, of shape (L, m) or (L, m, t)."""
+        """Returns every fit's values at m points, of shape (L, m) or (L, m, t)."""
         fits = self._fits()._extended(_is_wide=self.best._is_wide)
         return jax.tree.map(lambda values: jnp.moveaxis(values, 1 - self.alpha.ndim, 0), fits(Z))
 
     def _fits(self) -> Expansion:
-        """One expansion, with an output for each λ and target."""
+        """Returns all the fits as one expansion, with an output for each λ and target."""
         alpha = jnp.moveaxis(self.alpha, 0, 1)
         return self.best._replace(alpha=alpha, intercept=self.intercept, _remainders=self._remainders)
 
@@ -148,7 +148,7 @@ def lambda_path(
 
 
 def _with_origins(path: Tree, problem: Problem, lams: jax.Array) -> LambdaPath:
-    """Hands the path's twin to its best fit, and tells both expansions how they were made."""
+    """Gives the path's float64 twin to its best fit, and records how both expansions can be made again."""
     best = path.best._with_origin(Origin(_best_fit, (problem, lams)))
     best = best._extended(_twin=path._twin and path._twin.best, _is_wide=path._is_wide)
     remainders = path._remainders and path._remainders._replace(origin=Origin(_all_fits, (problem, lams)))
@@ -163,7 +163,9 @@ def _all_fits(problem: Problem, lams: jax.Array) -> Expansion:
     return _path(problem, lams, None)._fits()
 
 
-class _Spectral(implicit.Inverse):
+class _EigenInverse(implicit.Inverse):
+    """The inverse of K + λI, from K's eigenvectors. `solve` adds one step of iterative refinement."""
+
     vectors: jax.Array
     gains: jax.Array  # 1 / (eigenvalue + λ)
 
@@ -178,16 +180,20 @@ class _Spectral(implicit.Inverse):
 
 @scan_safe_custom_jvp
 def _inverse_diagonals(K: jax.Array, lams: jax.Array, vectors: jax.Array, gains: jax.Array) -> jax.Array:
+    """Returns the diagonal of (K + λI)⁻¹ for each λ. Only the derivative rule reads `K` and `lams`."""
     return matmul(gains, (vectors**2).T)
 
 
 @partial(_inverse_diagonals.defjvp, symbolic_zeros=True)
 def _inverse_diagonals_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """Through the equation, one λ at a time, since the derivative of `eigh` fails at equal eigenvalues."""
+    """Differentiates a solve for each λ in turn, since the derivative of `eigh` fails at equal eigenvalues."""
 
     def by_solves(K: jax.Array, lams: jax.Array) -> jax.Array:
         def one(member: tuple[jax.Array, jax.Array]) -> jax.Array:
-            system, inverse = MatrixSystem(jnp.full(len(K), member[0]), K), _Spectral(primals[2], member[1])
+            system, inverse = (
+                MatrixSystem(jnp.full(len(K), member[0]), K),
+                _EigenInverse(primals[2], member[1]),
+            )
             return jnp.diagonal(implicit.apply_inverse(system, inverse, jnp.eye(len(K), dtype=K.dtype)))
 
         return lax.map(jax.checkpoint(one), (lams, primals[3]))
@@ -195,8 +201,8 @@ def _inverse_diagonals_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, 
     return _inverse_diagonals(*primals), push_forward(by_solves, primals[:2], tangents[:2])
 
 
-def _of_masked_rows(masked: jax.Array, problem: Problem, inverse: _Spectral) -> tuple[jax.Array, ...]:
-    """What their weights add to α, the intercept and the weighted sum of squared errors."""
+def _masked_rows_term(masked: jax.Array, problem: Problem, inverse: _EigenInverse) -> tuple[jax.Array, ...]:
+    """Returns what the masked rows' weights add to α, the intercept and the weighted sum of squared errors."""
 
     def parts(problem: Problem) -> tuple[jax.Array, ...]:
         fitted = exact_ridge(problem, lambda _: inverse, RESIDUAL_LIMIT)
@@ -223,7 +229,7 @@ def _path(problem: Problem, lams: jax.Array, valid: Flag | None) -> LambdaPath:
     def one(member: tuple[jax.Array, ...]) -> tuple[Tree, ...]:
         lam, gains, diagonal, usable = member
         solution = implicit.solve(
-            MatrixSystem(jnp.full(len(K), lam), K), _Spectral(vectors, gains), with_trend(Y, trend)
+            MatrixSystem(jnp.full(len(K), lam), K), _EigenInverse(vectors, gains), with_trend(Y, trend)
         )
         beta, _, offsets = remove_trend(solution.X, Y, trend)
         residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
@@ -231,12 +237,12 @@ def _path(problem: Problem, lams: jax.Array, valid: Flag | None) -> LambdaPath:
         scaled_errors = jnp.where(active, beta / without_trend(diagonal, solution.X, trend)[:, None], 0)
         parts = system.scale[:, None] * beta, (means + offsets)[0], jnp.sum(scaled_errors**2, axis=0)
         if problem.keeps_masked_rows:
-            inputs = problem._replace(lam=lam), _Spectral(vectors, gains)
-            parts = add_term(parts, _of_masked_rows, problem.weights, *inputs)
+            inputs = problem._replace(lam=lam), _EigenInverse(vectors, gains)
+            parts = add_term(parts, _masked_rows_term, problem.weights, *inputs)
         parts = *parts[:2], parts[2] / problem.weights.sum()
         return *(jnp.where(info.ok, part, jnp.nan) for part in parts), info
 
-    # With many targets, a few λ at a time fill the products, and all at once would hold five values a row for each.
+    # With many targets, a few λ at a time keep the device busy, and all at once would take too much memory.
     members = lams, gains, _inverse_diagonals(K, lams, vectors, gains), usable
     together = max(1, 4 * plan().kernel_entries // Y.size)
     together = next(count for count in range(min(together, len(lams)), 0, -1) if len(lams) % count == 0)

@@ -35,29 +35,38 @@ from jaxkern._tuning.runs import Settings
 from jaxkern._tuning.search import Outcome
 from jaxkern._tuning.space import with_noises
 
-_RATE = 0.05  # Adam's greatest: in the kernel's logarithms, and in a column's deviations for a centre
-_MEMORY = 8  # times the centres: about how many rows the running means hold
-_SETTLED = 0.02  # nats a row, gained from one tenth of the steps to the last
+# Adam's peak learning rate, which trades speed against noise. Its unit is the logarithm of a kernel's parameter, or a
+# column's standard deviation for a centre.
+_LEARNING_RATE = 0.05
+# The running means remember about this many rows for each centre. More would be steadier, but would lag the kernel.
+_ROWS_PER_CENTER = 8
+# A run has converged if the mean bound changes by less than this many nats a row between its last two tenths. A
+# smaller limit would be harder to meet through the batches' noise.
+_CONVERGED_GAIN = 0.02
 
 
-class _Learnt(NamedTuple):
+class _Parameters(NamedTuple):
+    """What Adam updates: the position in the `Space`, and the centres."""
+
     position: jax.Array
-    moves: list[jax.Array]  # of the centres' floats
+    moves: list[jax.Array]  # the centres' displacements, in standard deviations of each column
 
 
 class _Sums(NamedTuple):
-    """Of the whitened features' products with themselves and with the targets, over the noise, for all rows."""
+    """Running estimates of Φ W Φᵀ and Φ W Y over all rows, for whitened features Φ and noise precisions W."""
 
     moments: jax.Array
     targets: jax.Array
 
 
 class _Task(NamedTuple):
+    """What stays fixed during a run."""
+
     criterion: Criterion
     problem: Problem  # masked
     centers: Tree
-    spreads: list[jax.Array]
-    means: jax.Array  # (1, t)
+    spreads: list[jax.Array]  # the standard deviations of the first centres' columns
+    means: jax.Array  # a first estimate of the intercept, (1, t)
 
     def moved_centers(self, moves: list[jax.Array]) -> Tree:
         mask = _floats(self.centers)
@@ -66,11 +75,12 @@ class _Task(NamedTuple):
 
 
 def _floats(centers: Tree) -> tuple[bool, ...]:
-    """Which leaves move. Sparse rows stay as they are."""
+    """Returns which leaves of the centres may move. Sparse rows stay as they are."""
     return tuple(is_float(leaf) and not is_sparse(centers) for leaf in jax.tree.leaves(centers))
 
 
 def check(problem: Problem, loss: Loss, solver: Solver, kind: type[Criterion]) -> None:
+    """Raises an error unless this call of `tune` can use minibatches."""
     if not (isinstance(solver, Nystrom) and loss._is_quadratic and kind is Likelihood) or isinstance(
         problem.X, ObservedRows
     ):
@@ -91,12 +101,15 @@ def learn(
     settings: Settings,
     key: jax.Array,
 ) -> tuple[Outcome, Tree]:
-    """From where `outcome` ended. Gives the new one, whose history is of the negative bound, and the learnt centres."""
+    """Continues from `outcome` by minibatches, and returns the new outcome and the learnt centres.
+
+    The new history holds the negative evidence lower bound.
+    """
     steps, problem = settings.max_steps, problem.masked()
     centers = _first_centers(criterion, jnp.asarray(outcome.position), problem, solver)
     spreads = [leaf.std(axis=0, keepdims=True) for leaf in select(centers, _floats(centers))]
     task = _Task(criterion, problem, centers, spreads, problem.centred()[1])
-    learnt = _Learnt(
+    learnt = _Parameters(
         jnp.asarray(outcome.position), list(map(jnp.zeros_like, select(centers, _floats(centers))))
     )
     optimizer = settings.optimizer or _adam(max(steps, 1))
@@ -106,7 +119,7 @@ def learn(
         optimizer.init(learnt),
         _Sums(jnp.zeros((m, m), dtype), jnp.zeros((m, task.means.size), dtype)),
     )
-    least_share, history = min(batch_size / (_MEMORY * m), 0.5), []
+    least_share, history = min(batch_size / (_ROWS_PER_CENTER * m), 0.5), []
     with progress_bar("tune", steps, settings.progress) as bar:
         for step in range(steps + 1):
             share = np.asarray(max(1 / (step + 1), least_share), dtype)
@@ -117,7 +130,7 @@ def learn(
     tenth = max(steps // 10, 1)
     gain = np.mean(history[-2 * tenth : -tenth] or [np.inf]) - np.mean(history[-tenth:])
     done = dict(
-        position=state[0].position, steps=jnp.int32(steps), converged=jnp.asarray(abs(gain) < _SETTLED)
+        position=state[0].position, steps=jnp.int32(steps), converged=jnp.asarray(abs(gain) < _CONVERGED_GAIN)
     )
     as_criterion = jnp.asarray(history, dtype) * (problem.y.size / criterion.count())
     return outcome._replace(history=as_criterion, **done), task.moved_centers(state[0].moves)
@@ -130,8 +143,10 @@ def _first_centers(criterion: Criterion, position: jax.Array, problem: Problem, 
 
 @functools.cache
 def _adam(steps: int) -> optax.GradientTransformation:
-    """Cached, so that a second call compiles nothing."""
-    return optax.adam(optax.warmup_cosine_decay_schedule(0.0, _RATE, steps // 20, steps + 1), b2=0.99)
+    """Returns the default optimiser. It is cached, so that a second call compiles nothing."""
+    return optax.adam(
+        optax.warmup_cosine_decay_schedule(0.0, _LEARNING_RATE, steps // 20, steps + 1), b2=0.99
+    )
 
 
 @partial(compiled, static_argnums=(4, 5))
@@ -143,19 +158,24 @@ def _step(
     optimizer: optax.GradientTransformation,
     size: int,
 ) -> tuple[Tree, jax.Array]:
-    learnt, memory, sums = state
+    learnt, opt_state, sums = state
     batch = task.problem.rows(jax.random.randint(key, (size,), 0, task.problem.size, jnp.int32))
     with jax.default_matmul_precision(precision()):
         (value, sums), gradient = jax.value_and_grad(_bound, has_aux=True)(learnt, task, batch, sums, share)
     with jax.numpy_dtype_promotion("standard"):  # optax mixes its counts with floats
-        moves, memory = optimizer.update(gradient, memory, learnt)
-    return (optax.apply_updates(learnt, moves), memory, sums), jnp.where(all_finite(gradient), value, jnp.nan)
+        updates, opt_state = optimizer.update(gradient, opt_state, learnt)
+    return (optax.apply_updates(learnt, updates), opt_state, sums), jnp.where(
+        all_finite(gradient), value, jnp.nan
+    )
 
 
 def _bound(
-    learnt: _Learnt, task: _Task, batch: Problem, sums: _Sums, share: jax.Array
+    learnt: _Parameters, task: _Task, batch: Problem, sums: _Sums, share: jax.Array
 ) -> tuple[jax.Array, _Sums]:
-    """The negative bound for each row and target, under the sums so far; and the sums with this batch."""
+    """Returns the negative bound per row and target under the current sums, and the sums updated by this batch.
+
+    `share` is the batch's weight in the running means.
+    """
     process, noises = task.criterion.space.parameters(learnt.position)
     k = process.kernel
     batch, n, t = with_noises(batch.with_process(process), noises), task.problem.size, batch.Y.shape[1]
@@ -165,8 +185,8 @@ def _bound(
     )
     jitter = 10 * float(jnp.finfo(C.dtype).eps) * len(C) ** 0.5 * lax.stop_gradient(jnp.diagonal(C))
     features = solve_triangular(lax.linalg.cholesky(add_to_diagonal(C, jitter)), cross, lower=True)
-    missed = k._diagonal(rows) - jnp.sum(features**2, axis=0)
-    if batch.intercept:  # a feature whose prior is broad
+    unexplained = k._diagonal(rows) - jnp.sum(features**2, axis=0)
+    if batch.intercept:  # The intercept is one more feature, with a broad prior.
         features = jnp.vstack(
             [features, jnp.full_like(features[:1], 10) * lax.stop_gradient(jnp.diagonal(C).mean()) ** 0.5]
         )
@@ -176,16 +196,16 @@ def _bound(
     psi, weighted = lax.stop_gradient((features, features * precisions[None] * (n / batch.size)))
     new = _Sums(matmul(weighted, psi.T), matmul(weighted, lax.stop_gradient(Y)))
     updated = jax.tree.map(lambda old, new: old + share * (new - old), sums, new)
-    # The first batch has no Gaussian but its own.
+    # At the first step there are no earlier sums, so the batch's own are used.
     sums = jax.tree.map(partial(jnp.where, share == 1), updated, sums)
     floor = 1 + 10 * float(jnp.finfo(C.dtype).eps) * len(C) ** 0.5 * jnp.diagonal(sums.moments)
     root = lax.linalg.cholesky(add_to_diagonal(sums.moments, floor))
     mean = cho_solve((root, True), sums.targets)
-    spread = jnp.sum(solve_triangular(root, features, lower=True) ** 2, axis=0)
-    squares = jnp.sum((Y - matmul(features.T, mean)) ** 2, axis=1) + t * (missed + spread)
+    variances = jnp.sum(solve_triangular(root, features, lower=True) ** 2, axis=0)
+    squares = jnp.sum((Y - matmul(features.T, mean)) ** 2, axis=1) + t * (unexplained + variances)
     logs = jnp.log(2 * math.pi / jnp.where(precisions > 0, precisions, 2 * math.pi))
-    # In the divergence from the prior, the covariance's trace is taken from its part in the rows' variances.
-    trace = -lax.stop_gradient(n * jnp.mean(precisions * spread))
+    # The KL divergence from the prior needs the covariance's trace, which follows from the rows' variances.
+    trace = -lax.stop_gradient(n * jnp.mean(precisions * variances))
     divergence = jnp.sum(mean**2) + t * (trace + 2 * jnp.log(jnp.diagonal(root)).sum())
     total = (n * jnp.mean(precisions * squares + t * logs) + divergence) / 2 - task.criterion.log_prior(batch)
     return total / (n * t), updated

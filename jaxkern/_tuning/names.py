@@ -14,6 +14,7 @@ from jaxkern._kernels.stationary import Stationary
 from jaxkern._solvers.problem import Process, Trend
 
 Path = tuple[str, ...]
+# Fields that hold arrays but no parameters, such as what a user's code closes over, or a precomputed matrix.
 _NOT_TUNED = (
     "_code.captured",
     "_traced.captured",
@@ -27,9 +28,9 @@ _STRUCTURE = ("left", "right", "kernel", "params")  # words that a path after a 
 
 
 class Parameter(NamedTuple):
-    """One leaf."""
+    """One leaf of a `Process`, or λ, with the paths that lead to it."""
 
-    paths: list[Path]  # the first has no names in it, and the last has them all
+    paths: list[Path]  # the first has only fields, and the last has every name given by `named`
     owner: Kernel | None
     tunable: bool
 
@@ -38,7 +39,7 @@ class Parameter(NamedTuple):
         return ".".join(self.paths[-1] if len(self.paths) == 1 else _short(self.paths[-1]))
 
     def answers_to(self, name: str) -> bool:
-        """Whether `name` is a run of the words in one of its paths."""
+        """Returns whether the words of `name` are consecutive words of one of the paths."""
         if name.split(".")[-1] == "lengthscale" and self.is_gamma:
             name = name.removesuffix("lengthscale") + "gamma"
         paths = [*self.paths, *map(_short, self.paths[1:])]
@@ -50,7 +51,7 @@ class Parameter(NamedTuple):
 
 
 def parameters_of(process: Process) -> list[Parameter]:
-    """For each leaf of the kernel, then for each of the trend, and last for λ."""
+    """Returns a `Parameter` for each leaf of the kernel, then for each leaf of the trend, and last for λ."""
     return [
         *_parameters_in(process.kernel, [()]),
         *_parameters_of_trend(process.trend),
@@ -66,6 +67,7 @@ def _parameters_of_trend(trend: Trend) -> Iterator[Parameter]:
 
 
 def matching(parameters: list[Parameter], name: str, verb: str) -> Mask:
+    """Returns a mask of the parameters that `name` selects. If there are none, it raises an error that uses `verb`."""
     found = tuple(isinstance(name, str) and parameter.answers_to(name) for parameter in parameters)
     if not any(found):
         choices = dict.fromkeys(parameter.shown for parameter in parameters if parameter.tunable)
@@ -74,6 +76,7 @@ def matching(parameters: list[Parameter], name: str, verb: str) -> Mask:
 
 
 def free_parameters(process: Process, freeze: str | Collection[str]) -> Mask:
+    """Returns a mask, in the order of `parameters_of`, of the parameters that tuning may move."""
     parameters = parameters_of(process)
     frozen = [
         matching(parameters, name, "freeze") for name in ([freeze] if isinstance(freeze, str) else freeze)
@@ -104,13 +107,16 @@ def _short(path: Path) -> Path:
     return (*(word for word in path[:-1] if word not in _STRUCTURE), path[-1])
 
 
+# scikit-learn names a parameter by the constructors' arguments, as in `left__gamma`.
+
+
 def _arguments(thing: Node) -> dict[str, Tree]:
     names = inspect.signature(type(thing)).parameters
     return {name: getattr(thing, name) for name in names if name != "lengthscale"}
 
 
 def nested_parameters(thing: Tree) -> dict[str, Tree]:
-    """Empty for anything but the library's own objects and dicts of parameters."""
+    """Returns the parameters by scikit-learn's names. Only the library's own objects and dicts have any."""
     parts = _arguments(thing) if isinstance(thing, Node) else thing if isinstance(thing, dict) else {}
     found = {name: part for name, part in parts.items() if not str(name).startswith("_")}
     return found | {
@@ -121,7 +127,7 @@ def nested_parameters(thing: Tree) -> dict[str, Tree]:
 
 
 def with_parameter(thing: Tree, path: str, value: Tree) -> Tree:
-    """A copy with one parameter changed. It goes through the constructor, which checks the value."""
+    """Returns a copy with one parameter changed. It goes through the constructor, which checks the value."""
     name, _, rest = path.partition("__")
     if path == "lengthscale" and hasattr(thing, path):
         return _rebuilt(thing, {"gamma": None, path: value})

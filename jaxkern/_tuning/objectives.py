@@ -1,4 +1,4 @@
-"""What tuning minimises. Each is a pytree, and a function of a position in the parameters' space."""
+"""The objectives that tuning minimises. Each is a pytree, and a function of a position in a `Space`."""
 
 import math
 
@@ -17,15 +17,17 @@ from jaxkern._solvers.base import Solver
 from jaxkern._solvers.problem import Problem
 from jaxkern._tuning.space import Space
 
+_UNIT_LOSS = 0.5  # the squared loss of a residual of 1
+
 
 class Criterion(Pytree):
-    """Its value is a row's share, so that one tolerance suits any size of data."""
+    """An objective. Its value is a mean over rows and targets, so that one tolerance suits any size of data."""
 
     space: Space
     loss: Loss
     solver: Solver
     prior: UserCode | None
-    muting: jax.Array  # added to λ. It is zero but to find what a constant would score
+    muting: jax.Array  # added to λ; zero except when finding what a constant model scores
 
     def __call__(self, position: jax.Array) -> jax.Array:
         problem = self.space.at(position)
@@ -39,7 +41,7 @@ class Criterion(Pytree):
         return self.loss._is_quadratic and not isinstance(self, Validation)
 
     def drowning_lam(self, problem: Problem) -> jax.Array:
-        """A λ under which the kernel explains at most about a thousandth of the targets."""
+        """Returns a λ so large that the kernel explains at most about a thousandth of the targets."""
         variance, typical_loss = scales_of(self.loss, problem.evened())
         return 1e3 * self.count() * problem.kernel_scale() * 2 * typical_loss / variance
 
@@ -50,15 +52,18 @@ class Criterion(Pytree):
         raise NotImplementedError
 
     def reported(self, values: jax.Array) -> jax.Array:
-        """Values in the terms of `Trace.loss`."""
+        """Converts values of the objective to the units of `Trace.loss`."""
         return values * self.count()
 
     def count(self) -> jax.Array:
+        """Returns the number of target values in the rows of nonzero weight."""
         problem = self.space.start
         return jnp.maximum(jnp.sum(problem.weights != 0, dtype=problem.lam.dtype), 1) * problem.Y.shape[1]
 
 
 class Likelihood(Criterion):
+    """The negative log marginal likelihood."""
+
     def total(self, problem: Problem) -> jax.Array:
         return -log_likelihood(problem, self.loss, self.solver)[0]
 
@@ -77,7 +82,7 @@ class LeaveOneOut(Criterion):
 
 
 class Validation(Criterion):
-    """The mean loss on other rows. Taking about its logarithm makes the tolerance a relative one."""
+    """The mean loss on held-out rows. Its arcsinh, nearly a logarithm, is minimised, so the tolerance is relative."""
 
     held_out: Problem  # masked
 
@@ -91,7 +96,7 @@ class Validation(Criterion):
         return jnp.where(fitted.info.ok, mean, jnp.nan)
 
     def _losses(self, Y: jax.Array, F: jax.Array) -> jax.Array:
-        """An outlier's loss counts less a constant, which would drown the changes in the others'."""
+        """Returns each row's loss. A constant is taken from an outlier's, so that it does not swamp the others."""
         loss, start = self.loss._values, self.space.start
         if not is_robust(self.loss):
             return loss(Y, F)
@@ -112,21 +117,18 @@ class Validation(Criterion):
         return jnp.sinh(values) * self._unit()
 
     def _unit(self) -> jax.Array:
-        """The loss below which gains stop mattering. A user's loss may be negative, so its zero means nothing."""
+        """Returns the loss below which gains stop mattering. A user's loss may be negative, so zero is arbitrary."""
         of_a_constant = lax.stop_gradient(scales_of(self.loss, self.space.start.evened())[1])
         return of_a_constant * (1.0 if self.loss._is_users else 1e-4)
 
 
-_UNIT_LOSS = 0.5  # the squared loss of a residual of 1
-
-
 def is_robust(loss: Loss) -> bool:
-    """Whether it is linear in a large residual, so that an outlier's size has no effect."""
+    """Returns whether the loss is linear in a large residual, so that an outlier's size has no effect."""
     return loss._of_residual and not loss._is_quadratic
 
 
 def scales_of(loss: Loss, problem: Problem) -> tuple[jax.Array, jax.Array]:
-    """The variance that f may have, and the mean loss of a constant."""
+    """Returns the variance to expect of f, and the mean loss of a constant model."""
     if loss._is_users and loss.is_likelihood:  # it may lack its normalising term, so its size says nothing
         return jnp.ones_like(problem.lam), jnp.full_like(problem.lam, _UNIT_LOSS)
     Y, share = (

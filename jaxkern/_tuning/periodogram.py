@@ -1,4 +1,4 @@
-"""Phases, and the periods that may explain the targets, from a periodogram that allows uneven spacing."""
+"""Finds the periods that may explain the targets, from a periodogram that allows uneven spacing."""
 
 from typing import NamedTuple
 
@@ -8,15 +8,22 @@ from jax import lax
 
 from jaxkern._tuning.guess import Guess
 
-PERIOD_COUNT = 6  # of `likely_periods`
+# `likely_periods` returns four peaks, and two multiples of the first.
+PERIOD_COUNT = 6
+# A longer series is subsampled. More rows would show weaker peaks, but each frequency costs a pass over them.
 _MOST_ROWS = 2048
-_STEPS_A_PEAK = 8  # of the grid of frequencies. A peak is one cycle wide, over the whole span
+# A peak is about one cycle per span wide, and the grid of frequencies has this many points across it.
+_STEPS_A_PEAK = 8
+# The grid has at most `_MOST_STEPS` frequencies, or 8,192 cycles per span, which bounds the time. They are computed
+# `_CHUNK` at a time, which bounds the memory.
 _MOST_STEPS, _CHUNK = 2**16, 256
-_BACKGROUND = 32 * _STEPS_A_PEAK  # the width of the mean against which a peak stands out
+# A peak is compared with the mean power in a block of 32 peaks' widths: wide beside a peak, yet still local. The
+# block must divide `_CHUNK`, since the grid is a whole number of chunks.
+_BACKGROUND = 32 * _STEPS_A_PEAK
 
 
 def starting_period(period: jax.Array, A: jax.Array, guess: Guess) -> jax.Array:
-    """Where tuning starts: the given period, or the likely one that the guess names."""
+    """Returns the period at which tuning starts: the given one, or the likely one that `guess` selects."""
     peak = next(guess.peaks)
     if period.ndim:
         found = lax.map(lambda column: likely_periods(column[:, None], guess), A.T).T
@@ -26,6 +33,8 @@ def starting_period(period: jax.Array, A: jax.Array, guess: Guess) -> jax.Array:
 
 
 class _Series(NamedTuple):
+    """The rows and targets of a periodogram, with their weights."""
+
     A: jax.Array  # each column starts at zero
     y: jax.Array
     share: jax.Array
@@ -44,10 +53,11 @@ class _Series(NamedTuple):
         )
 
     def without(self, values: jax.Array, part: jax.Array) -> jax.Array:
+        """Returns `values` less their weighted projection on `part`."""
         return values - part * jnp.sum(self.share * values * part) / (jnp.sum(self.share * part**2) + 1e-12)
 
     def detrended(self, t: jax.Array) -> "_Series":
-        """With y less its best parabola in t."""
+        """Returns the series with the least-squares parabola in t taken from y."""
         one = jnp.ones_like(t)
         line = self.without(t, one)
         parabola = self.without(self.without(t**2, one), line)
@@ -57,7 +67,7 @@ class _Series(NamedTuple):
         return jnp.sum(self.share * (self.y - jnp.sum(self.share * self.y)) ** 2)
 
     def power(self, t: jax.Array, most: jax.Array) -> jax.Array:
-        """For t between 0 and 1, up to `most` cycles."""
+        """Returns the periodogram for times t between 0 and 1. It is computed only up to about `most` cycles."""
 
         def at(cycle: jax.Array) -> jax.Array:
             angles, y = 2 * jnp.pi * cycle * t, self.share * self.y
@@ -70,14 +80,14 @@ class _Series(NamedTuple):
 
 
 def _most_cycles(T: jax.Array) -> jax.Array:
-    """Past half a cycle for the least gap, evenly spaced rows repeat the peaks of lower frequencies."""
+    """Returns the highest frequency to try. Past the Nyquist frequency, evenly spaced rows repeat lower peaks."""
     gaps = jnp.diff(jnp.sort(T, axis=0), axis=0)
     usual = jnp.exp(jnp.mean(jnp.log(jnp.where(gaps > 0, gaps, 1)), where=gaps > 0))
     return jnp.fmin(0.5 / jnp.min(gaps, where=gaps > 0, initial=1), 1 / usual)
 
 
 def likely_periods(A: jax.Array, guess: Guess) -> jax.Array:
-    """`PERIOD_COUNT` periods for A's columns to share, the likeliest first."""
+    """Returns `PERIOD_COUNT` periods for A's columns to share, the likeliest first."""
     series = _Series.of(A, guess)
     span = jnp.where(series.A.max() > 0, series.A.max(), 1)
     cycles, most = series.cycles, _most_cycles(series.A / span)
@@ -97,8 +107,9 @@ def likely_periods(A: jax.Array, guess: Guess) -> jax.Array:
 
 
 def likely_lines(A: jax.Array, guess: Guess, count: int) -> tuple[jax.Array, jax.Array]:
-    """By matching pursuit, waves along one column each: their frequencies, (count, d), and shares of the variance.
+    """Returns the frequencies, (count, d), of the strongest waves, and their shares of the variance.
 
+    The waves are found by matching pursuit, and each runs along one column.
     A trend that outweighs the last wave takes its place, with frequency zero.
     """
     whole = _Series.of(A, guess)
@@ -110,18 +121,20 @@ def likely_lines(A: jax.Array, guess: Guess, count: int) -> tuple[jax.Array, jax
     )
 
     def strongest(state: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple, tuple]:
-        left, allowed = series._replace(y=state[0]), state[1]
-        power = jnp.where(allowed, lax.map(lambda column: left.power(*column), (T, most)), -1)
+        residual, allowed = series._replace(y=state[0]), state[1]
+        power = jnp.where(allowed, lax.map(lambda column: residual.power(*column), (T, most)), -1)
         column, best = jnp.divmod(jnp.argmax(power), len(cycles))
         angles, chosen = (
             2 * jnp.pi * cycles[best] * T[column],
             jnp.arange(len(T), dtype=column.dtype) == column,
         )
-        after = left._replace(y=left.without(left.without(left.y, jnp.cos(angles)), jnp.sin(angles)))
+        after = residual._replace(
+            y=residual.without(residual.without(residual.y, jnp.cos(angles)), jnp.sin(angles))
+        )
         allowed &= ~(chosen[:, None] & (jnp.abs(cycles - cycles[best]) < 1.5)[None])
         return (after.y, allowed), (
             jnp.where(chosen, cycles[best] / spans, 0),
-            left.variance() - after.variance(),
+            residual.variance() - after.variance(),
         )
 
     allowed = (cycles[None] >= 1) & (cycles[None] <= most[:, None])

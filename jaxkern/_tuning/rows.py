@@ -1,4 +1,4 @@
-"""Which rows tuning fits, and on which it validates."""
+"""Prepares the rows for tuning: subsets, noise groups, the validation split, and the merging of copies."""
 
 import math
 from functools import partial
@@ -23,6 +23,7 @@ HeldOut = float | tuple[Observations, ArrayLike] | tuple[Observations, ArrayLike
 
 
 def subset_of(problem: Problem, subset: ArrayLike | None, key: jax.Array) -> Problem:
+    """Returns the rows that `subset` selects. It is a count of random rows, or row numbers."""
     if subset is None:
         return problem
     if reading.as_small(subset, "subset").ndim == 0:
@@ -31,11 +32,12 @@ def subset_of(problem: Problem, subset: ArrayLike | None, key: jax.Array) -> Pro
 
 
 def is_data(validation: HeldOut | None) -> bool:
+    """Returns whether `validation` holds rows, as opposed to a share to hold out."""
     return isinstance(validation, tuple | list) and len(validation) in (2, 3)
 
 
 def numbered_groups(ids: Tree, X: Tree, problem: Problem) -> np.ndarray:
-    """From any labels, each row's group as a number, in the labels' order."""
+    """Returns each row's noise group as a number. The groups are numbered in the sorted order of their labels."""
     if is_traced(ids):
         raise TypeError(
             "noise_groups must be concrete, since it sets the number of parameters. Close over it."
@@ -61,14 +63,14 @@ def numbered_groups(ids: Tree, X: Tree, problem: Problem) -> np.ndarray:
 
 
 def split_for_validation(problem: Problem, validation: Tree, key: jax.Array) -> tuple[Problem, Problem]:
-    """The rows to fit, and the masked rows to validate on."""
+    """Returns the rows to fit, and the masked rows to validate on."""
     share = 0.25 if validation is None else validation
     if not isinstance(share, float) or not 0 < round(share * problem.size) < problem.size:
         raise ValueError(
             f"validation must be (X, y), (X, y, weights) or a share that splits {problem.size} rows in two, "
             f"not {share!r}."
         )
-    # Every few rows in order of y, so that each class and range of targets is on both sides.
+    # Hold out every few rows in order of y, so that each class and range of targets is on both sides.
     order = problem.random_rows(key)
     order = order[jnp.argsort(jnp.where(problem.weights != 0, problem.Y[:, 0], jnp.inf)[order], stable=True)]
     count = round(share * problem.size)
@@ -77,25 +79,33 @@ def split_for_validation(problem: Problem, validation: Tree, key: jax.Array) -> 
     return problem.rows(order[~held]), problem.rows(order[held]).masked_differentiably()
 
 
-# Merges copied rows for tuning.
+# Copied rows.
 #
 # A copy predicts its original exactly, whatever the kernel is. So copies let the likelihood grow without limit as λ
 # falls, and leak across a validation split. One row with their total weight gives the same fit. Repeated measurements
 # are never merged, however little they scatter, since their scatter is what shows the noise.
 
 
-_SAME = 1e-6  # of the columns' ranges, as after a trip through text or float32
-_NEAR = 0.03  # of the usual distance between neighbours. Two pairs this near can send λ to its floor
-_SPACING_PROBES = 16  # rows from which that distance is measured
-_WINDOW = 6  # each row is compared with so many others, in the order of a projection
-_COPIES_A_MEASUREMENT = 4  # fewer may agree by chance, and can lower λ only fivefold
+# Points coincide if they are this near, in units of the columns' ranges. It allows for float32's seven digits.
+_SAME = 1e-6
+# Rows with equal targets are copies within this share of the usual distance between neighbours. Two pairs so near can
+# send λ to its lower bound, and a larger share would risk merging true neighbours.
+_NEAR = 0.03
+# The usual distance is measured from this many rows. Each steadies it, and costs a pass over all rows.
+_SPACING_PROBES = 16
+# Rows are sorted along a random direction, and each is compared with this many before it. More would miss fewer near
+# copies, at a proportional cost.
+_WINDOW = 6
+# Copies are merged only if there are more than this many for each repeated measurement. Fewer may agree by chance,
+# and can lower λ only fivefold.
+_COPIES_A_MEASUREMENT = 4
 
 
 def with_copies_merged(problem: Problem, floor: float, *, ties_show_noise: bool) -> Problem:
-    """One row of each group of copies takes the group's weight, and the others are masked.
+    """Returns the problem with each group of copies' weight moved to one of its rows, which masks the others.
 
-    `floor` is the least λ over the targets' variance: a scatter below that is none, as far as tuning can tell.
-    With `ties_show_noise`, coarsely rounded readings that agree are measurements too.
+    `floor` is λ's lower bound divided by the targets' variance. A smaller scatter counts as none. With
+    `ties_show_noise`, coarsely rounded readings that agree count as measurements, and not as copies.
     """
     if isinstance(problem.X, ObservedRows):
         return problem
@@ -124,18 +134,19 @@ def _merged_on_device(
 def _merged(
     xp: ModuleType, X: Tree, y: Array, weights: Array, floor: float, ties_show_noise: bool
 ) -> tuple[Tree, Tree]:
+    """Returns the merged weights, and whether there were any copies. `xp` is NumPy or `jax.numpy`."""
     n, counted = len(y), weights != 0
     rows, points = xp.arange(n), _on_unit_cube(xp, X, counted, y.dtype)
     direction = np.random.default_rng(0).normal(size=(1, points.shape[1])).astype(points.dtype)
     order = xp.argsort(xp.where(counted, xp.sum(points * direction, axis=1), np.inf), stable=True)
     points, Y, counted = points[order], y.reshape(n, -1)[order], counted[order]
     Y = xp.where(counted[:, None], Y, Y[:1])
-    unresolved = floor**0.5 * xp.std(Y, axis=0, keepdims=True, where=counted[:, None])
+    resolution = floor**0.5 * xp.std(Y, axis=0, keepdims=True, where=counted[:, None])
     earlier = xp.maximum(rows[None] - xp.arange(_WINDOW + 1)[:, None], 0)
     squares = xp.stack([xp.sum((points - points[index]) ** 2, axis=1) for index in earlier])
 
-    def leaders(linked: Array) -> Array:
-        """For each row, the first of those that a chain of links joins it to."""
+    def components(linked: Array) -> Array:
+        """Returns, for each row, the first row of its connected component."""
         parent = xp.where(linked & counted[None], earlier, rows[None]).min(axis=0)
         for _ in range(n.bit_length()):
             parent = parent[parent]
@@ -145,34 +156,34 @@ def _merged(
         return np.bincount(index, values, n) if xp is np else segment_sum(values, index, n)
 
     # Where targets differ at one point, the rows are measurements, and they show the noise.
-    at_point = leaders(squares <= _SAME**2)
+    at_point = components(squares <= _SAME**2)
     gaps = xp.where(counted[:, None], xp.abs(Y - Y[at_point]), 0)
-    differs = (gaps > unresolved) & ~_is_rounding(xp, Y, Y[at_point]) & ~_is_rounding(xp, Y[at_point], Y)
+    differs = (gaps > resolution) & ~_is_rounding(xp, Y, Y[at_point]) & ~_is_rounding(xp, Y[at_point], Y)
     measured = total(at_point, differs.any(axis=1).astype(weights.dtype))[at_point] > 0
-    agree = xp.all(xp.abs(Y[earlier] - Y[None]) <= unresolved[None], axis=2)
-    near = (squares <= _near(xp, points, Y, counted, unresolved) ** 2) & agree
-    original = leaders(near | (squares <= _SAME**2))
+    agree = xp.all(xp.abs(Y[earlier] - Y[None]) <= resolution[None], axis=2)
+    near = (squares <= _copy_distance(xp, points, Y, counted, resolution) ** 2) & agree
+    original = components(near | (squares <= _SAME**2))
     is_copy = (original != rows) & ~measured
     is_copy &= xp.sum(is_copy) > _COPIES_A_MEASUREMENT * xp.sum(measured & (at_point != rows))
     if ties_show_noise:
-        is_copy &= ~_ties_by_chance(xp, Y, xp.where(differs, gaps, 0), unresolved)
+        is_copy &= ~_ties_by_chance(xp, Y, xp.where(differs, gaps, 0), resolution)
     return total(order[xp.where(is_copy, original, rows)], weights[order]).astype(
         weights.dtype
     ), is_copy.any()
 
 
 def _is_rounding(xp: ModuleType, a: Array, b: Array) -> Array:
-    """Whether a is b, as it would be after a trip through float32 or through text with fewer digits."""
+    """Returns whether a is b rounded to float32 or to fewer decimal digits."""
     unit = 10 ** xp.ceil(xp.log10(xp.where(a == b, 1, 2 * xp.abs(a - b))))
     in_units = xp.abs(a / unit)
     is_decimal = xp.abs(in_units - xp.round(in_units)) <= 4 * float(np.finfo(a.dtype).eps) * in_units
     return is_decimal | (a == xp.clip(b, -1e38, 1e38).astype(np.float32).astype(b.dtype))
 
 
-def _ties_by_chance(xp: ModuleType, Y: Array, gaps: Array, unresolved: Array) -> Array:
-    """Whether measurements differ by only a step or two of the targets' own scale, so that any number may agree."""
+def _ties_by_chance(xp: ModuleType, Y: Array, gaps: Array, resolution: Array) -> Array:
+    """Returns whether measurements differ by only a step or two of their resolution, so that many may agree."""
     steps = xp.diff(xp.sort(Y, axis=0), axis=0)
-    least = xp.min(steps, axis=0, where=steps > unresolved, initial=np.finfo(Y.dtype).max / len(Y) / 4)
+    least = xp.min(steps, axis=0, where=steps > resolution, initial=np.finfo(Y.dtype).max / len(Y) / 4)
     return xp.any(gaps > 0) & xp.all(gaps.sum(axis=0) <= 2 * least * xp.sum(gaps > 0, axis=0, dtype=Y.dtype))
 
 
@@ -185,13 +196,13 @@ def _on_unit_cube(xp: ModuleType, X: Tree, counted: Array, dtype: np.dtype) -> A
     return above / xp.where(width > 0, width, 1)
 
 
-def _near(xp: ModuleType, points: Array, Y: Array, counted: Array, unresolved: Array) -> Array:
-    """How near a row with an equal target must be, to be a copy. The rows that count come first."""
+def _copy_distance(xp: ModuleType, points: Array, Y: Array, counted: Array, resolution: Array) -> Array:
+    """Returns the distance within which a row with an equal target is a copy. Masked rows must come last."""
     probes = xp.arange(_SPACING_PROBES) * xp.sum(counted) // _SPACING_PROBES
     squares = xp.stack([xp.sum((points - probe[None]) ** 2, axis=1) for probe in points[probes]])
     apart, differs = (
         counted[None] & (squares > _SAME**2),
-        xp.any(xp.abs(Y[probes][:, None] - Y[None]) > unresolved[None], axis=2),
+        xp.any(xp.abs(Y[probes][:, None] - Y[None]) > resolution[None], axis=2),
     )
     spacing = xp.exp(xp.log(xp.min(squares, axis=1, where=apart & differs, initial=1)).mean() / 2)
     are_discrete = 20 * xp.sum(apart & ~differs) > xp.sum(apart)  # then neighbours agree by chance

@@ -1,4 +1,7 @@
-"""Searches from several starts, keeps the best run, and judges whether it explains anything."""
+"""Searches from several starts, keeps the best run, and judges whether it explains anything.
+
+`tune` calls three stages in turn: `begin`, `search` and `conclude`. Only `search` has no derivative.
+"""
 
 import math
 import warnings
@@ -34,93 +37,19 @@ from jaxkern._tuning.search import (
 from jaxkern._tuning.space import Anchor, Limits
 from jaxkern._tuning.starts import starts_for
 
-_UNEVEN_TARGETS = 10  # a ratio of spreads, at which the smaller target has a hundredth of the say
-_GAINS = 0.002, 0.04  # in nats a row. Less is always nothing, and more never is
-
-
-class _Baseline(NamedTuple):
-    constant: Tree  # what a constant scores
-    by_chance: Tree  # what tuning would gain on that, from pure noise
-    spreads: Tree  # of the targets
-    count: Tree
-
-
-class Verdict(NamedTuple):
-    explains_nothing: Tree  # whether the result scores about as a constant does
-    spreads: Tree  # of the targets, if their units matter
-
-
-def useful_below(criterion: Criterion) -> Tree:
-    """A score that explains something."""
-    baseline = _baseline(criterion, criterion.space.origin())
-    return baseline.constant - baseline.by_chance
-
-
-def judge(criterion: Criterion, outcome: Outcome) -> Verdict:
-    constant, by_chance, spreads, count = baseline = _baseline(criterion, outcome.position)
-    traced = is_traced((baseline, outcome))
-    gain = constant - (outcome.value if traced else float(outcome.value))
-    # A frozen parameter can leave the likelihood far below a constant's, yet predict well.
-    small = (gain if isinstance(criterion, Validation) else abs(gain)) < by_chance
-    # A large λ silences the kernel but not a mean, so then there is no constant to compare with.
-    small &= criterion.has_formula_for_a_constant or criterion.space.start.trend.mean is None
-    nothing = small & (spreads.max() > 0) & (count > 2)
-    return Verdict(nothing, spreads if criterion.loss._of_residual else spreads[:0])
-
-
-def _baseline(criterion: Criterion, position: Tree) -> _Baseline:
-    baseline, muting = _measure(criterion, position)
-    if baseline.constant is None:
-        baseline = baseline._replace(constant=evaluate(criterion._replace(muting=muting), position)[0])
-    return baseline if is_traced(baseline) else jax.device_get(baseline)
-
-
-def warn_of(verdict: Verdict) -> None:
-    if is_traced(verdict):
-        return
-    spreads = np.asarray(verdict.spreads)[np.asarray(verdict.spreads) > 0]
-    if verdict.explains_nothing:
-        warnings.warn(
-            "tune found nothing to explain: the model scores about as a constant does, so it takes y for noise or "
-            "relates no row to another. If y does depend on X, try more rows, fewer columns, another kernel, a "
-            "variance to tune (as in 1.0 * k), restarts, or a prior or bounds for the lengthscale.",
-            stacklevel=4,
-        )
-    if len(spreads) and spreads.max() > _UNEVEN_TARGETS * spreads.min():
-        warnings.warn(
-            f"The targets have very different scales, from {spreads.min():.3g} to {spreads.max():.3g}. They share "
-            "one kernel and λ, so tune serves the largest and may ignore the rest. Divide each column of y by its "
-            "standard deviation, or tune each on its own.",
-            stacklevel=4,
-        )
-
-
-@compiled
-def _measure(criterion: Criterion, position: jax.Array) -> tuple[_Baseline, jax.Array | None]:
-    """Where a constant's score has no formula, it gives instead a λ that leaves only a constant."""
-    problem, count = criterion.space.at(position), criterion.count()
-    at_optimum, problem = problem, problem.without_mean()
-    Y, weights = problem.centred()[0], problem.weights
-    squares = jnp.sum(weights[:, None] * Y**2, axis=0)
-    # Tuning on pure noise gains about half a nat a parameter. A validation loss's logarithm changes twice as fast.
-    by_chance = jnp.clip((2 + 0.75 * position.size) / count, *_GAINS) * (
-        1 + isinstance(criterion, Validation)
-    )
-    baseline = _Baseline(None, by_chance.astype(position.dtype), jnp.sqrt(squares / weights.sum()), count)
-    if not criterion.has_formula_for_a_constant:
-        return baseline, criterion.drowning_lam(problem)
-    noise = jnp.maximum(squares.sum() / count, 0 if criterion.space.free[-1] else problem.lam)
-    in_weights = Y.shape[1] * jnp.log(jnp.where(weights != 0, weights, 1)).sum()
-    total = (squares.sum() / noise + count * jnp.log(2 * math.pi * noise) - in_weights) / 2
-    return baseline._replace(
-        constant=((total - criterion.log_prior(at_optimum)) / count).astype(position.dtype)
-    ), None
-
-
-# How many of the data's starts are run, and each one's patience, for few rows and for many.
+# Up to this many rows, a run is cheap, so more starts are tried. It trades time against the risk of a poor optimum.
 _FEW_ROWS = 512
+# The `EarlyStopping.patience` of each start from the data, best first, by whether there are few rows. So four starts
+# are run for few rows and two for many. More patience makes the same trade.
 _PATIENCE = {True: (math.inf, 10.0, 10.0, 10.0), False: (3.0, 3.0)}
-_MOST_STARTS = 8  # the rest of these are spares, run only while nothing has been explained
+# If no run has beaten a constant model, up to this many starts are tried, each to the end. It bounds the time that is
+# spent on pure noise.
+_MOST_STARTS = 8
+# `tune` warns at this ratio of the targets' spreads, where the smaller has a hundredth of the larger's variance.
+_UNEVEN_TARGETS = 10
+# These limit the gain over a constant model that is put down to chance, in nats a row. A gain below the first never
+# counts, however many rows there are, and one above the second always does.
+_CHANCE_GAIN_LIMITS = 0.002, 0.04
 
 
 class Settings(NamedTuple):
@@ -131,15 +60,27 @@ class Settings(NamedTuple):
 
 
 class Run(NamedTuple):
+    """Where one search starts, and how soon it may be stopped."""
+
     anchor: Anchor
     position: Tree
-    patience: float  # as for a `EarlyStopping`
+    patience: float  # as in `EarlyStopping`
+
+
+class Verdict(NamedTuple):
+    """What `warn_of` needs to know about a result."""
+
+    explains_nothing: Tree  # whether the result scores about as a constant does
+    spreads: Tree  # of the targets, if their units matter
+
+
+# The runs.
 
 
 def best_run(
     criterion: Criterion, anchors: Anchor | None, restart_keys: list[jax.Array], settings: Settings
 ) -> tuple[Anchor, Outcome]:
-    """`anchors` has a row for each start that the data suggest."""
+    """Returns the best run's start and outcome. `anchors` has a row for each start that the data suggest."""
     anchors = anchors if is_traced(anchors) else jax.device_get(anchors)
     runs, (optimizer, max_steps, tol, progress) = _runs(criterion, anchors, restart_keys), settings
     traced = is_traced((criterion, runs, tol))
@@ -152,7 +93,7 @@ def best_run(
             bar.update()
 
         def search(best: Tree, run: Run) -> tuple[Tree, Outcome]:
-            # A run may cross a long flat before it finds a signal, so until one has, none is given up.
+            # A run may cross a plateau before it finds a signal, so none is stopped early until one has found it.
             stopping = EarlyStopping(
                 xp.where(best < useful, best, np.inf).astype(run.position.dtype), run.patience
             )
@@ -183,7 +124,7 @@ def best_run(
 
 
 def _runs(criterion: Criterion, anchors: Anchor | None, restart_keys: list[jax.Array]) -> list[Run]:
-    """The run from the given values, and each restart, is never given up."""
+    """Returns the runs in order. The one from the given values, and the restarts, are never stopped early."""
     space, origin = criterion.space, criterion.space.origin()
     runs = [Run(space.anchor, origin, math.inf)]
     if anchors is not None:
@@ -202,19 +143,20 @@ def _runs(criterion: Criterion, anchors: Anchor | None, restart_keys: list[jax.A
 
 
 def _ranked(criterion: Criterion, anchors: Anchor) -> Tree:
-    """Row numbers, the best first. Frozen parameters and bounds can make starts equal, and repeats come last."""
+    """Returns the starts' row numbers, best first. Freezing and bounds can make repeats, which go last or are cut."""
     origin = criterion.space.origin()
     if is_traced((criterion, anchors)):
         scores = lax.map(lambda anchor: _score(anchored(criterion, anchor), origin), anchors)
         repeats = jnp.tril(scores[:, None] == scores[None], -1).any(axis=1)
         return jnp.argsort(jnp.where(repeats, jnp.inf, scores))
-    # For few rows, a gradient that is not needed costs less than a second program.
+    # For few rows, computing an unused gradient costs less than compiling a second program.
     score = _score if criterion.space.start.size > SMALL_ROWS else lambda *inputs: evaluate(*inputs)[0]
     rows = np.sort(np.unique(anchors.values, axis=0, return_index=True)[1])
     return sorted(rows, key=lambda row: float(score(anchored(criterion, take(anchors, row)), origin)))
 
 
 def anchored(criterion: Criterion, anchor: Anchor) -> Criterion:
+    """Returns the objective with its origin at `anchor`."""
     return criterion._replace(space=criterion.space._replace(anchor=anchor))
 
 
@@ -227,6 +169,9 @@ def _score(criterion: Criterion, position: jax.Array) -> jax.Array:
 @compiled
 def _reported(criterion: Criterion, value: jax.Array) -> jax.Array:
     return criterion.reported(value.astype(criterion.space.floor.dtype))
+
+
+# The stages that `tune` calls.
 
 
 def begin(
@@ -259,7 +204,7 @@ def _masked_in_program(problem: Problem, is_gaussian: bool) -> Problem:
 
 
 def _masked(problem: Problem, is_gaussian: bool) -> Problem:
-    """A Gaussian's log density has no derivative in a weight of zero."""
+    """Masks the rows of weight zero. A Gaussian log density has no derivative in such a weight, so none is kept."""
     return _masked_in_program(problem, is_gaussian) if problem.is_weighted else problem
 
 
@@ -271,7 +216,7 @@ def search(
     *,
     settings: Settings,
 ) -> tuple[Anchor, Outcome, Verdict]:
-    """The best run: where it started, how it ended, and whether it is of use. It has no derivative."""
+    """Returns the best run's start, its outcome, and whether it explains anything. These have no derivative."""
     anchor, outcome = best_run(criterion, anchors, restart_keys, settings._replace(tol=tol))
     criterion = anchored(criterion, anchor)
     at_a_failure = criterion.prior and not is_traced(outcome) and np.isinf(float(outcome.value))
@@ -286,15 +231,19 @@ def search(
 def conclude(
     criterion: Criterion, outcome: Outcome
 ) -> tuple[list[jax.Array], jax.Array, jax.Array, jax.Array]:
-    """Returns the free parameters of the kernel and the mean, λ or the noises, whether those are on their floor, and the history."""
+    """Returns the results at the optimum, with their derivatives by the implicit function theorem.
+
+    They are the free parameters of the kernel and the mean, λ or each group's noise, whether any noise is at its
+    lower bound, and the history of the objective.
+    """
     position = outcome.position
     if is_traced(criterion):
         position = at_minimum(criterion, position, outcome.converged)
-    return _read(criterion, position, outcome.history)
+    return _read_result(criterion, position, outcome.history)
 
 
 @compiled
-def _read(
+def _read_result(
     criterion: Criterion, position: jax.Array, history: jax.Array
 ) -> tuple[list[jax.Array], jax.Array, jax.Array, jax.Array]:
     space = criterion.space
@@ -302,3 +251,84 @@ def _read(
     at_floor = jnp.any(noises < 2 * space.least_lam(process.kernel)) & space.free[-1]
     history = lax.stop_gradient(criterion).reported(history.astype(noises.dtype))
     return select(process, space.free[:-1]), noises, at_floor, history
+
+
+# The comparison with a constant model.
+
+
+class _Baseline(NamedTuple):
+    """The score of a constant model, and what is needed to compare a run with it."""
+
+    constant: Tree  # the objective of a constant model
+    by_chance: Tree  # what tuning would gain over that on pure noise
+    spreads: Tree  # of the targets
+    count: Tree  # the number of target values
+
+
+def useful_below(criterion: Criterion) -> Tree:
+    """Returns the objective below which a run has beaten a constant model by more than chance."""
+    baseline = _baseline(criterion, criterion.space.origin())
+    return baseline.constant - baseline.by_chance
+
+
+def judge(criterion: Criterion, outcome: Outcome) -> Verdict:
+    """Compares the outcome with a constant model."""
+    constant, by_chance, spreads, count = baseline = _baseline(criterion, outcome.position)
+    traced = is_traced((baseline, outcome))
+    gain = constant - (outcome.value if traced else float(outcome.value))
+    # A frozen parameter can leave the likelihood far below a constant's, yet predict well.
+    small = (gain if isinstance(criterion, Validation) else abs(gain)) < by_chance
+    # A large λ silences the kernel but not a mean, so then there is no constant to compare with.
+    small &= criterion.has_formula_for_a_constant or criterion.space.start.trend.mean is None
+    nothing = small & (spreads.max() > 0) & (count > 2)
+    return Verdict(nothing, spreads if criterion.loss._of_residual else spreads[:0])
+
+
+def _baseline(criterion: Criterion, position: Tree) -> _Baseline:
+    baseline, muting = _baseline_terms(criterion, position)
+    if baseline.constant is None:
+        baseline = baseline._replace(constant=evaluate(criterion._replace(muting=muting), position)[0])
+    return baseline if is_traced(baseline) else jax.device_get(baseline)
+
+
+def warn_of(verdict: Verdict) -> None:
+    """Warns if the result explains nothing, or if the targets' scales are far apart."""
+    if is_traced(verdict):
+        return
+    spreads = np.asarray(verdict.spreads)[np.asarray(verdict.spreads) > 0]
+    if verdict.explains_nothing:
+        warnings.warn(
+            "tune found nothing to explain: the model scores about as a constant does, so it takes y for noise or "
+            "relates no row to another. If y does depend on X, try more rows, fewer columns, another kernel, a "
+            "variance to tune (as in 1.0 * k), restarts, or a prior or bounds for the lengthscale.",
+            stacklevel=4,
+        )
+    if len(spreads) and spreads.max() > _UNEVEN_TARGETS * spreads.min():
+        warnings.warn(
+            f"The targets have very different scales, from {spreads.min():.3g} to {spreads.max():.3g}. They share "
+            "one kernel and λ, so tune serves the largest and may ignore the rest. Divide each column of y by its "
+            "standard deviation, or tune each on its own.",
+            stacklevel=4,
+        )
+
+
+@compiled
+def _baseline_terms(criterion: Criterion, position: jax.Array) -> tuple[_Baseline, jax.Array | None]:
+    """Returns the baseline and None, or if its `constant` has no formula, a λ that leaves only a constant model."""
+    problem, count = criterion.space.at(position), criterion.count()
+    at_optimum, problem = problem, problem.without_mean()
+    Y, weights = problem.centred()[0], problem.weights
+    squares = jnp.sum(weights[:, None] * Y**2, axis=0)
+    # Tuning on pure noise gains about half a nat a parameter. A validation loss's logarithm changes twice as fast.
+    by_chance = jnp.clip((2 + 0.75 * position.size) / count, *_CHANCE_GAIN_LIMITS) * (
+        1 + isinstance(criterion, Validation)
+    )
+    baseline = _Baseline(None, by_chance.astype(position.dtype), jnp.sqrt(squares / weights.sum()), count)
+    if not criterion.has_formula_for_a_constant:
+        return baseline, criterion.drowning_lam(problem)
+    noise = jnp.maximum(squares.sum() / count, 0 if criterion.space.free[-1] else problem.lam)
+    in_weights = Y.shape[1] * jnp.log(jnp.where(weights != 0, weights, 1)).sum()
+    total = (squares.sum() / noise + count * jnp.log(2 * math.pi * noise) - in_weights) / 2
+    return baseline._replace(
+        constant=((total - criterion.log_prior(at_optimum)) / count).astype(position.dtype)
+    ), None

@@ -1,4 +1,7 @@
-"""Drives an optax optimiser: a Python loop on concrete values, so that Ctrl-C works, else a compiled loop."""
+"""Minimises an objective from one start, by an optax optimiser or by SciPy's L-BFGS, with the same stopping rules.
+
+On concrete values the loop runs in Python, so that Ctrl-C works. On traced values it is compiled.
+"""
 
 import functools
 import math
@@ -20,8 +23,10 @@ from jaxkern._host.compiling import compiled
 from jaxkern._host.progress import repeat
 from jaxkern._linalg.implicit import implicit_root
 
-Objective = Callable[[jax.Array], jax.Array]  # and a pytree
+Objective = Callable[[jax.Array], jax.Array]  # It must also be a pytree.
 
+# L-BFGS remembers `MEMORY` steps, twice SciPy's default, which costs little beside a fit. A line search tries at most
+# `LINE_SEARCH_STEPS` points. Each is a fit, so this bounds the cost of a search that fails.
 MEMORY, LINE_SEARCH_STEPS = 20, 12
 LBFGS = optax.lbfgs(
     memory_size=MEMORY,
@@ -31,26 +36,30 @@ LBFGS = optax.lbfgs(
 )
 
 # After a stalled step, a gradient within this many tolerances has converged. A larger one clears the optimiser's
-# memory. If a step down the gradient itself stalls too, only a slope that rounding can explain has converged.
+# memory. The factor trades needless restarts against stopping short.
 _FLAT = 100
+# If the step down the gradient then stalls too, a slope up to this is put down to rounding, and has converged. A
+# larger limit would pass more failed line searches as minima.
 _NOISY_SLOPE = 0.03
+# `EarlyStopping` measures progress over this many steps, so that one slow step does not end a run.
 _RECENT_STEPS = 5
 
 
 def has_stalled(before: Tree, after: Tree, tol: float) -> Tree:
-    """A search that gains next to nothing has reached a flat or the objective's own rounding, or has failed."""
+    """Returns whether a step gained next to nothing, as on a plateau, at the level of rounding, or after a failure."""
     return (before - after > tol / 100) ^ True  # as `not`, for numbers and traced arrays alike
 
 
 def is_minimum(slope: Tree, stalled: Tree, restarted: Tree, tol: float) -> Tree:
+    """Returns whether a search has converged. `slope` is the gradient's largest absolute entry."""
     nearly_flat = (restarted & (slope <= _NOISY_SLOPE)) | ((restarted ^ True) & (slope <= _FLAT * tol))
     return (slope <= tol) | (stalled & nearly_flat)
 
 
 class EarlyStopping(NamedTuple):
-    """A run is given up if `patience` times what its last few steps gained would not bring it down to `value`.
+    """Stops a run if `patience` times the gain of its last few steps would not bring it down to `value`.
 
-    With no patience, it does not begin unless `value` is infinite.
+    A run with a patience of zero does not begin unless `value` is infinite.
     """
 
     value: Tree = math.inf
@@ -65,6 +74,8 @@ NO_EARLY_STOPPING = EarlyStopping()
 
 
 class Outcome(NamedTuple):
+    """How a run ended."""
+
     position: Tree  # the best seen
     value: Tree
     history: Tree  # the last value fills the steps not taken
@@ -73,6 +84,8 @@ class Outcome(NamedTuple):
 
 
 class Search(NamedTuple):
+    """The state of `minimise` between steps."""
+
     position: jax.Array
     value: jax.Array
     gradient: jax.Array
@@ -88,7 +101,7 @@ class Search(NamedTuple):
 
 @compiled
 def evaluate(objective: Objective, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Value and gradient. A failure is an infinite value, from which a line search backs away."""
+    """Returns the value and the gradient. A failure gives an infinite value, from which a line search backs away."""
     value, gradient = jax.value_and_grad(objective)(position)
     ok = jnp.isfinite(value) & jnp.isfinite(gradient).all()
     return jnp.where(ok, value, jnp.inf).astype(position.dtype), jnp.where(ok, gradient, 0)
@@ -194,6 +207,8 @@ def minimise(
     optimizer: optax.GradientTransformation,
     stopping: EarlyStopping = NO_EARLY_STOPPING,
 ) -> Outcome:
+    """Runs an optax optimiser from `position`. On concrete values, `report` gets the best value after each step."""
+
     def step(search: Search) -> Search:
         search = _advance(optimizer, objective, search, tol, stopping)
         if not is_traced(search):
@@ -209,27 +224,6 @@ def minimise(
     return Outcome(search.best_position, search.best_value, search.history, search.steps, search.converged)
 
 
-def _gradient(position: jax.Array, objective: Objective) -> jax.Array:
-    return jax.grad(objective)(position)
-
-
-def _inverse_hessian(position: jax.Array, objective: Objective) -> Callable[[jax.Array], jax.Array]:
-    """Directions in which the objective is flat, as for a parameter with no effect, do not move."""
-    _, times = jax.linearize(partial(_gradient, objective=objective), position)
-    hessian = lax.map(times, jnp.eye(len(position), dtype=position.dtype))
-    values, vectors = jnp.linalg.eigh(hessian)
-    gains = jnp.where(jnp.abs(values) > 1e-5 * jnp.abs(values).max(), 1 / values, 0)
-    return partial(matmul, matmul(vectors * gains[None], vectors.T))
-
-
-@compiled
-def at_minimum(objective: Objective, position: jax.Array, converged: jax.Array) -> jax.Array:
-    """The position, with the derivative in the objective's data that keeps it a minimum."""
-    if not position.size:
-        return position
-    return nan_derivatives_unless(converged, implicit_root(_gradient, _inverse_hessian, position, objective))
-
-
 def minimise_on_host(
     objective: Objective,
     start: np.ndarray,
@@ -238,7 +232,7 @@ def minimise_on_host(
     report: Callable[[float], None],
     stopping: EarlyStopping,
 ) -> Outcome:
-    """As `search.minimise`, with NumPy's arrays in the outcome."""
+    """Does as `minimise` does, but by SciPy's L-BFGS, which needs no compiling. The outcome holds NumPy's arrays."""
     position = start.astype(float)
 
     @functools.lru_cache(LINE_SEARCH_STEPS + 2)
@@ -286,3 +280,24 @@ def minimise_on_host(
     return Outcome(
         position.astype(start.dtype), values[-1], values, np.int32(len(history) - 1), np.bool(converged)
     )
+
+
+def _gradient(position: jax.Array, objective: Objective) -> jax.Array:
+    return jax.grad(objective)(position)
+
+
+def _inverse_hessian(position: jax.Array, objective: Objective) -> Callable[[jax.Array], jax.Array]:
+    """Returns a product with the Hessian's pseudo-inverse, so that a parameter with no effect does not move."""
+    _, times = jax.linearize(partial(_gradient, objective=objective), position)
+    hessian = lax.map(times, jnp.eye(len(position), dtype=position.dtype))
+    values, vectors = jnp.linalg.eigh(hessian)
+    gains = jnp.where(jnp.abs(values) > 1e-5 * jnp.abs(values).max(), 1 / values, 0)
+    return partial(matmul, matmul(vectors * gains[None], vectors.T))
+
+
+@compiled
+def at_minimum(objective: Objective, position: jax.Array, converged: jax.Array) -> jax.Array:
+    """Returns the position, with the derivative in the objective's data that keeps it a minimum."""
+    if not position.size:
+        return position
+    return nan_derivatives_unless(converged, implicit_root(_gradient, _inverse_hessian, position, objective))

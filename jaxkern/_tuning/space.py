@@ -22,33 +22,43 @@ from jaxkern._solvers.problem import Problem, Process
 from jaxkern._tuning.names import matching, parameters_of
 
 Bounds: TypeAlias = Mapping[str, tuple[ArrayLike | None, ArrayLike | None]]
-_BEND = 0.1  # how near a bound the map starts to turn; in logarithms, for a positive parameter
+# `Interval.fold` starts to turn this near a bound, in logarithms for a positive parameter. A wider turn is smoother
+# for the optimiser, but moves a start further from its bound.
+_BEND = 0.1
+# A positive parameter stays within e^±30 of its start, so that nothing overflows on degenerate data.
+_REACH = 30.0
+# One feature's γ reaches zero at this move, where an exponential would have fallen to a twentieth.
+_ZERO_AT = -3.0
 
 
 class Interval(Pytree):
-    """The map is the identity inside, and turns back smoothly at each end. So an optimum on a bound is an ordinary
-    minimum, which a search reaches and the implicit function theorem can differentiate."""
+    """One parameter's bounds, which `fold` enforces.
+
+    That map is the identity inside, and turns back smoothly at each end. So an optimum on a bound is an ordinary
+    minimum, which a search reaches and the implicit function theorem can differentiate.
+    """
 
     lowest: Tree
     highest: Tree
     positive: bool = static()
 
     def inside(self, value: jax.Array) -> jax.Array:
-        """A start: the nearest value at which the map has not begun to turn."""
+        """Returns the nearest value that `fold` leaves unchanged, for use as a start."""
         low, high, bend = self._ends()
         undo = jnp.exp if self.positive else jnp.asarray
         return jnp.clip(value, undo(low + bend), undo(high - bend))
 
     def fold(self, value: jax.Array) -> jax.Array:
+        """Maps any value into the interval, by reflecting it at the ends and rounding each corner to a parabola."""
         low, high, bend = self._ends()
         has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
         first, last = jnp.where(has_low, low - bend, 0), jnp.where(has_high, high + bend, 0)
-        z, trip = (
+        z, period = (
             jnp.log(value) if self.positive else value,
             jnp.where(has_low & has_high, last - first, 1) * 2,
         )
         z = jnp.where(has_low, first + jnp.abs(z - first), z)
-        z = jnp.where(has_low & has_high, first + jnp.mod(z - first, trip), z)
+        z = jnp.where(has_low & has_high, first + jnp.mod(z - first, period), z)
         z = jnp.where(has_high, last - jnp.abs(last - z), z)
         z = jnp.where(has_low & (z < low + bend), first + bend + (z - first) ** 2 / (4 * bend), z)
         z = jnp.where(has_high & (z > high - bend), last - bend - (last - z) ** 2 / (4 * bend), z)
@@ -71,7 +81,7 @@ Limits: TypeAlias = list[Interval | None]  # for each free leaf
 
 
 def bounds_in_order(bounds: Bounds | None, labels: Labels) -> Bounds | None:
-    """With any end that is a pandas Series in the order of the features' `labels`."""
+    """Returns the bounds, with any end that is a pandas Series put in the order of the features' `labels`."""
     if not isinstance(bounds, Mapping):
         return bounds
     return {
@@ -81,6 +91,7 @@ def bounds_in_order(bounds: Bounds | None, labels: Labels) -> Bounds | None:
 
 
 def read_bounds(bounds: Bounds | None, problem: Problem, free: Mask) -> Limits:
+    """Checks `tune`'s `bounds`, and returns an `Interval` or None for each free leaf."""
     if not isinstance(bounds, Mapping | None):
         raise TypeError(f'bounds must be a dict such as {{"lam": (1e-3, None)}}, not {bounds!r}.')
     intervals: list[Interval | None] = [None] * len(free)
@@ -97,9 +108,8 @@ def read_bounds(bounds: Bounds | None, problem: Problem, free: Mask) -> Limits:
             low, high = _read_pair(name, pair, leaves[index].shape, positive[index])
             if name.endswith("lengthscale") and parameter.is_gamma:
                 owner: Tree = parameter.owner
-                slack = 1 + 8 * float(
-                    np.finfo(dtype).eps
-                )  # so that the lengthscale, read back, is within bounds
+                # The slack keeps the lengthscale within its bounds when it is computed back from γ.
+                slack = 1 + 8 * float(np.finfo(dtype).eps)
                 with np.errstate(divide="ignore"):
                     low, high = (owner._gamma_at_unit_length / end**owner._power for end in (high, low))
                 low, high = (
@@ -137,22 +147,17 @@ def _read_pair(name: str, pair: Tree, shape: tuple[int, ...], positive: bool) ->
 
 
 def _rounded(end: np.ndarray, other: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """To `dtype`, and towards the other end."""
+    """Rounds `end` to `dtype` towards the other end, so that the interval never widens."""
     with np.errstate(over="ignore"):
         cast, towards = np.asarray(end, dtype), np.asarray(other, dtype)
     return np.where(np.where(other > end, cast < end, cast > end), np.nextafter(cast, towards), cast)
 
 
-# A positive parameter stays within e^±30 of its start, so that nothing overflows on degenerate data.
-_REACH = 30.0
-# The move at which one feature's γ reaches zero. An exponential would be at a twentieth there.
-_ZERO_AT = -3.0
-
-
 def _factor(move: jax.Array, may_vanish: bool) -> jax.Array:
-    """About exp(move). For one value a feature, it turns into a square that reaches zero at `_ZERO_AT`.
+    """Returns exp(move), or if `may_vanish`, a square that grows as fast but reaches zero at `_ZERO_AT`.
 
-    In logarithms, a feature that was switched off too early has no gradient left to bring it back.
+    The square serves parameters with a value for each feature. Under an exponential, a feature that was switched
+    off too early would have no gradient left to bring it back.
     """
     move = jnp.clip(move, -_REACH, _REACH)
     return (jnp.sinh((move - _ZERO_AT) / 2) / math.sinh(_ZERO_AT / 2)) ** 2 if may_vanish else jnp.exp(move)
@@ -161,17 +166,21 @@ def _factor(move: jax.Array, may_vanish: bool) -> jax.Array:
 class Anchor(NamedTuple):
     """A start. Each field is a vector over the free parameters."""
 
-    values: Tree  # for λ, the part above the floor
-    scales: Tree  # what a move of 1 adds, to a positive parameter's logarithm or to any other
+    values: Tree  # for λ, the part above its lower bound
+    scales: Tree  # what a move of 1 adds to the parameter, or to its logarithm if it is positive
 
 
 class Space(Pytree):
-    """Positive parameters move by factors and others by steps, so units do not matter. λ stays above a floor."""
+    """Maps a position, which is a vector that is zero at the `anchor`, to the parameters that it stands for.
+
+    Positive parameters move by factors and others by scaled steps, so units do not matter. λ stays above its lower
+    bound.
+    """
 
     start: Problem  # masked, with the given values
     free: Mask = static()
     intervals: list[Interval | None]  # for each free leaf
-    floor: jax.Array  # over the mean of wᵢ k(xᵢ, xᵢ)
+    floor: jax.Array  # λ's lower bound, divided by the mean of wᵢ k(xᵢ, xᵢ)
     anchor: Anchor
     groups: int = static()  # how many noises there are in place of λ, or 0
 
@@ -185,10 +194,12 @@ class Space(Pytree):
         return list(compress([*positive_flags(self.start.process), True], self.free))
 
     def leaves(self, vector: jax.Array) -> list[jax.Array]:
+        """Splits a vector into arrays that are shaped as the free parameters."""
         given = select(self.given(), self.free)
         return ravel_pytree(given)[1](vector) if given else []
 
     def at(self, position: jax.Array) -> Problem:
+        """Returns the problem with the parameters at this position."""
         process, noises = self.parameters(position)
         return with_noises(self.start.with_process(process), noises)
 
@@ -213,7 +224,7 @@ class Space(Pytree):
         return process, interval.fold(lam) if interval else lam
 
     def least_lam(self, kernel: Kernel) -> jax.Array:
-        """Or each group's least noise."""
+        """Returns the lower bound of λ, or of each group's noise."""
         problem = self.start._replace(kernel=kernel)
         if not self.groups:
             return self.floor * problem.kernel_scale()
@@ -222,7 +233,7 @@ class Space(Pytree):
         )
 
     def group_means(self, values: jax.Array) -> jax.Array:
-        """Over the rows that count. A group that has none takes the mean of all."""
+        """Returns each group's mean over its unmasked rows. A group that has none takes the mean of all."""
         assert self.start.noise_groups is not None
         counted = (self.start.weights != 0).astype(values.dtype)
         sums, counts = (
@@ -232,11 +243,11 @@ class Space(Pytree):
         return jnp.where(sums > 0, sums / jnp.maximum(counts, 1), sums.sum() / counts.sum())
 
     def scatter(self, key: jax.Array) -> jax.Array:
-        """A random restart: positive parameters by a factor of about e^±1.5, others by about their own size."""
+        """Returns a random position: positive parameters move by about e^±1.5 times, others by about their size."""
         starts, scales = (self.leaves(jnp.asarray(part)) for part in self.anchor)
         spreads = [
-            ((1.5 if positive else jnp.sqrt(jnp.mean(start**2))) / stride).astype(float)
-            for start, stride, positive in zip(starts, scales, self.positive(), strict=True)
+            ((1.5 if positive else jnp.sqrt(jnp.mean(start**2))) / scale).astype(float)
+            for start, scale, positive in zip(starts, scales, self.positive(), strict=True)
         ]
         origin = self.origin()
         return (
@@ -247,7 +258,7 @@ class Space(Pytree):
 
 
 def with_noises(problem: Problem, noises: jax.Array) -> Problem:
-    """With λ, or with a noise for each group: then λ is their geometric mean, and the weights carry the rest."""
+    """Sets λ, or a noise for each group. In that case λ is their geometric mean, and the weights carry the rest."""
     if not noises.ndim:
         return problem._replace(lam=noises)
     lam = jnp.exp(jnp.log(noises).mean())
@@ -256,5 +267,5 @@ def with_noises(problem: Problem, noises: jax.Array) -> Problem:
 
 
 def _members(groups: Tree, count: int) -> jax.Array:
-    """(rows, groups). Indexing would do, but on a GPU its gradient adds in no fixed order, and hosts must agree."""
+    """Returns a (rows, groups) mask. It replaces indexing, whose gradient on a GPU adds in no fixed order."""
     return groups[:, None] == jnp.arange(count, dtype=groups.dtype)[None]

@@ -26,11 +26,18 @@ from jaxkern._tuning.objectives import scales_of
 from jaxkern._tuning.periodogram import PERIOD_COUNT
 from jaxkern._tuning.space import Anchor, Limits, Space
 
-# Pairs of `Guess.fineness` and `sharpness`. The last, None, keeps the given lengthscales.
+# Pairs of `Guess.fineness` and `sharpness`, which give lengthscales from about three times the rows' spread down to
+# their spacing. The last, None, keeps the given lengthscales.
 _LENGTHS = [(0.0, 0.1), (0.0, 1.0), (0.2, 1.0), (0.4, 1.0), (0.6, 1.0), (0.8, 1.0), (1.0, 1.0), None]
-_MARGIN = 8  # so that the final fit, and later updates, can be trusted at the floor too
-_NOISE = [0.1, 0.003]  # λ over the targets' variance
-_SEASONS = {
+# λ's lower bound is this many times the rounding of a factor, so that the final fit and later updates can be trusted
+# there too. A larger margin would smooth noiseless data more.
+_MARGIN = 8
+# The starting values of λ divided by the targets' variance: one for noisy data, and one for nearly clean data.
+_NOISE = [0.1, 0.003]
+# A mean's array of up to this many entries gets a scale for each. A larger one, as in a network, shares one scale.
+_FEW_ENTRIES = 8
+# How many starts the periodogram gives for each parameter that is a period or a frequency.
+_PERIOD_STARTS = {
     (Periodic, "period"): PERIOD_COUNT,
     (Cosine, "period"): PERIOD_COUNT,
     (SpectralMixture, "frequency"): SPECTRAL_STARTS,
@@ -38,7 +45,7 @@ _SEASONS = {
 
 
 class Choice(NamedTuple):
-    """One start, or with arrays for fields, all of them."""
+    """The choices behind one start, or with arrays for fields, behind all. All but `noise` are as in `Guess`."""
 
     fineness: Tree
     sharpness: Tree
@@ -52,31 +59,32 @@ class Choice(NamedTuple):
 class Starts(NamedTuple):
     space: Space  # anchored at the given values
     anchors: Anchor | None  # with a row for each start from the data
-    typical: Problem  # at one of them
-    zero: jax.Array
+    typical: Problem  # the problem at one of the starts
+    zero: jax.Array  # a zero of λ's type, for `Criterion.muting`
 
 
 def floor_for(rows: int, dtype: DTypeLike) -> float:
-    """The least λ over the kernel's variance. It is well above the rounding in a factor of so many rows."""
+    """Returns λ's lower bound divided by the kernel's variance. It is well above a Cholesky factor's rounding."""
     return _MARGIN * float(jnp.finfo(dtype).eps) * max(min(rows, 20 * rows**0.5), 40)
 
 
 def starts_for(
     problem: Problem, loss: Loss, free: Mask, limits: Limits, rows: int, groups: int, from_data: bool
 ) -> Starts:
-    """For a masked problem, whose final fit will have so many `rows`."""
+    """Returns the space and the starts for a masked problem. `rows` is the number of rows in the final fit."""
     floor = floor_for(rows, problem.lam.dtype)
     choices = _choices(problem, free) if from_data and any(free) else None
     return _starts(problem, loss, free, limits, floor, choices, groups)
 
 
 def _choices(problem: Problem, free: Mask) -> Choice:
+    """Returns every combination of choices that can matter for this kernel."""
     parts, parameters = problem.kernel._walk(), parameters_of(problem.process)
     moving = [one for one, is_free in zip(parameters, free, strict=True) if is_free]
-    seasons = [
+    period_counts = [
         count * is_free
         for one, is_free in zip(parameters, free, strict=True)
-        for (kind, name), count in _SEASONS.items()
+        for (kind, name), count in _PERIOD_STARTS.items()
         if isinstance(one.owner, kind) and one.paths[0][-1] == name
     ]
     may_be_logs = any(
@@ -91,7 +99,7 @@ def _choices(problem: Problem, free: Mask) -> Choice:
         for rest in itertools.product(
             [False, True][: 1 + any(isinstance(part, Sum) for part in parts)],
             [False, True][: 1 + may_be_logs],
-            _peaks(seasons),
+            _peaks(period_counts),
             _NOISE[: 1 + (free[-1] and length is not None)],
         )
     ]
@@ -100,7 +108,11 @@ def _choices(problem: Problem, free: Mask) -> Choice:
 
 
 def _peaks(counts: list[int]) -> list[tuple[int, ...]]:
-    """The given periods; each likely one for one kernel at a time; and the likeliest for two at once."""
+    """Returns the values of `Guess.peaks` to try.
+
+    These keep all the given periods, or give one kernel each likely period, or give two kernels two of the three
+    likeliest.
+    """
     moving = np.flatnonzero(counts).tolist()
     changes: list[dict[int, int]] = [{}, *({one: peak} for one in moving for peak in range(counts[one]))]
     for pair in itertools.combinations(moving, 2):
@@ -166,6 +178,7 @@ def _starts(
 
 
 def _anchor(space: Space, process: Process, lam: jax.Array, growth: Process) -> Anchor:
+    """Returns the start at these values, moved inside any bounds. `growth` multiplies the parameters' scales."""
     values = select((process, lam), space.free)
     values = [one.inside(value) if one else value for value, one in zip(values, space.intervals, strict=True)]
     if space.free[-1]:
@@ -179,11 +192,8 @@ def _anchor(space: Space, process: Process, lam: jax.Array, growth: Process) -> 
     )
 
 
-_FEW = 8
-
-
 def _scales_of_mean(problem: Problem, variance: jax.Array) -> Process:
-    """Ones, but for each of the mean's arrays about the move that shifts the mean by the targets' spread."""
+    """Returns ones for the kernel, and for the mean's arrays, moves that shift it by about the targets' spread."""
     ones, trend = jax.tree.map(jnp.ones_like, problem.process), problem.trend
     if trend.mean is None:
         return ones
@@ -199,7 +209,9 @@ def _scales_of_mean(problem: Problem, variance: jax.Array) -> Process:
             return one
         # In a large array, such as a network's, an entry may have next to no effect now and much later.
         squares = (
-            jnp.mean(gradient**2, axis=0) if one.size <= _FEW else jnp.sum(gradient**2) / len(gradient) * one
+            jnp.mean(gradient**2, axis=0)
+            if one.size <= _FEW_ENTRIES
+            else jnp.sum(gradient**2) / len(gradient) * one
         )
         return jnp.where(squares > 0, jnp.sqrt(variance) / jnp.sqrt(squares), 1)
 

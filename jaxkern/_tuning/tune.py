@@ -1,4 +1,4 @@
-"""Chooses a kernel's parameters and λ."""
+"""The entry point `tune`, which reads its options, runs the stages of the search, and fits the result."""
 
 from __future__ import annotations
 
@@ -52,7 +52,9 @@ from jaxkern._tuning.space import Bounds, bounds_in_order, read_bounds, with_noi
 from jaxkern._tuning.starts import floor_for
 
 _OBJECTIVES = {"likelihood": Likelihood, "leave_one_out": LeaveOneOut, "validation": Validation}
-_FIRST_ROWS, _FIRST_STEPS = 1000, 50  # of the search that starts minibatches off
+# Minibatches begin where an exact search on `_FIRST_ROWS` rows ends, after at most `_FIRST_STEPS` steps a run. That
+# need only be a rough start, so both are kept small.
+_FIRST_ROWS, _FIRST_STEPS = 1000, 50
 
 
 class Trace(Pytree):
@@ -127,17 +129,17 @@ def tune(
         freeze: parameters that keep their given values, as "lam", "variance", "left.gamma" or, for a part that
             was `named`, "season.period".
         bounds: from such names, or "lengthscale", to `(lowest, highest)`. Either may be None, and for a parameter
-            with a value a feature, either may have one too.
+            with a value for each feature, either may have one too.
         prior: `prior(k, lam)` gives a log density, which is added to the log likelihood.
         optimizer: any optax optimiser, in place of L-BFGS.
-        max_steps: of the optimiser, in each run.
-        tol: stop when the gradient of the loss a row is this small, or is nearly so and a step gains a hundredth
-            of it. A line search that fails elsewhere restarts, and if it fails again the run ends unconverged.
-        restarts: further runs, from random starts.
+        max_steps: the most steps that the optimiser takes in each run.
+        tol: stop when the gradient of the loss per row is this small, or is nearly so and a step gains less than
+            `tol` / 100. A line search that fails elsewhere restarts, and if it fails again the run ends unconverged.
+        restarts: how many further runs to make, from random starts.
         subset: tune on this many random rows, or on these row numbers, and then fit all.
         batch_size: with `Nystrom` and the squared loss, go on from the result on `subset` (by default 1,000 rows) with
             `max_steps` steps of Adam, each on so many random rows. These move the centres too. It cannot be traced.
-        key: for `restarts`, `subset`, `validation` and the batches.
+        key: a random key for `restarts`, `subset`, `validation` and the batches.
         progress: show a bar; by default only on long interactive runs.
 
     Returns:
@@ -182,20 +184,20 @@ def tune(
         key,
     )
     settings = Settings(optimizer, max_steps, tol, progress)
-    model, trace, found = _tune(problem, options, settings)
+    model, trace, verdict = _tune(problem, options, settings)
     if start == "data" and not is_traced(model._kernel):
         # Only now are the lengthscales known, which say whether float32 holds the points.
         exact = read_problem(model.kernel, X, y, 1.0, weights, intercept, solver=solver).X
         if holds_unrounded(exact) and not holds_unrounded(problem.X):
-            model, trace, found = _tune(problem._replace(X=exact), options, settings)
+            model, trace, verdict = _tune(problem._replace(X=exact), options, settings)
     if has_failed(model.info):
         lax.stop_gradient(model).check()
-    warn_of(found)
+    warn_of(verdict)
     return model, trace
 
 
 class _Options(NamedTuple):
-    """`tune`'s arguments of these names."""
+    """The arguments of `tune` that have these names."""
 
     loss: Loss
     solver: Solver | None
@@ -213,7 +215,11 @@ class _Options(NamedTuple):
 
 
 def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Model, Trace, Verdict]:
-    """A float32 search works in float64, since it passes through small λ wherever it ends. The fit then chooses."""
+    """Searches, and fits the result.
+
+    A float32 call searches in float64, since it may pass through small λ wherever it ends. The final fit chooses its
+    own float type.
+    """
     loss, solver, validation, groups = options.loss, options.solver, options.validation, options.groups
     subset, batch_size, key = options.subset, options.batch_size, options.key
     held_out: list[Problem] = []
@@ -238,11 +244,11 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
 
     @functools.cache
     def keys() -> jax.Array:
-        """For the subset, the split and the restarts. Most calls need none, and so compile nothing for them."""
+        """Returns keys for the subset, split and restarts. Most calls need none, and so compile nothing for them."""
         return jax.random.split(jax.random.key(0) if key is None else key, 3)
 
     if key is not None:
-        keys()  # which refuses what is no key
+        keys()  # This raises an error for an invalid key, even if it would go unused.
     first_settings = settings
     if batch_size is not None:
         minibatches.check(problem, loss, final_solver, kind)
@@ -273,7 +279,7 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
     criterion, anchors = unrounded_result(first_stage, wide, sample, held_out, loss, solver, limits, prior)
     scatter_keys = [jax.random.fold_in(keys()[2], i) for i in range(options.restarts)]
     inputs = without_derivatives((criterion, anchors, scatter_keys, settings.tol))
-    anchor, outcome, found = unrounded_result(partial(search, settings=first_settings), wide, *inputs)
+    anchor, outcome, verdict = unrounded_result(partial(search, settings=first_settings), wide, *inputs)
     criterion = anchored(criterion, anchor)
     if batch_size is not None:
         learn = partial(minibatches.learn, batch_size=batch_size, settings=settings, key=keys()[1])
@@ -286,11 +292,11 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
     model = solve_model(
         problem, loss, *solver_and_precision(problem, loss, final_solver, is_default=options.solver is None)
     )
-    return model, _trace(history, outcome, at_floor, found.explains_nothing), found
+    return model, _trace(history, outcome, at_floor, verdict.explains_nothing), verdict
 
 
-def _trace(history: jax.Array, outcome: Outcome, at_floor: jax.Array, nothing: jax.Array) -> Trace:
-    parts = outcome.steps, outcome.converged, at_floor, nothing
+def _trace(history: jax.Array, outcome: Outcome, at_floor: jax.Array, explains_nothing: jax.Array) -> Trace:
+    parts = outcome.steps, outcome.converged, at_floor, explains_nothing
     if is_traced((history, parts)):
         return Trace(history, *parts)
     taken = np.asarray(history)[: int(outcome.steps) + 1]

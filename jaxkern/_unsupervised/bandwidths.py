@@ -1,4 +1,4 @@
-"""Builds density estimates and smoothers, choosing the bandwidth."""
+"""The entry points `parzen` and `nadaraya_watson`, and the rules by which they choose a bandwidth."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ from jaxkern._tuning.search import LBFGS, at_minimum, minimise
 from jaxkern._unsupervised.parzen import WINDOWS, Parzen, Smoother
 
 _RULES = ("scott", "silverman", "leave_one_out")
-_REACH = 9.0  # a tuned bandwidth stays within e^±9 of Scott's
+# A tuned bandwidth stays within a factor of e^±9, about 8,000, of Scott's. The limit is meant to be met only when
+# repeated values drive the bandwidth to zero, which is then reported.
+_REACH = 9.0
 
 
 @runs_beside("X")
@@ -139,6 +141,7 @@ def _read_bandwidth(bandwidth: ArrayLike | str, shape: tuple[int, ...], dtype: n
 
 @partial(jax.jit, static_argnums=3)
 def _prepare(X: jax.Array, weights: jax.Array, given: Tree, rule: str | None) -> tuple[jax.Array, ...]:
+    """Returns the masked rows, weights that sum to 1, and `Parzen._root`, which is NaN for invalid input."""
     X, weights = masked_differentiably(X, weights)
     share, valid, d = weights / weights.sum(), jnp.all(weights >= 0) & jnp.isfinite(X).all(), X.shape[1]
     if rule:
@@ -160,6 +163,8 @@ def _prepare(X: jax.Array, weights: jax.Array, given: Tree, rule: str | None) ->
 
 
 class _HeldOutLoss(Pytree):
+    """The negative leave-one-out log likelihood, as a function of the log factor on each feature's bandwidth."""
+
     density: Parzen
 
     def at(self, position: jax.Array) -> Parzen:
@@ -167,7 +172,7 @@ class _HeldOutLoss(Pytree):
         return self.density._replace(_root=factors[:, None] * self.density._root)
 
     def __call__(self, position: jax.Array) -> jax.Array:
-        # Always by the Gaussian, since a window with an edge gives a lone point no density at all.
+        # The Gaussian is always used, since a window of bounded support gives an isolated point no density.
         return -jnp.sum(self.density.weights * self.at(position)._replace(window="gaussian").leave_one_out())
 
 

@@ -1,4 +1,4 @@
-"""Why a kernel is not working on some data."""
+"""Measures how well a kernel suits some data, and advises on what to change."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ class Diagnosis(Pytree):
         ambient_dimension: the number of features.
         intrinsic_dimension: by maximum likelihood from the nearest neighbours.
         distance_spread: the standard deviation of the distances over their mean.
-        nearest_similarity, mean_similarity: a point's mean correlation under k with its nearest, and with all.
+        nearest_similarity, mean_similarity: the mean correlation under k with a point's nearest neighbour, and
+            with all other points.
         suggested_gamma: shaped as the kernel's γ. It puts the median pair at a distance of 1.
         lam, degrees_of_freedom: λ, and tr K (K + λI)⁻¹ as a fit on all rows would have it.
         smallest_eigenvalue: of K, over the largest.
@@ -124,7 +125,7 @@ def diagnose(
         X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
         lam: the λ at which to count degrees of freedom.
         max_rows: at most so many random rows are measured.
-        key: for that draw.
+        key: a random key for choosing those rows.
 
     Returns:
         A `Diagnosis`. Print it for advice.
@@ -147,7 +148,7 @@ def diagnose(
 
 
 def _stationary_part(k: Kernel) -> tuple[Stationary | None, Callable[[Tree], jax.Array]]:
-    """The one stationary kernel in k, and a function that finds its rows among k's."""
+    """Returns the one stationary kernel in k or None, and a function that finds its embedded rows among k's."""
     if isinstance(k, On):
         return _stationary_part(k.kernel)
     if isinstance(k, Product) and isinstance(k.left, Constant) != isinstance(k.right, Constant):
@@ -158,6 +159,7 @@ def _stationary_part(k: Kernel) -> tuple[Stationary | None, Callable[[Tree], jax
 
 
 def _geometry(problem: Problem, embedded: Tree) -> dict[str, Tree]:
+    """Returns the fields of a `Diagnosis` that depend on distances alone."""
     core, find = _stationary_part(problem.kernel)
     term, A = core._term if core else distances.square, find(embedded) if core else problem.X
     shape = core.gamma / core.gamma.mean() if core and core.gamma.ndim else jnp.ones_like(problem.lam)

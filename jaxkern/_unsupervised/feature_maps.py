@@ -28,7 +28,7 @@ def taylor_features(k: RBF, X: Points, degree: int) -> jax.Array:
     Args:
         k: an `RBF`.
         X: the points, (n, d) or (n,).
-        degree: the highest, a whole number.
+        degree: the highest degree of the monomials, a whole number.
 
     Returns:
         (n, p), with the columns in the order of `jk.Polynomial(degree).feature_names`.
@@ -62,7 +62,7 @@ def fourier_features(k: Kernel, X: Points, count: int = 1024, key: jax.Array | N
         k: a built-in stationary kernel, `Linear` or `Tasks`, or any sum, product or map of them.
         X: the points, (n, d) or (n,).
         count: how many features.
-        key: for the frequencies. The same key and count give the same map, so use them for new points too.
+        key: a random key for the frequencies. The same key and count give the same map, so use them for new points too.
 
     Returns:
         (n, count).

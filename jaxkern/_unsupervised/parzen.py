@@ -23,6 +23,8 @@ from jaxkern._host.points import cast_queries, check_rounding
 from jaxkern._host.tables import Labels, in_order
 from jaxkern._kernels.distances import by_either_route
 
+WINDOWS = ("gaussian", "epanechnikov")
+
 
 class Parzen(Pytree):
     """p(x) = Σₙ weightsₙ window(x − centersₙ), as `parzen` returns it.
@@ -57,12 +59,12 @@ class Parzen(Pytree):
         return _log_prob(self, self._read(Z))
 
     def __call__(self, Z: Points) -> jax.Array:
-        """The density at m points, of shape (m,)."""
+        """Returns the density at m points, of shape (m,)."""
         return jnp.exp(self.log_prob(Z))
 
     @jax.jit
     def leave_one_out(self) -> jax.Array:
-        """The log density at each centre, of the estimate from the others.
+        """The log density at each centre, as estimated from the other centres.
 
         Returns:
             (n,).
@@ -142,7 +144,7 @@ class Smoother(Pytree):
 
     @runs_beside("self")
     def __call__(self, Z: Points) -> jax.Array:
-        """The values at m points, (m,) or (m, t). Raises `ValueError` where the window holds no point."""
+        """Returns the values at m points, (m,) or (m, t). Raises `ValueError` where the window holds no point."""
         values = _smooth(self, self.density._read(Z))
         if not is_traced(values) and jnp.isnan(values).any():
             raise ValueError(
@@ -159,11 +161,11 @@ def _smooth(smoother: Smoother, Z: jax.Array) -> jax.Array:
     return nan_unless(sums[:, :1] > 0, sums[:, 1:] / sums[:, :1]).reshape(len(Z), *y.shape[1:])
 
 
-WINDOWS = ("gaussian", "epanechnikov")
+# The windows. Each has unit covariance, and r is the distance from its centre.
 
 
 def log_height(window: str, d: int) -> float:
-    """The logarithm of the window at its centre. Epanechnikov's is 1 − r²/(d + 4), normalised."""
+    """Returns the logarithm of the window at its centre. Epanechnikov's is 1 − r²/(d + 4), normalised."""
     if window == "gaussian":
         return -d / 2 * math.log(2 * math.pi)
     return math.lgamma(d / 2 + 2) - d / 2 * math.log(math.pi * (d + 4))
@@ -186,9 +188,9 @@ def window_sums(
     V: jax.Array,
     skip_own: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """Σₙ shareₙ window(z − xₙ) Vₙ as `(log_scale, sums)`, with r²/2 = Σⱼ γⱼ (zⱼ − xⱼ)².
+    """Returns Σₙ shareₙ window(z − xₙ) Vₙ as `(log_scale, sums)`, with r²/2 = Σⱼ γⱼ (zⱼ − xⱼ)².
 
-    The scale is each query's largest term, so nothing underflows however far the query is.
+    For the Gaussian, the scale is each query's largest term, so nothing underflows however far the query is.
     """
     scale, sums = _counted_sums(window, skip_own, gamma, Z, X, share, V)
     return scale, add_term(
@@ -205,7 +207,7 @@ def _masked_sums(
     V: jax.Array,
     *inputs: jax.Array,
 ) -> jax.Array:
-    """Over the rows whose share is zero, which has no logarithm. They are on the others' `scale`."""
+    """Returns the sums over rows of zero share, on the other rows' `scale`. Only their derivative is not zero."""
     gamma, Z, X = inputs
     own, sums = _counted_sums(window, skip_own, gamma, Z, X, is_masked.astype(V.dtype), share[:, None] * V)
     return jnp.exp(jnp.minimum(own - scale, math.log(jnp.finfo(V.dtype).max) - 1))[:, None] * sums
@@ -214,6 +216,7 @@ def _masked_sums(
 def _counted_sums(
     window: str, skip_own: bool, gamma: jax.Array, Z: jax.Array, X: jax.Array, share: jax.Array, V: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
+    """Returns `window_sums` over the rows of nonzero share, by a running log-sum-exp over tiles."""
     entries, lowest = plan().kernel_entries, float(jnp.finfo(X.dtype).min)
     width = even_size(len(X), max(2 * math.isqrt(entries), entries // max(len(Z), 1)))
     counted = share != 0
@@ -228,11 +231,11 @@ def _counted_sums(
         ) -> tuple[tuple[jax.Array, jax.Array], None]:
             (x, log_share, v, numbers), counted = tile
             counted = counted[None] & (own[:, None] != numbers[None]) if skip_own else counted[None]
-            halves = by_either_route(gamma, z, x, slack=16)
+            half_squares = by_either_route(gamma, z, x, slack=16)
             if window != "gaussian":
-                heights = jax.nn.relu(1 - halves / (X.shape[1] / 2 + 2)) * jnp.exp(log_share)[None]
+                heights = jax.nn.relu(1 - half_squares / (X.shape[1] / 2 + 2)) * jnp.exp(log_share)[None]
                 return (jnp.zeros_like(state[0]), state[1] + matmul(jnp.where(counted, heights, 0), v)), None
-            logs = jnp.where(counted, log_share[None] - halves, -jnp.inf)
+            logs = jnp.where(counted, log_share[None] - half_squares, -jnp.inf)
             scale = lax.stop_gradient(jnp.maximum(state[0], logs.max(axis=1, keepdims=True)))
             return (scale, state[1] * jnp.exp(state[0] - scale) + matmul(jnp.exp(logs - scale), v)), None
 

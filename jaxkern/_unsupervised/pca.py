@@ -30,8 +30,10 @@ from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.systems import KernelSystem, MatrixFreeSystem, System
 from jaxkern._solvers.problem import Problem
 
-_LEAST_GAP = 3e-5  # between eigenvalues, as a share of K's trace
-_Search = tuple[eigen.Eigenpairs, jax.Array]  # with the steps that it took
+# Float64 is needed if two eigenvalues are nearer than this share of K's trace. Rounding turns an eigenvector by about
+# ε · trace / gap, which at this gap is 0.4% in float32.
+_LEAST_GAP = 3e-5
+_Eigensolution = tuple[eigen.Eigenpairs, jax.Array]  # the eigenpairs, and the steps taken to find them
 
 
 class KernelPCA(Expansion):
@@ -58,9 +60,9 @@ def kernel_pca(
     Args:
         k: a kernel, or a function of two points.
         X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
-        components: how many, at most n.
+        components: how many to find, at most n.
         method: "dense", or "iterative", which never holds K and is the default for few components of many rows.
-        key: for the iterative method's start.
+        key: a random key for the iterative method's start.
 
     Returns:
         A `KernelPCA`.
@@ -87,7 +89,7 @@ def kernel_pca(
     key, options = jax.random.key(0) if key is None else key, (count, iterative)
     search, needed = None, rule_applies(problem.y.dtype) and rows_need_float64(problem.X)
     if rule_applies(problem.y.dtype) and not needed:
-        search, needed = _search(without_derivatives(problem), key, *options)
+        search, needed = _eigensolve(without_derivatives(problem), key, *options)
     precision, make = Precision.of(settled(needed)).requiring(is_intact(problem)), Call(_components, options)
     pca = twins.made_precisely(make, precision.wide, problem, key, search, precision.valid)
     if has_failed(pca.info):
@@ -108,8 +110,10 @@ def _system(problem: Problem, iterative: bool) -> System:
 
 
 @partial(compiled, static_argnums=(2, 3))
-def _search(problem: Problem, key: jax.Array, count: int, iterative: bool) -> tuple[_Search, jax.Array]:
-    """Also returns whether float32 is too little: rounding turns two eigenvectors by its share of the gap between."""
+def _eigensolve(
+    problem: Problem, key: jax.Array, count: int, iterative: bool
+) -> tuple[_Eigensolution, jax.Array]:
+    """Returns the leading eigenpairs with their steps, and whether any gap is so small that float64 is needed."""
     system = _system(problem, iterative)
     found, steps = (
         eigen.by_iteration(system, count, key) if iterative else eigen.by_decomposition(system, count)
@@ -119,8 +123,8 @@ def _search(problem: Problem, key: jax.Array, count: int, iterative: bool) -> tu
     return (kept, steps), ~(gaps.min() > _LEAST_GAP * jnp.abs(system.diagonal()).sum())
 
 
-def _stands_out(values: jax.Array, system: System, rows: Tree) -> jax.Array:
-    """Whether a component that is lost in rounding, and so given as zero, is nothing beside the first."""
+def _lost_is_negligible(values: jax.Array, system: System, rows: Tree) -> jax.Array:
+    """Returns whether any component that is lost in rounding, and so given as zero, is negligible beside the first."""
     all_equal = jnp.stack([jnp.all(leaf == leaf[:1]) for leaf in jax.tree.leaves(rows)]).all()
     rounding = eigen.rounding_level(system)
     return all_equal | (values[-1] > 10 * rounding) | (values[0] > 1e3 * rounding)
@@ -130,16 +134,16 @@ def _stands_out(values: jax.Array, system: System, rows: Tree) -> jax.Array:
 def _components(
     problem: Problem,
     key: jax.Array,
-    search: _Search | None,
+    search: _Eigensolution | None,
     sufficient: Flag | None,
     count: int,
     iterative: bool,
 ) -> KernelPCA:
-    """`search` is float32's, if one has been made."""
+    """Builds the result. `search` holds the eigenpairs if they have already been found in float32."""
     system = _system(problem, iterative)
     frozen, rows = lax.stop_gradient((system, problem.kernel._embed(problem.X)))
     if search is None or is_widened.value:
-        search = _search(lax.stop_gradient(problem), key, count, iterative)[0]
+        search = _eigensolve(lax.stop_gradient(problem), key, count, iterative)[0]
     found, steps = search
     signs = jnp.sign(found.vectors[jnp.abs(found.vectors).argmax(axis=0), jnp.arange(count)])
     found, resolved = found._replace(vectors=found.vectors * signs[None]), eigen.is_resolved(found, frozen)
@@ -152,7 +156,9 @@ def _components(
     values, vectors = eigen.with_derivatives(found, system)
     alpha = jnp.where(resolved[None], vectors * lax.rsqrt(jnp.where(resolved, values, 1))[None], 0)
     alpha -= alpha.mean(axis=0, keepdims=True)
-    valid = problem.valid() & jnp.isfinite(found.values).all() & _stands_out(found.values, frozen, rows)
+    valid = (
+        problem.valid() & jnp.isfinite(found.values).all() & _lost_is_negligible(found.values, frozen, rows)
+    )
     info = info._requiring(valid)._requiring(sufficient)
     alpha, values = nan_derivatives_unless(info.ok, (alpha, jnp.where(resolved, values, 0)))
     expansion = Expansion._of(problem, problem.X, alpha, -system.times(alpha).mean(axis=0))
