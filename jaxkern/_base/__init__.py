@@ -1,1 +1,1 @@
-"""Frozen pytrees, reading of input, users' code, and each platform's settings."""
+"""The core's foundations: pytrees, kinds of row, tiles, masks, derivative helpers and platform settings."""

@@ -10,21 +10,25 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._base.pytree import Tree, is_float
 
-Mask = tuple[bool, ...]
-_WRAPPINGS = 6  # enough for loops that are nested three deep
+Mask = tuple[bool, ...]  # one flag for each leaf of a pytree
+
+# `scan_safe_custom_jvp` wraps a call in this many checkpoints. Each of JAX's passes over a loop removes one, and six
+# are enough for loops that are nested three deep.
+_CHECKPOINT_DEPTH = 6
 
 
 def moving(tangents: Tree) -> Mask:
-    """For each leaf, whether it is being differentiated."""
+    """Returns, for each leaf, whether it is being differentiated."""
     return tuple(not isinstance(leaf, SymbolicZero) and is_float(leaf) for leaf in jax.tree.leaves(tangents))
 
 
 def select(tree: Tree, mask: Mask) -> list[jax.Array]:
+    """Returns the leaves that `mask` marks."""
     return [leaf for leaf, chosen in zip(jax.tree.leaves(tree), mask, strict=True) if chosen]
 
 
 def substitute(tree: Tree, mask: Mask, values: list[jax.Array]) -> Tree:
-    """The inverse of `select`."""
+    """Returns `tree` with `values` in place of the leaves that `mask` marks. It is the inverse of `select`."""
     leaves, structure = jax.tree.flatten(tree)
     new = iter(values)
     return jax.tree.unflatten(
@@ -33,7 +37,7 @@ def substitute(tree: Tree, mask: Mask, values: list[jax.Array]) -> Tree:
 
 
 def push_forward(fn: Callable[..., Tree], primals: tuple[Tree, ...], tangents: tuple[Tree, ...]) -> Tree:
-    """The tangent of `fn(*primals)`, for tangents that may hold symbolic zeros."""
+    """Returns the tangent of `fn(*primals)`, for tangents that may hold symbolic zeros."""
     mask = moving(tangents)
     of_moving = lambda values: fn(*substitute(primals, mask, values))  # noqa: E731
     return jax.jvp(of_moving, (select(primals, mask),), (select(tangents, mask),))[1]
@@ -47,7 +51,7 @@ def zero_tangents(tree: Tree) -> Tree:
 
 
 def instantiated(tangents: Tree) -> Tree:
-    """With arrays in place of symbolic zeros."""
+    """Returns the tangents with arrays in place of symbolic zeros."""
 
     def array(leaf: Tree) -> Tree:
         if not isinstance(leaf, SymbolicZero):
@@ -58,9 +62,9 @@ def instantiated(tangents: Tree) -> Tree:
 
 
 def with_value(formula: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `formula`, which equals it but for rounding.
+    """Returns `value` with the derivatives of `formula`, which equals it but for rounding.
 
-    It has no rule of its own, since JAX drops those from a differentiated loop, and a second derivative would be zero.
+    It has no custom rule, since JAX drops those from a differentiated loop, and a second derivative would be zero.
     """
     # The clamp keeps a fused multiply-add from finding a remainder in the difference.
     largest = np.asarray(jnp.finfo(formula.dtype).max)
@@ -69,10 +73,11 @@ def with_value(formula: jax.Array, value: jax.Array) -> jax.Array:
 
 
 class scan_safe_custom_jvp:
-    """`jax.custom_jvp`, for a function whose body has no derivative, or a wrong one.
+    """A `jax.custom_jvp` for a function whose body has no derivative, or a wrong one.
 
     When JAX differentiates a `scan`, it replaces such calls by their bodies as it hoists constants, and a second
-    derivative would be silently wrong. So the body is the same call again, in checkpoints, of which a pass undoes one.
+    derivative would be silently wrong. So the body is the same call again, inside nested checkpoints. Each pass removes
+    only one checkpoint, and the inner rule survives.
     """
 
     def __init__(self, body: Callable[..., Tree], nondiff_argnums: tuple[int, ...] = ()) -> None:
@@ -84,7 +89,7 @@ class scan_safe_custom_jvp:
             def call(arrays: dict[int, Tree]) -> Tree:
                 return inner(*(value for _, value in sorted((arrays | fixed).items())))
 
-            for _ in range(_WRAPPINGS):
+            for _ in range(_CHECKPOINT_DEPTH):
                 call = jax.checkpoint(call, prevent_cse=False)
             return call({index: value for index, value in enumerate(arguments) if index not in fixed})
 
@@ -101,7 +106,7 @@ class scan_safe_custom_jvp:
 
 @scan_safe_custom_jvp
 def is_differentiated(tree: Tree) -> jax.Array:
-    """Whether a derivative is being taken through any of these arrays. Under `jit`, only the program can know."""
+    """Returns whether a derivative is being taken through any of these arrays. Under `jit`, the answer is traced."""
     return jnp.array(False)
 
 
@@ -113,7 +118,7 @@ def _is_differentiated_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, 
 
 @jax.custom_batching.custom_vmap
 def for_whole_batch(holds: jax.Array) -> jax.Array:
-    """Whether it holds for all members of a `vmap`, under which a batched `cond` would run both branches."""
+    """Returns whether `holds` is true for all members of a `vmap`. A `cond` on this runs only one branch."""
     return holds
 
 

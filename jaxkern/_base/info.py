@@ -1,4 +1,4 @@
-"""How a computation went."""
+"""How failure is reported: by `Info`, by `FitError`, or by NaN where neither is possible."""
 
 from functools import partial
 
@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jaxkern._base.platform import is_widened
 from jaxkern._base.pytree import Pytree, Tree
 
-RESIDUAL_LIMIT = 1e-3  # in `bench.precision`, it keeps every `ok` fit's predictions within 1%
+# The greatest relative residual of a fit that is `ok`. In `bench.precision`, this limit keeps the predictions of every
+# such fit within 1%.
+RESIDUAL_LIMIT = 1e-3
 
 
 class FitError(ValueError):
@@ -16,14 +18,14 @@ class FitError(ValueError):
 
 
 class Info(Pytree):
-    """How a computation went. Each field is a scalar, or under `vmap` has an entry a member.
+    """A report on a computation. Each field is a scalar, or under `vmap` has one entry for each member.
 
     Attributes:
         ok: whether the answer can be trusted.
         residual: ‖y − Aα‖ / ‖y‖, computed afresh. For other losses, the relative distance from optimality.
-        steps: solves, CG steps, Newton steps or blocks of SMO.
+        steps: the number of solves, CG steps, Newton steps or blocks of SMO.
         jitter: what was added to λ on request, or by `Nystrom` to its centres' diagonal.
-        standard_error: of a likelihood from `CG`.
+        standard_error: the standard error of a likelihood from `CG`.
         gap: for a loss with kinks, a bound on how far the objective is above its least value.
         wide: whether this float32 call worked in float64.
     """
@@ -38,11 +40,12 @@ class Info(Pytree):
 
     @classmethod
     def of(cls, residual: jax.Array, limit: float | jax.Array, steps: jax.Array | int = 1) -> "Info":
+        """Returns a report that is `ok` if the residual is within `limit`."""
         zero, wide = jnp.zeros_like(residual), jnp.asarray(is_widened.value)
         return cls(residual <= limit, residual, jnp.asarray(steps, jnp.int32), zero, zero, zero, wide)
 
     def _joined(self) -> "Info":
-        """One report for a stack of independent columns."""
+        """Returns one report for a stack of independent columns."""
         worst = jnp.where(jnp.isnan(self.residual), jnp.inf, self.residual).max()
         error = jnp.linalg.norm(self.standard_error)
         return Info(
@@ -50,22 +53,23 @@ class Info(Pytree):
         )
 
     def _requiring(self, condition: jax.Array | bool | None) -> "Info":
+        """Returns a copy that is `ok` only if `condition` also holds. None adds no condition."""
         return self if condition is None else self._replace(ok=self.ok & condition)
 
 
 def nan_unless(ok: jax.Array, value: jax.Array) -> jax.Array:
-    """For results with no `info` beside them. A product, so that the gradient is NaN too."""
+    """Returns `value` if `ok`, and otherwise NaN. It multiplies by NaN, so that the gradient is NaN too."""
     return value * jnp.where(ok, 1, jnp.nan).astype(value.dtype)
 
 
 def nan_derivatives_unless(ok: jax.Array, values: Tree) -> Tree:
-    """The same values. If the work that gave them failed, their derivatives are NaN."""
-    return jax.tree.map(partial(_guarded, ok), values)
+    """Returns the same values, whose derivatives are NaN unless `ok`."""
+    return jax.tree.map(partial(_guard_derivative, ok), values)
 
 
 @jax.custom_jvp
-def _guarded(ok: jax.Array, value: jax.Array) -> jax.Array:
+def _guard_derivative(ok: jax.Array, value: jax.Array) -> jax.Array:
     return value
 
 
-_guarded.defjvps(None, lambda change, _, ok, value: nan_unless(ok, change))
+_guard_derivative.defjvps(None, lambda change, _, ok, value: nan_unless(ok, change))

@@ -24,11 +24,12 @@ from jaxkern._base.derivatives import (
 )
 from jaxkern._base.pytree import Tree, is_float
 
-Probe = Callable[[Tree], Tree]  # and a pytree: what will be computed from the rows, with an entry for each
+# A probe is a callable pytree. It computes what will later be computed from the rows, with an entry for each row.
+Probe = Callable[[Tree], Tree]
 
 
 def fill_masked(rows: Tree, weights: jax.Array, kept: jax.Array | None = None) -> Tree:
-    """Rows of weight zero copy the first counted row, unless they are `kept`."""
+    """Returns the rows with each one of weight zero replaced by the first counted row, unless it is `kept`."""
     active = weights != 0
     first = jnp.argmax(active, keepdims=True)  # a single index would make XLA gather sharded rows
 
@@ -44,7 +45,7 @@ def fill_masked(rows: Tree, weights: jax.Array, kept: jax.Array | None = None) -
 def masked_differentiably(
     rows: Tree, weights: jax.Array, probe: Probe | None = None
 ) -> tuple[Tree, jax.Array]:
-    """Returns the rows, and the weights, which have no derivative where a row has lost its values."""
+    """Returns the filled rows and the weights. A weight has no derivative if its row has lost its own values."""
     kept = _kept_rows(weights, rows, probe)
     return fill_masked(rows, weights, kept), jnp.where(kept, weights, 0)
 
@@ -52,12 +53,8 @@ def masked_differentiably(
 @scan_safe_custom_jvp
 def _kept_rows(weights: jax.Array, rows: Tree, probe: Probe | None) -> jax.Array:
     # Under `vmap`, JAX needs a result to be batched if its rule's is, so this one depends on all that the rule reads.
-    nothing = [leaf.ravel()[:0].astype(bool) for leaf in jax.tree.leaves((rows, probe)) if _is_number(leaf)]
-    return (weights != 0) | jnp.concatenate(nothing).any()
-
-
-def _is_number(leaf: jax.Array) -> bool:
-    return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    empty = [leaf.ravel()[:0].astype(bool) for leaf in jax.tree.leaves((rows, probe)) if _is_number(leaf)]
+    return (weights != 0) | jnp.concatenate(empty).any()
 
 
 @partial(_kept_rows.defjvp, symbolic_zeros=True)
@@ -77,40 +74,44 @@ def _kept_rows_jvp(primals: tuple, tangents: tuple) -> tuple[Tree, Tree]:
     return found, zero_tangents(found)
 
 
+def _is_number(leaf: jax.Array) -> bool:
+    return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def are_usable(rows: Tree) -> jax.Array | bool:
-    """For each row, whether its values are finite, and small enough that sums of their squares are too."""
+    """Returns, for each row, whether its values are finite, and small enough that sums of their squares are too."""
     usable: jax.Array | bool = True
     for leaf in filter(is_float, jax.tree.leaves(rows)):
         usable &= jnp.isfinite(jnp.sum((1e3 * leaf.reshape(len(leaf), -1)) ** 2, axis=1))
     return usable
 
 
-# Terms that are zero because masked rows' weights are, but whose derivatives in those weights are not.
+# The rest of this file adds terms that vanish with the masked rows' weights, but have derivatives in those weights.
 #
 # Such a term should cost nothing, not even a trace, unless the weights are differentiated. That may happen only after
-# other derivatives have been taken, which a `custom_jvp` would not survive. So it is a primitive that holds its function
-# unevaluated, gives zeros, and transforms the function until a derivative in the weights calls for it.
+# other derivatives have been taken, which a `custom_jvp` would not survive. So it is a primitive that holds its
+# function unevaluated, gives zeros, and transforms the function until a derivative in the weights calls for it.
 
 
-_term = Primitive("vanishing")
-_term.multiple_results = True
+_vanishing_p = Primitive("vanishing")
+_vanishing_p.multiple_results = True
 
 
 def add_term(to: Tree, fn: Callable[..., Tree], weights: jax.Array, *inputs: Tree, order: int = 1) -> Tree:
-    """`to + fn(masked, *inputs)`, where `masked` holds the weights that are zero, and has only their derivatives.
+    """Returns `to + fn(masked, *inputs)`, where `masked` is zero but has the derivatives of the zero weights.
 
-    `fn` must go to zero as this `order` of `masked` does, whatever the inputs are, and must close over no traced value.
-    It is first evaluated for a derivative of that order.
+    `fn` must go to zero like `masked ** order`, whatever the inputs are, and must close over no traced value. It is
+    first evaluated for a derivative of that order.
     """
     leaves, structure = jax.tree.flatten(inputs)
-    values, form = jax.tree.flatten(to)
+    values, result_structure = jax.tree.flatten(to)
 
     def flat(masked: jax.Array, *leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(fn(masked, *jax.tree.unflatten(structure, leaves)))
 
     any_masked, masked = ~for_whole_batch(jnp.all(weights != 0)), jnp.where(weights == 0, weights, 0)
-    terms = _term.bind(any_masked, masked, *leaves, fn=flat, shapes=_shapes(values), order=order)
-    return jax.tree.unflatten(form, list(map(jnp.add, values, terms)))
+    terms = _vanishing_p.bind(any_masked, masked, *leaves, fn=flat, shapes=_shapes(values), order=order)
+    return jax.tree.unflatten(result_structure, list(map(jnp.add, values, terms)))
 
 
 def _shapes(values: list[Tree]) -> tuple[jax.core.ShapedArray, ...]:
@@ -124,7 +125,7 @@ def _zeros(*_: jax.Array, shapes: tuple[jax.core.ShapedArray, ...], **__: object
 def _term_jvp(
     primals: Tree, tangents: Tree, *, fn: Callable[..., Tree], shapes: Tree, order: int
 ) -> tuple[Tree, Tree]:
-    """The derivative in the inputs vanishes as the term does, and that in the weights to one order less."""
+    """The derivative in the inputs vanishes to the term's order, and that in the weights to one order less."""
     any_masked, *arguments = primals
     moving = [type(one) is not ad.Zero for one in tangents[1:]]
 
@@ -136,13 +137,13 @@ def _term_jvp(
 
         both = *arguments, *compress(tangents[1:], mask)
         if order:
-            return _term.bind(any_masked, *both, fn=change, shapes=shapes, order=order)
+            return _vanishing_p.bind(any_masked, *both, fn=change, shapes=shapes, order=order)
         return lax.cond(any_masked, change, partial(_zeros, shapes=shapes), *both)
 
     masks = {(moving[0], *[False] * len(moving[1:])): order - 1, (False, *moving[1:]): order}
     parts = [part(mask, own) for mask, own in masks.items() if any(mask)]
     changes = [reduce(jnp.add, each) for each in zip(*parts, strict=True)]
-    return _term.bind(*primals, fn=fn, shapes=shapes, order=order), changes
+    return _vanishing_p.bind(*primals, fn=fn, shapes=shapes, order=order), changes
 
 
 def _term_transpose(
@@ -167,7 +168,9 @@ def _term_transpose(
 
     cotangents = map(ad.instantiate_zeros, cotangents)
     found = iter(
-        _term.bind(any_masked, masked, *known, *cotangents, fn=pulled_back, shapes=results, order=order)
+        _vanishing_p.bind(
+            any_masked, masked, *known, *cotangents, fn=pulled_back, shapes=results, order=order
+        )
     )
     return None, None, *(next(found) if is_linear else None for is_linear in linear)
 
@@ -178,13 +181,13 @@ def _term_batch(
     size = next(one.shape[axis] for one, axis in zip(operands, axes, strict=True) if axis is not None)
     batched = jax.vmap(fn, tuple(axes[1:]), axis_size=size)
     shapes = tuple(jax.core.ShapedArray((size, *one.shape), one.dtype) for one in shapes)
-    terms = _term.bind(jnp.any(operands[0]), *operands[1:], fn=batched, shapes=shapes, order=order)
+    terms = _vanishing_p.bind(jnp.any(operands[0]), *operands[1:], fn=batched, shapes=shapes, order=order)
     return terms, [0] * len(terms)
 
 
-_term.def_impl(_zeros)
-_term.def_abstract_eval(lambda *_, shapes, **__: shapes)
-mlir.register_lowering(_term, mlir.lower_fun(_zeros))
-ad.primitive_jvps[_term] = _term_jvp
-ad.primitive_transposes[_term] = _term_transpose
-batching.primitive_batchers[_term] = _term_batch
+_vanishing_p.def_impl(_zeros)
+_vanishing_p.def_abstract_eval(lambda *_, shapes, **__: shapes)
+mlir.register_lowering(_vanishing_p, mlir.lower_fun(_zeros))
+ad.primitive_jvps[_vanishing_p] = _term_jvp
+ad.primitive_transposes[_vanishing_p] = _term_transpose
+batching.primitive_batchers[_vanishing_p] = _term_batch

@@ -17,25 +17,28 @@ from jaxkern._base.pytree import Tree
 
 
 class Plan(NamedTuple):
+    """The tile sizes and the choices of algorithm that suit one kind of device."""
+
     kernel_entries: int  # kernel values stored at once
-    float32_stretch: int  # how many times as many, for float32 values that are multiplied and dropped
+    float32_stretch: int  # multiplies `kernel_entries` for float32 values that are used once and dropped
     pair_values: int  # values of any kind stored at once: a user's function may hold one per pair and feature
     whole_rows: int  # up to here a system is one matrix and one library Cholesky
     factor_tile: tuple[int, int]  # least and greatest side of a tile of a larger factor
     query_rows: int  # queries handled at once
-    avoid_waits: bool  # the host waits for a device at each branch, and each turn of a loop of unknown length
+    avoid_waits: bool  # whether to avoid branches and loops of unknown length, which wait for the host
     eigh_rows: float = math.inf  # the largest matrix that the platform's `eigh` takes
     one_call_rows: int = 0  # up to here a tiled factor still comes from one library call
     fused_columns: int = 0  # up to here a product computes the kernel for each column, and stores none of it
     fused_entries: int = 0  # kernel values in one launch of such a product
-    network_values: int = 2**25  # of a network's gradients or activations, held at once
+    network_values: int = 2**25  # entries of a network's gradients or activations stored at once
     has_float64: bool = True
     scatters_in_order: bool = True  # whether a scatter-add rounds the same in every run
     is_small_call: bool = False  # whether compiling outweighs running, so that one short route is best
     mosaic: bool = False  # whether products use the Mosaic GPU kernel, unless `fused_products` says otherwise
 
 
-# CPU tiles fit the cache. Accelerator tiles are large enough to hide the cost of a launch.
+# CPU tiles fit the cache. Accelerator tiles are large enough to hide the cost of a launch. `bench/plans.py` times other
+# values on a GPU.
 _ACCELERATOR = Plan(2**25, 1, 2**26, 8192, (1024, 8192), 2**17, avoid_waits=True, network_values=2**28)
 PLANS = {
     "cpu": Plan(2**18, 4, 2**19, 1024, (256, 1024), 2**13, avoid_waits=False, one_call_rows=8192),
@@ -46,18 +49,21 @@ PLANS = {
     "tpu": _ACCELERATOR._replace(has_float64=False),
 }
 
-# These are part of jit's cache key, so changing one recompiles.
-chosen_plan = jax.make_user_context(None)
-_mosaic = jax.make_user_context(None)
+# These settings are part of jit's cache key, so changing one recompiles.
+chosen_plan = jax.make_user_context(None)  # a plan that overrides the platform's own
+_mosaic = jax.make_user_context(None)  # set by `fused_products`
+_precision = jax.make_user_context("highest")  # set by `matmul_precision`
+is_widened = jax.make_user_context(False)  # whether a float32 call is now working in float64
 
 
 def platform() -> str:
-    """Where a computation now runs. `placement.runs_beside` makes that the place of a call's data."""
+    """Returns the platform on which work now runs. `placement.runs_beside` makes it that of a call's data."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
 def plan() -> Plan:
+    """Returns the plan now in force. An unknown platform is taken for an accelerator."""
     return chosen_plan.value or PLANS.get(platform(), _ACCELERATOR)
 
 
@@ -71,7 +77,7 @@ def target_platform(name: str) -> contextlib.AbstractContextManager[None]:
         A context manager.
 
     Raises:
-        ValueError: for any other value.
+        ValueError: for any other name.
 
     >>> with jk.target_platform("gpu"):
     ...     K = jk.gram(jk.RBF(), [0.0, 1.0])
@@ -109,29 +115,18 @@ def wants_mosaic() -> bool:
     return plan().mosaic if _mosaic.value is None else _mosaic.value
 
 
-is_widened = jax.make_user_context(False)  # whether a float32 call is now working in float64
-
-
 def working_type(dtype: DTypeLike | None) -> np.dtype:
-    """The float type in which a call that was given `dtype` is now working."""
+    """Returns the float type in which a call that was given `dtype` is now working."""
     return np.dtype("float64" if is_widened.value else dtype)
 
 
-# A float32 matrix product on tensor cores, or in plain float32 on a device that lacks the algorithm.
-#
-# Only lowering knows the device, and `lax.platform_dependent` cannot tell one card from another. So this is a primitive.
+# The precision of matrix products.
 
 
 ALGORITHMS = ("TF32_TF32_F32_X3", "BF16_BF16_F32_X3", "BF16_BF16_F32_X6", "BF16_BF16_F32_X9")
-
-
 _PRECISIONS = ("highest", "high", "default")
-
-
-_NARROW = 8  # a product with a side this short is bound by memory, so tensor cores would gain nothing
-
-
-_precision = jax.make_user_context("highest")
+# A product with a side this short is bound by memory, so tensor cores would gain nothing. The cut is a judgement.
+_SHORT_SIDE = 8
 
 
 def matmul_precision(name: str | DotAlgorithmPreset) -> contextlib.AbstractContextManager[None]:
@@ -160,27 +155,34 @@ def matmul_precision(name: str | DotAlgorithmPreset) -> contextlib.AbstractConte
 
 
 def precision() -> str:
-    """For products that JAX or a user writes, whose float type is unknown. An algorithm would narrow float64."""
+    """Returns the precision for products whose float type is unknown, such as those that JAX or a user writes.
+
+    It is never one of `ALGORITHMS`, which would narrow float64.
+    """
     return "highest" if _precision.value in ALGORITHMS else _precision.value
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Returns `a @ b` at the precision that `matmul_precision` chose. JAX's default would be TF32 on a GPU."""
     name = _precision.value
-    if name not in ALGORITHMS or a.dtype != jnp.float32 or min(*a.shape[-2:], *b.shape[-2:]) <= _NARROW:
+    if name not in ALGORITHMS or a.dtype != jnp.float32 or min(*a.shape[-2:], *b.shape[-2:]) <= _SHORT_SIDE:
         return jnp.matmul(a, b, precision=precision())
     return matmul_by(a, b, name)
 
 
-_ON_A_TPU = ("BF16_BF16_F32_X3", "BF16_BF16_F32_X6")
-_FIRST_CAPABILITY = 8  # Ampere brought TF32 and bfloat16
+# A product by one of `ALGORITHMS` falls back to plain float32 on a device that lacks it. Only lowering knows the
+# device, and `lax.platform_dependent` cannot tell one card from another, so the product is a primitive.
 
-_product = Primitive("matmul_by_algorithm")  # of (..., n, k) and (..., k, m), with the same leading axes
+_TPU_ALGORITHMS = ("BF16_BF16_F32_X3", "BF16_BF16_F32_X6")
+_MIN_CAPABILITY = 8  # the compute capability of Ampere, NVIDIA's first cards with TF32 and bfloat16
+
+_matmul_p = Primitive("matmul_by_algorithm")  # takes (..., n, k) and (..., k, m), with equal leading axes
 
 
 @partial(jax.jit, static_argnums=2)
 def matmul_by(a: jax.Array, b: jax.Array, algorithm: str) -> jax.Array:
-    """As `jnp.matmul`, for matrices or stacks of them."""
-    product = partial(_product.bind, algorithm=algorithm)
+    """Returns `a @ b` by the named algorithm, for matrices or stacks of them."""
+    product = partial(_matmul_p.bind, algorithm=algorithm)
     with jax.numpy_rank_promotion("allow"):
         return jnp.vectorize(product, signature="(n,k),(k,m)->(n,m)")(a, b)
 
@@ -189,16 +191,16 @@ def _lower(context: Tree, a: Tree, b: Tree, *, algorithm: str, platform: str | N
     if platform == "cuda":
         backend = context.module_context.backend  # an export has none, and there the user's choice stands
         cards = [device for device in (backend.devices() if backend else []) if device.platform == "gpu"]
-        supported = all(float(card.compute_capability) >= _FIRST_CAPABILITY for card in cards)
+        supported = all(float(card.compute_capability) >= _MIN_CAPABILITY for card in cards)
     else:
-        supported = platform == "tpu" and algorithm in _ON_A_TPU
+        supported = platform == "tpu" and algorithm in _TPU_ALGORITHMS
     product = partial(jnp.matmul, precision=algorithm if supported else "highest")
     return mlir.lower_fun(product, multiple_results=False)(context, a, b)
 
 
 def _batch(operands: Tree, axes: Tree, *, algorithm: str) -> tuple[jax.Array, int]:
     """An operand that the batch shares is not copied: the other one's batch joins its rows or its columns."""
-    (a, b), product = operands, partial(_product.bind, algorithm=algorithm)
+    (a, b), product = operands, partial(_matmul_p.bind, algorithm=algorithm)
     if axes[1] is None:
         a = jnp.moveaxis(a, axes[0], -3)
         return product(jax.lax.collapse(a, a.ndim - 3, a.ndim - 1), b).reshape(*a.shape[:-1], -1), a.ndim - 3
@@ -208,15 +210,15 @@ def _batch(operands: Tree, axes: Tree, *, algorithm: str) -> tuple[jax.Array, in
     return product(jnp.moveaxis(a, axes[0], 0), jnp.moveaxis(b, axes[1], 0)), 0
 
 
-_product.def_impl(matmul_by)
-_product.def_abstract_eval(
+_matmul_p.def_impl(matmul_by)
+_matmul_p.def_abstract_eval(
     lambda a, b, algorithm: a.update(shape=(*a.shape[:-1], b.shape[-1]), weak_type=False)
 )
 ad.defbilinear(
-    _product,
-    lambda cotangent, _, b, **options: _product.bind(cotangent, b.mT, **options),
-    lambda cotangent, a, _, **options: _product.bind(a.mT, cotangent, **options),
+    _matmul_p,
+    lambda cotangent, _, b, **options: _matmul_p.bind(cotangent, b.mT, **options),
+    lambda cotangent, a, _, **options: _matmul_p.bind(a.mT, cotangent, **options),
 )
-batching.primitive_batchers[_product] = _batch
+batching.primitive_batchers[_matmul_p] = _batch
 for _platform in (None, "cuda", "tpu"):
-    mlir.register_lowering(_product, partial(_lower, platform=_platform), _platform)
+    mlir.register_lowering(_matmul_p, partial(_lower, platform=_platform), _platform)

@@ -1,4 +1,4 @@
-"""The base of every kernel, loss, solver and model: a frozen dataclass that is a pytree."""
+"""The frozen dataclass pytree that every kernel, loss, solver and model is, and small helpers for pytrees."""
 
 import dataclasses
 from collections.abc import Hashable, Iterable
@@ -13,7 +13,7 @@ from jaxkern._base.types import Array
 
 Tree: TypeAlias = Any  # any pytree: Python's types cannot describe one
 Value = TypeVar("Value")
-REQUIRED: Tree = dataclasses.MISSING  # as a default, says that a field has none
+REQUIRED: Tree = dataclasses.MISSING  # marks a field that has no default
 
 
 def static(default: Value = REQUIRED) -> Value:
@@ -37,12 +37,15 @@ def static(default: Value = REQUIRED) -> Value:
 
 
 def derived(default: Value, *, static: bool = False) -> Value:
-    """A field that the library fills in, and that is no argument of the constructor."""
+    """Declare a field that the library fills in, and that is not an argument of the constructor."""
     return dataclasses.field(default=default, init=False, metadata={"static": static})
 
 
 class Node:
-    """Unflattening skips `__init__`, so a constructor may validate although gradients share its class."""
+    """A base class that makes each subclass a frozen dataclass and registers it as a pytree.
+
+    Unflattening skips `__init__`, so a constructor may check its arguments although gradients share its class.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field]]
     _field_names: ClassVar[list[str]]
@@ -72,7 +75,7 @@ class Node:
 
     @classmethod
     def _assembled(cls, **fields: object) -> Self:
-        """An instance with these fields, past the constructor and its checks."""
+        """Returns an instance with these fields, without running the constructor and its checks."""
         node = object.__new__(cls)
         node._set(**fields)
         return node
@@ -84,7 +87,7 @@ class Node:
         return self._assembled(**vars(self) | fields)
 
     def _extended(self, **attributes: object) -> Self:
-        """A copy that keeps any attributes which are no fields, and may gain more. Flattening drops those."""
+        """Returns a copy that keeps any attributes that are not fields, and gains these. Flattening drops them."""
         return self._assembled(**vars(self) | attributes)
 
     def __repr__(self) -> str:
@@ -98,13 +101,16 @@ class Pytree(Node):
 
 
 def show(value: object) -> str:
-    """A short text for a field: the digits of a small array, the shape of a large one."""
+    """Returns a short text for a field: the digits of a small array, or the shape of a large one."""
     if not isinstance(value, jax.Array):
         return repr(value)
     if is_traced(value) or value.size > 8 or value.ndim > 1:
         return f"{value.dtype.name}{list(value.shape)}"
     digits = [f"{item:.4g}" if isinstance(item, float) else str(item) for item in value.ravel().tolist()]
     return f"[{', '.join(digits)}]" if value.ndim else digits[0]
+
+
+# Helpers for any pytree of arrays.
 
 
 def is_traced(tree: Tree) -> bool:
@@ -130,10 +136,12 @@ def row_count(rows: Tree) -> int:
 
 
 def take(tree: Tree, index: int | slice | tuple[int, ...] | Array) -> Tree:
+    """Returns the tree with each leaf indexed by `index`."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
 def one_row(X: Tree) -> Tree:
+    """Returns the shapes and types of one row of X, without its values."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), X)
 
 

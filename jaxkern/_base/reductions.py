@@ -1,4 +1,8 @@
-"""Sums by group that round alike in every run, and centres and scales that no single row can spoil."""
+"""Sums by group that round alike in every run, and medians and scales that no single row can spoil.
+
+A GPU does a scatter-add by atomic additions, in no fixed order. Devices that repeat such a sum would then disagree, and
+if one left a loop before the others, they would wait for it for ever.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -6,14 +10,13 @@ from jax import lax
 
 from jaxkern._base.platform import plan
 
-# Sums by group that give the same bits in every run and on every device.
-#
-# A GPU does a scatter-add by atomic additions, in no fixed order. Devices that repeat such a sum would then disagree, and
-# if one left a loop before the others, they would wait for it for ever.
+# `winsorised` clips values at this many typical distances from the median. It is a judgement: a smaller number would
+# alter ordinary data with heavy tails, and a larger one would let an outlier set the scale.
+_OUTLIER_DISTANCE = 20
 
 
 def segment_sum(values: jax.Array, groups: jax.Array, count: int) -> jax.Array:
-    """As `jax.ops.segment_sum`."""
+    """Returns what `jax.ops.segment_sum` does, with the same bits in every run."""
     total = jnp.zeros((count, *values.shape[1:]), values.dtype)
     if not plan().scatters_in_order:
         order = jnp.argsort(groups)
@@ -22,16 +25,16 @@ def segment_sum(values: jax.Array, groups: jax.Array, count: int) -> jax.Array:
 
 
 def add_runs(total: jax.Array, values: jax.Array, groups: jax.Array) -> jax.Array:
-    """`total.at[groups].add(values)`, where each group's rows are next to each other."""
+    """Returns `total.at[groups].add(values)`. Each group's rows must be next to each other."""
     if plan().scatters_in_order:
         return total.at[groups].add(values, mode="drop")
     n, index = len(groups), jnp.arange(len(groups), dtype=jnp.int32)
 
-    def doubled(sums: jax.Array, reach: jax.Array) -> tuple[jax.Array, None]:
-        """Hillis and Steele's scan: a row holds the sum of `reach` rows of its group, and then of twice as many."""
-        joins = (index >= reach) & (jnp.roll(groups, reach) == groups)
+    def doubled(sums: jax.Array, stride: jax.Array) -> tuple[jax.Array, None]:
+        """One step of Hillis and Steele's scan. A row's sum over `stride` rows of its group grows to twice as many."""
+        same_group = (index >= stride) & (jnp.roll(groups, stride) == groups)
         return sums + jnp.where(
-            joins.reshape(n, *[1] * (sums.ndim - 1)), jnp.roll(sums, reach, axis=0), 0
+            same_group.reshape(n, *[1] * (sums.ndim - 1)), jnp.roll(sums, stride, axis=0), 0
         ), None
 
     sums = lax.scan(doubled, values, 2 ** jnp.arange((n - 1).bit_length(), dtype=jnp.int32))[0]
@@ -41,11 +44,8 @@ def add_runs(total: jax.Array, values: jax.Array, groups: jax.Array) -> jax.Arra
     return total.at[places].add(sums, mode="drop", unique_indices=True)
 
 
-_FAR = 20  # typical distances from the median
-
-
 def median(Y: jax.Array, counted: jax.Array) -> jax.Array:
-    """Of each column's counted entries; the lower of the middle two, and zero if none count."""
+    """Returns the median of each column's counted entries: the lower of the middle two, or zero if none count."""
     counted = jnp.broadcast_to(counted.reshape(len(Y), -1), Y.shape)
     # XLA would sort constant targets while it compiles, which takes seconds.
     values = lax.optimization_barrier(jnp.where(counted, lax.stop_gradient(Y), jnp.inf))
@@ -56,12 +56,12 @@ def median(Y: jax.Array, counted: jax.Array) -> jax.Array:
 
 
 def typical_size(Y: jax.Array, counted: jax.Array) -> jax.Array:
-    """The median size of each column's counted entries, among those that are not zero."""
+    """Returns the median absolute value of each column's counted entries, leaving out zeros."""
     return median(jnp.abs(Y), counted.reshape(len(Y), -1) & (Y != 0))
 
 
 def winsorised(Y: jax.Array, counted: jax.Array) -> jax.Array:
-    """With far outliers pulled in."""
+    """Returns Y with far outliers clipped towards each column's median."""
     middle = median(Y, counted)[None]
-    reach = _FAR * typical_size(Y - middle, counted)[None]
-    return jnp.clip(Y, middle - reach, middle + reach)
+    radius = _OUTLIER_DISTANCE * typical_size(Y - middle, counted)[None]
+    return jnp.clip(Y, middle - radius, middle + radius)

@@ -11,11 +11,16 @@ import scipy.sparse
 from jaxkern._base.derivatives import select, substitute
 from jaxkern._base.pytree import Pytree, Tree, is_float, row_count, static
 
-SEGMENT = 16  # entries that are read together. The width is a multiple of it
+# This many entries of a sparse row are read together, so the rows' width is a multiple of it. It is a judgement: a
+# longer segment means fewer loop steps, but more padding and more unrolled code.
+SEGMENT = 16
 
 
 class SparseRows(Pytree):
-    """Each row's entries come first, and then padding, which has the index `features` and the value zero."""
+    """Sparse rows, padded to one width.
+
+    Each row's entries come first. The padding after them has the index `features` and the value zero.
+    """
 
     indices: Tree
     values: Tree
@@ -33,12 +38,13 @@ class SparseRows(Pytree):
         return len(self.values)
 
     def tocsr(self) -> scipy.sparse.csr_array:
-        """The rows as SciPy's matrix."""
+        """Returns the rows as a SciPy sparse array."""
         indices, values = np.asarray(self.indices), np.asarray(self.values)
         stored = indices < self.features
         return scipy.sparse.csr_array((values[stored], (np.nonzero(stored)[0], indices[stored])), self.shape)
 
     def widened(self, width: int) -> Self:
+        """Returns the rows padded to at least `width` entries."""
         extra = (0, 0), (0, width - self.values.shape[1])
         if extra[1][1] <= 0:
             return self
@@ -49,7 +55,7 @@ class SparseRows(Pytree):
 
 
 def equally_wide(first: Tree, second: Tree) -> tuple[Tree, Tree]:
-    """Rows of any kind, ready to be joined."""
+    """Returns two sets of rows that can be concatenated. Only sparse rows need a change."""
     if not isinstance(first, SparseRows):
         return first, second
     return first.widened(second.values.shape[1]), second.widened(first.values.shape[1])
@@ -60,32 +66,34 @@ def is_sparse(value: object) -> bool:
 
 
 class At(Pytree):
-    """What `at` returns."""
+    """Points and the operator that is observed at them, as `at` returns them."""
 
     X: Tree
     operator: Tree  # a `UserCode`, or None for f's values
 
 
 class ObservedRows(Pytree):
-    """A row observes value · f(point) + slope · ∇f(point), or else one output of an operator that is not of that form.
+    """Rows that each observe something linear in f.
 
-    A kernel embeds the points and slopes.
+    A row observes value · f(point) + slope · ∇f(point), or else one output of an operator that is not of that form. A
+    kernel embeds the points and slopes.
     """
 
     points: Tree
-    value: jax.Array | None  # None if no row is of the first form
+    value: jax.Array | None  # None if every row observes an operator
     slope: list[jax.Array] | None  # an array for each of the points' arrays of floats
-    applied: tuple[tuple[Tree, jax.Array] | None, ...]  # by operator: its x, and which output, or −1
+    applied: tuple[tuple[Tree, jax.Array] | None, ...]  # for each operator: its x, and which output or −1
     owners: jax.Array  # rows with one owner share their point
     point_count: int | None = static()  # the owners are below this, if it is known
 
     @classmethod
     def of_values(cls, points: Tree, dtype: Tree) -> Self:
+        """Returns rows that observe f's own value at each point."""
         n = row_count(points)
         return cls(points, jnp.ones(n, dtype), None, (), jnp.arange(n, dtype=jnp.int32), n)
 
     def of(self, fn: Callable[[Tree], jax.Array], axis: int = 0) -> jax.Array:
-        """What the rows of the first form observe of `fn`, whose result has an entry a point along `axis`."""
+        """Returns value · fn + slope · ∇fn for each row. `fn` gives an entry for each point along `axis`."""
         assert self.value is not None
         values, changes = (fn(self.points), 0) if self.slope is None else along(fn, self.points, self.slope)
         return (
@@ -98,13 +106,14 @@ def is_observation(X: object) -> bool:
 
 
 def groups_of(X: Tree) -> list[At]:
+    """Returns X as a list of `At`, in which plain points have no operator."""
     return [
         one if isinstance(one, At) else At(one, None) for one in (X if isinstance(X, list | tuple) else [X])
     ]
 
 
 def given_points(X: Tree) -> Tree:
-    """X as the user gave it, with its labels. For observations, those are the first group's points."""
+    """Returns X as the user gave it, with its labels. For observations, it returns the first group's points."""
     return groups_of(X)[0].X if is_observation(X) else X
 
 
@@ -117,15 +126,17 @@ def floats_of(points: Tree) -> list[jax.Array]:
 
 
 def with_floats(points: Tree, floats: list[jax.Array]) -> Tree:
+    """Returns the points with `floats` in place of their arrays of floats."""
     return substitute(points, tuple(map(is_float, jax.tree.leaves(points))), floats)
 
 
 def along(fn: Callable[[Tree], Tree], points: Tree, slope: list[jax.Array]) -> tuple[Tree, Tree]:
-    """`fn(points)` and its derivative. Integers, such as ids, stay as they are."""
+    """Returns `fn(points)` and its derivative along `slope`. Integers, such as ids, are held fixed."""
     return jax.jvp(lambda floats: fn(with_floats(points, floats)), (floats_of(points),), (slope,))
 
 
 def embedded(rows: ObservedRows, embed: Callable[[Tree], Tree]) -> ObservedRows:
+    """Returns the rows with their points embedded, and their slopes carried along by the chain rule."""
     if rows.slope is None:
         return rows._replace(points=embed(rows.points))
     points, changes = along(embed, rows.points, rows.slope)
@@ -133,9 +144,9 @@ def embedded(rows: ObservedRows, embed: Callable[[Tree], Tree]) -> ObservedRows:
 
 
 def aligned(parts: Sequence[ObservedRows], dtype: Tree) -> list[ObservedRows]:
-    """With one structure, and owners that differ between the parts."""
-    slots = max(len(part.applied) for part in parts)
-    applied = [(*part.applied, *[None] * (slots - len(part.applied))) for part in parts]
+    """Returns the parts with one pytree structure and with distinct owners, so that they can be concatenated."""
+    operator_count = max(len(part.applied) for part in parts)
+    applied = [(*part.applied, *[None] * (operator_count - len(part.applied))) for part in parts]
     examples = [next(filter(None, slot), None) for slot in zip(*applied, strict=True)]
     counts = [part.point_count or 0 for part in parts]
 

@@ -1,4 +1,4 @@
-"""Cutting rows into tiles of one static size."""
+"""Cuts rows into tiles of one static size, and maps and sums over the tiles."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ Index = int | jax.Array
 
 
 def even_size(n: int, largest: int) -> int:
-    """A tile size of at most `largest` that covers n rows with little left over."""
+    """Returns a tile size of at most `largest` that covers n rows with little left over."""
     if n <= largest:
         return n
     count = -(-n // largest)
@@ -23,13 +23,13 @@ def even_size(n: int, largest: int) -> int:
 
 
 def tile_shape(entries: int, A: Tree, B: Tree) -> tuple[int, int]:
-    """Square tiles, stretched when one side has few rows."""
+    """Returns the height and width of a tile of about `entries` values. It is square unless one side has few rows."""
     height = even_size(row_count(A), max(math.isqrt(entries), entries // max(1, row_count(B))))
     return height, even_size(row_count(B), max(1, entries // max(1, height)))
 
 
 def widest_pair(block: Callable[[Tree, Tree], jax.Array], rows: Tree) -> int:
-    """The most values that one step of `block` holds for a pair of rows. An inner product holds one."""
+    """Returns the most values that one step of `block` holds for a pair of rows. An inner product holds one."""
     counts = 101, 103  # primes, so that a size shows whether it runs over both sides
 
     def sizes(jaxpr: Jaxpr) -> Iterator[int]:
@@ -46,12 +46,15 @@ def widest_pair(block: Callable[[Tree, Tree], jax.Array], rows: Tree) -> int:
 
 
 def query_tile(centers: int) -> int:
-    """How many queries to solve for at once."""
+    """Returns how many queries to solve for at once."""
     return max(plan().factor_tile[0], 4 * plan().kernel_entries // centers)
 
 
 def split(rows: Tree, size: int, *, zeros: bool = False) -> Tree:
-    """(n, …) to (tiles, size, …). The last row, which any kernel accepts, fills the last tile, or zeros do."""
+    """Reshapes (n, …) to (tiles, size, …).
+
+    The last tile is filled with copies of the last row, which any kernel accepts, or with `zeros`.
+    """
 
     def cut(leaf: jax.Array) -> jax.Array:
         missing = -len(leaf) % size
@@ -64,10 +67,12 @@ def split(rows: Tree, size: int, *, zeros: bool = False) -> Tree:
 
 
 def merge(tiles: Tree, n: int) -> Tree:
+    """Undoes `split`, and returns the first n rows."""
     return jax.tree.map(lambda leaf: leaf.reshape(len(leaf) * leaf.shape[1], *leaf.shape[2:])[:n], tiles)
 
 
 def pick(tiles: Tree, index: Index) -> Tree:
+    """Returns the tile at `index`, which may be traced."""
     return jax.tree.map(
         lambda leaf: lax.dynamic_index_in_dim(leaf, index, keepdims=False, allow_negative_indices=False),
         tiles,
@@ -75,6 +80,7 @@ def pick(tiles: Tree, index: Index) -> Tree:
 
 
 def place(tiles: Tree, index: Index, tile: Tree) -> Tree:
+    """Returns the tiles with the one at `index` replaced by `tile`."""
     return jax.tree.map(
         lambda leaf, new: lax.dynamic_update_index_in_dim(leaf, new, index, 0, allow_negative_indices=False),
         tiles,
@@ -87,7 +93,7 @@ def add_at(tiles: Tree, index: Index, tile: Tree) -> Tree:
 
 
 def map_rows(fn: Callable[[Tree], jax.Array], rows: Tree, largest: int, axis: int = 0) -> jax.Array:
-    """`fn` on a tile of rows at a time, joined along `axis`. A gradient recomputes each tile.
+    """Applies `fn` to one tile of rows at a time, and joins the results along `axis`. A gradient recomputes each tile.
 
     The last tile overlaps the one before, so neither the rows nor the result are copied for padding.
     """
@@ -110,7 +116,7 @@ def map_rows(fn: Callable[[Tree], jax.Array], rows: Tree, largest: int, axis: in
 
 
 def sum_tiles(term: Callable[[Tree], Tree], tiles: Tree, *, compensated: bool = False) -> Tree:
-    """The sum of `term` over the leading axis of `tiles`. A gradient recomputes each term, and so stores none.
+    """Returns the sum of `term` over the leading axis of `tiles`. A gradient recomputes each term, and stores none.
 
     `compensated` uses Kahan's summation, for a great many tiles.
     """
@@ -140,7 +146,10 @@ def tiled_product(
     *,
     compensated: bool = False,
 ) -> jax.Array:
-    """For each `height` rows of A, the sum of `tile(a, b, v)` over each `width` rows of B and V. It is linear in v."""
+    """Returns, for each `height` rows of A, the sum of `tile(a, b, v)` over each `width` rows of B and V.
+
+    `tile` must be linear in v, because V is padded with zeros.
+    """
     columns = split(B, width), split(V, width, zeros=True)
 
     def strip(a: Tree) -> jax.Array:

@@ -14,7 +14,7 @@ class SupportsArray(Protocol):
 
 
 class SparseMatrix(Protocol):
-    """One of SciPy's."""
+    """A SciPy sparse matrix or array."""
 
     def toarray(self) -> np.ndarray: ...
 
@@ -22,13 +22,13 @@ class SparseMatrix(Protocol):
 Array: TypeAlias = jax.Array | np.ndarray
 Scalar: TypeAlias = float | np.number | Array  # one number, which may be traced
 ArrayLike: TypeAlias = Scalar | SupportsArray | SparseMatrix | Sequence["ArrayLike"]
-# (n,) or (n, d), or a dict or tuple of arrays with n rows. One point is the same without the first axis.
+# Points are (n,) or (n, d), or a dict or tuple of arrays with n rows. One point is the same without the first axis.
 Points: TypeAlias = ArrayLike | Mapping[str, "Points"] | tuple["Points", ...]
 Flags: TypeAlias = bool | Mapping[str, "Flags"] | Sequence["Flags"]  # a pytree of booleans
 
 
 class Observation(Protocol):
-    """What `at` returns."""
+    """Points with an operator to observe at them, as `at` returns them."""
 
     @property
     def operator(self) -> object: ...

@@ -1,1 +1,1 @@
-"""What runs on the host, around a compiled program: reading arrays, tracing code, padding and precision."""
+"""The shell's tools, which run on the host: reading arrays, tracing code, padding, compiling and precision."""

@@ -14,35 +14,12 @@ from jaxkern._host.placement import explicit_mesh
 from jaxkern._host.user_code import Keyed, UserCode, is_code, map_code
 
 
-def quick_options(short_sums: bool) -> dict[str, Tree]:
-    """For XLA on a CPU. They shorten compiling, and do not slow programs of this size.
-
-    `short_sums` adds in one pass and not in a tree, which is accurate only for sums over rows, not over pairs.
-    """
-    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
-    options: dict[str, Tree] = {
-        "xla_backend_optimization_level": level,
-        "xla_llvm_disable_expensive_passes": True,
-    }
-    if short_sums:
-        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
-    if jax.__version_info__ < (0, 11):  # later versions have only the slower way to emit code
-        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1 + level}
-    return options
-
-
-def _on_mesh(mesh: jax.sharding.AbstractMesh, fn: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """As under `jax.set_mesh`, so that the arrays which `fn` makes have the type of those it is given."""
-    with jax.sharding.use_abstract_mesh(mesh):
-        return fn(*arguments)
-
-
 def compiled(
     fn: Callable[..., Tree], static_argnums: int | tuple[int, ...] = (), *, short_sums: bool = False
 ) -> Callable[..., Tree]:
-    """`jax.jit`, keyed on what bound user code computes, so that a fresh lambda does not compile again.
+    """Like `jax.jit`, but keyed on what bound user code computes, so that a fresh lambda does not compile again.
 
-    A small eager call compiles in a form of its own: see `quick_options`.
+    A small eager call on a CPU is a separate program, which is compiled with `quick_options`.
     """
 
     @functools.wraps(fn)
@@ -67,6 +44,7 @@ def compiled(
             jitted = functools.partial(_on_mesh, mesh, jitted)
         if not any(map(is_code, leaves)):
             return jitted(*arguments)
+        # A skeleton holds the callable itself, so each is replaced by its number while jit looks in its cache.
         skeletons: list[Keyed] = []
 
         def hide(code: UserCode) -> UserCode:
@@ -77,6 +55,29 @@ def compiled(
         return map_code(lambda code: code._replace(skeleton=skeletons[code.skeleton.key[0]]), result)
 
     return call
+
+
+def quick_options(short_sums: bool) -> dict[str, Tree]:
+    """Returns options for XLA on a CPU that shorten compiling, and do not slow a small program.
+
+    `short_sums` adds in one pass and not in a tree, which is accurate only for sums over rows, not over pairs.
+    """
+    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
+    options: dict[str, Tree] = {
+        "xla_backend_optimization_level": level,
+        "xla_llvm_disable_expensive_passes": True,
+    }
+    if short_sums:
+        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    if jax.__version_info__ < (0, 11):  # later versions have only the slower way to emit code
+        options |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1 + level}
+    return options
+
+
+def _on_mesh(mesh: jax.sharding.AbstractMesh, fn: Callable[..., Tree], *arguments: Tree) -> Tree:
+    """Calls `fn` as if under `jax.set_mesh`, so that the arrays it makes have the type of those it is given."""
+    with jax.sharding.use_abstract_mesh(mesh):
+        return fn(*arguments)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,7 @@ class Call:
 
 
 def cached_if_traced(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """`fn(*arguments)`. Under a transformation it is compiled, so that a repeated call is not traced again."""
+    """Returns `fn(*arguments)`. Under a transformation it is compiled, so that a repeated call is not traced again."""
     return fn(*arguments) if is_eager() and not is_traced(arguments) else compiled_call(fn, arguments)
 
 

@@ -34,18 +34,18 @@ class _Float64Call(Primitive):
         return False
 
 
-_call = _Float64Call("in_float64")
+_float64_p = _Float64Call("in_float64")
 
 
 @contextlib.contextmanager
 def float64_work() -> Iterator[None]:
-    """A block for work on concrete values. Traced ones must go through `in_float64`."""
+    """Turns 64-bit types on for work on concrete values. Traced ones must go through `in_float64`."""
     with jax.enable_x64(True), is_widened(True):
         yield
 
 
 def in_float64(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """`fn(*arguments)` with 64-bit types on. Nothing is cast, and `fn` must not close over a traced value."""
+    """Returns `fn(*arguments)` with 64-bit types on. Nothing is cast, and `fn` must close over no traced value."""
     if is_eager() and not is_traced(arguments):
         with float64_work():
             return fn(*arguments)
@@ -55,7 +55,7 @@ def in_float64(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
         program, result = jax.make_jaxpr(
             lambda *leaves: fn(*jax.tree.unflatten(structure, leaves)), return_shape=True
         )(*shapes)
-    return jax.tree.unflatten(jax.tree.structure(result), _call.bind(*leaves, program=program))
+    return jax.tree.unflatten(jax.tree.structure(result), _float64_p.bind(*leaves, program=program))
 
 
 def evaluate_steps(
@@ -64,7 +64,7 @@ def evaluate_steps(
     results: Iterable[Var | Literal],
     apply: Callable[[JaxprEqn, list[Tree]], Tree],
 ) -> list[Tree]:
-    """Runs some of a program's steps, each by `apply`, from the `values` of the variables that they read."""
+    """Runs some equations of a jaxpr, each by `apply`, and returns the `results`. `values` holds their inputs."""
 
     def read(atom: Var | Literal) -> Tree:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -77,7 +77,11 @@ def evaluate_steps(
 
 
 def as_traced(step: JaxprEqn, inputs: list[Tree]) -> Tree:
+    """Evaluates one equation of a jaxpr without any change."""
     return step.primitive.bind(*inputs, **step.primitive.get_bind_params(step.params))
+
+
+# The primitive's rules.
 
 
 def _traced(fn: Callable[..., Tree], shapes: Iterable[Tree]) -> ClosedJaxpr:
@@ -85,14 +89,14 @@ def _traced(fn: Callable[..., Tree], shapes: Iterable[Tree]) -> ClosedJaxpr:
         return jax.make_jaxpr(fn)(*shapes)
 
 
-@_call.def_impl
+@_float64_p.def_impl
 def _run(*inputs: jax.Array, program: ClosedJaxpr) -> list[jax.Array]:
     with float64_work():
         return jaxpr_as_fun(program)(*inputs)
 
 
-@_call.def_effectful_abstract_eval
-def _shapes(*_: Tree, program: ClosedJaxpr) -> Tree:
+@_float64_p.def_effectful_abstract_eval
+def _abstract_eval(*_: Tree, program: ClosedJaxpr) -> Tree:
     return program.out_avals, program.effects
 
 
@@ -110,34 +114,34 @@ def _lower(context: Tree, *inputs: Tree, program: ClosedJaxpr) -> Tree:
 
 def _batch(axis: Tree, inputs: Sequence[jax.Array], axes: Sequence[int | None], program: ClosedJaxpr) -> Tree:
     """A result that is the same for all members, such as the factor in a batch of targets, stays unbatched."""
-    varies = [False] * len(program.out_avals)
+    is_batched = [False] * len(program.out_avals)
     if all(one is None for one in axes):
-        return _call.bind(*inputs, program=program), [None] * len(varies)
+        return _float64_p.bind(*inputs, program=program), [None] * len(is_batched)
     observe = jax.custom_batching.custom_vmap(lambda results: results)
 
     @observe.def_vmap
     def _(size: int, batched: list[list[bool]], results: list[jax.Array]) -> Tree:
-        varies[:] = batched[0]
+        is_batched[:] = batched[0]
         return results, batched[0]
 
     def member(*inputs: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
         results = jaxpr_as_fun(program)(*inputs)
         observe(results)
-        return list(compress(results, varies)), list(compress(results, [not one for one in varies]))
+        return list(compress(results, is_batched)), list(compress(results, [not one for one in is_batched]))
 
     def whole(*inputs: jax.Array) -> list[jax.Array]:
         parts = jax.vmap(member, tuple(axes), (0, None), axis_name=axis.name, axis_size=axis.size)(*inputs)
         batched, shared = map(iter, parts)
-        return [next(batched if one else shared) for one in varies]
+        return [next(batched if one else shared) for one in is_batched]
 
-    results = _call.bind(*inputs, program=_traced(whole, map(jax.typeof, inputs)))
-    return results, [0 if one else None for one in varies]
+    results = _float64_p.bind(*inputs, program=_traced(whole, map(jax.typeof, inputs)))
+    return results, [0 if one else None for one in is_batched]
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Tree], program: ClosedJaxpr) -> Tree:
     """The forward work is done once. What the derivative needs of it, such as a factor, passes on in float64."""
     moving = tuple(not isinstance(tangent, ad.Zero) for tangent in tangents)
-    moves, count, outputs = list(compress(tangents, moving)), len(primals), len(program.out_avals)
+    given_tangents, count, outputs = list(compress(tangents, moving)), len(primals), len(program.out_avals)
 
     def linearised(*both: jax.Array) -> list[jax.Array]:
         def of_moving(*values: jax.Array) -> list[jax.Array]:
@@ -146,7 +150,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Tree], program: Closed
         results, linear = jax.linearize(of_moving, *compress(both[:count], moving))
         return [*results, *linear(*both[count:])]
 
-    both = _traced(linearised, [*program.in_avals, *map(jax.typeof, moves)])
+    both = _traced(linearised, [*program.in_avals, *map(jax.typeof, given_tangents)])
     inputs, outvars = both.jaxpr.invars, both.jaxpr.outvars
     constants = dict(zip(both.jaxpr.constvars, both.consts, strict=True))
     linear_steps, forward_steps, linear = [], [], set(inputs[count:])
@@ -158,7 +162,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Tree], program: Closed
             linear.update(step.outvars)
     read = dict.fromkeys(variable for step in linear_steps for variable in _variables(step.invars))
     residuals = [variable for variable in read if variable not in linear and variable not in constants]
-    changes = tuple(not isinstance(atom, Literal) and atom in linear for atom in outvars[outputs:])
+    has_tangent = tuple(not isinstance(atom, Literal) and atom in linear for atom in outvars[outputs:])
 
     def part(steps: list[JaxprEqn], given: Sequence[Var], results: list[Var | Literal]) -> ClosedJaxpr:
         def run(*values: jax.Array) -> list[jax.Array]:
@@ -171,13 +175,19 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Tree], program: Closed
     # A residual that is an input is taken as it is, so that a loop or a branch need not store a copy.
     known = dict(zip(inputs[:count], primals, strict=True))
     made = [variable for variable in residuals if variable not in known]
-    found = _call.bind(*primals, program=part(forward_steps, inputs[:count], [*outvars[:outputs], *made]))
+    found = _float64_p.bind(
+        *primals, program=part(forward_steps, inputs[:count], [*outvars[:outputs], *made])
+    )
     known.update(zip(made, found[outputs:], strict=True))
-    derivative = part(linear_steps, [*residuals, *inputs[count:]], list(compress(outvars[outputs:], changes)))
-    moved = iter(_call.bind(*(known[variable] for variable in residuals), *moves, program=derivative))
+    derivative = part(
+        linear_steps, [*residuals, *inputs[count:]], list(compress(outvars[outputs:], has_tangent))
+    )
+    moved = iter(
+        _float64_p.bind(*(known[variable] for variable in residuals), *given_tangents, program=derivative)
+    )
     return found[:outputs], [
         next(moved) if one else ad.Zero(shape.to_tangent_aval())
-        for one, shape in zip(changes, program.out_avals, strict=True)
+        for one, shape in zip(has_tangent, program.out_avals, strict=True)
     ]
 
 
@@ -201,17 +211,17 @@ def _transpose(cotangents: Sequence[Tree], *inputs: Tree, program: ClosedJaxpr) 
         return jax.linear_transpose(of_linear, *compress(program.in_avals, linear))(list(both[len(known) :]))
 
     given = [*known, *compress(cotangents, used)]
-    found = iter(_call.bind(*given, program=_traced(transposed, map(jax.typeof, given))))
+    found = iter(_float64_p.bind(*given, program=_traced(transposed, map(jax.typeof, given))))
     return [next(found) if one else None for one in linear]
 
 
-mlir.register_lowering(_call, _lower)
-batching.fancy_primitive_batchers[_call] = _batch
-ad.primitive_jvps[_call] = _jvp
-ad.primitive_transposes[_call] = _transpose
+mlir.register_lowering(_float64_p, _lower)
+batching.fancy_primitive_batchers[_float64_p] = _batch
+ad.primitive_jvps[_float64_p] = _jvp
+ad.primitive_transposes[_float64_p] = _transpose
 
 
-# Runs a user's code, which was traced in float32, in float64.
+# The rest of this file runs a user's code, which was traced in float32, in float64.
 #
 # Tracing the function again would not do. What it closes over may have changed since the fit, its random numbers would
 # differ, and layers such as convolutions refuse inputs that are wider than their weights. So the traced steps are
@@ -229,13 +239,16 @@ _OPAQUE = {
     "pure_callback",
 }
 
-_nested: weakref.WeakKeyDictionary[Jaxpr | ClosedJaxpr, Tree] = weakref.WeakKeyDictionary()
+# The float64 form of each nested program, so that it is traced only once.
+_retraced_programs: weakref.WeakKeyDictionary[Jaxpr | ClosedJaxpr, Tree] = weakref.WeakKeyDictionary()
 
 
 def replay_in_float64(jaxpr: Jaxpr, constants: Sequence[Tree], *arguments: Tree) -> list[jax.Array]:
-    """As `jax.core.eval_jaxpr`. Call it with 64-bit types on."""
+    """Like `jax.core.eval_jaxpr`, but with float64 in place of float32. Call it with 64-bit types on."""
     variables, given = [*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments]
-    results = evaluate_steps(jaxpr.eqns, dict(zip(variables, given, strict=True)), jaxpr.outvars, _step)
+    results = evaluate_steps(
+        jaxpr.eqns, dict(zip(variables, given, strict=True)), jaxpr.outvars, _replay_step
+    )
     return _widened(results, jaxpr.outvars)
 
 
@@ -243,7 +256,7 @@ def _wider(dtype: Tree) -> Tree:
     return _WIDER.get(dtype, dtype)
 
 
-def _types(atoms: Sequence[Tree]) -> list[Tree]:
+def _avals(atoms: Sequence[Tree]) -> list[Tree]:
     return [atom.aval for atom in atoms]
 
 
@@ -258,26 +271,26 @@ def _widened(values: Sequence[Tree], atoms: Sequence[Tree]) -> list[Tree]:
     return [one(value, getattr(atom.aval, "dtype", None)) for value, atom in zip(values, atoms, strict=True)]
 
 
-def _step(step: JaxprEqn, inputs: list[Tree]) -> Tree:
+def _replay_step(step: JaxprEqn, inputs: list[Tree]) -> Tree:
     name = step.primitive.name
     if name in _OPAQUE:
-        pairs = zip(inputs, _types(step.invars), strict=True)
+        pairs = zip(inputs, _avals(step.invars), strict=True)
         return as_traced(step, [lax.convert_element_type(value, shape.dtype) for value, shape in pairs])
     inputs = _widened(inputs, step.invars)
     if name in ("custom_jvp_call", "custom_vjp_call"):
-        return _with_its_rule(step, inputs)
-    return step.primitive.bind(*inputs, **step.primitive.get_bind_params(_parameter(step.params)))
+        return _replay_custom_rule(step, inputs)
+    return step.primitive.bind(*inputs, **step.primitive.get_bind_params(_widened_parameter(step.params)))
 
 
-def _parameter(value: Tree) -> Tree:
+def _widened_parameter(value: Tree) -> Tree:
     if isinstance(value, Jaxpr | ClosedJaxpr):
-        if value not in _nested:
-            _nested[value] = _retraced(value)
-        return _nested[value]
+        if value not in _retraced_programs:
+            _retraced_programs[value] = _retraced(value)
+        return _retraced_programs[value]
     if isinstance(value, dict):
-        return {name: _parameter(item) for name, item in value.items()}
+        return {name: _widened_parameter(item) for name, item in value.items()}
     if isinstance(value, tuple) and any(isinstance(item, Jaxpr | ClosedJaxpr) for item in value):
-        items = list(map(_parameter, value))
+        items = list(map(_widened_parameter, value))
         return tuple(items) if type(value) is tuple else type(value)(*items)
     return _wider(value) if isinstance(value, np.dtype) else value
 
@@ -286,15 +299,15 @@ def _retraced(program: Jaxpr | ClosedJaxpr) -> Jaxpr | ClosedJaxpr:
     jaxpr, constants = (program.jaxpr, program.consts) if isinstance(program, ClosedJaxpr) else (program, [])
     shapes = [
         shape.update(dtype=_wider(shape.dtype), weak_type=False) if shape.dtype in _WIDER else shape
-        for shape in _types(jaxpr.invars)
+        for shape in _avals(jaxpr.invars)
     ]
     closed = jax.make_jaxpr(partial(replay_in_float64, jaxpr, constants))(*shapes)
     return closed if isinstance(program, ClosedJaxpr) else closed.jaxpr
 
 
-def _with_its_rule(step: JaxprEqn, inputs: list[Tree]) -> list[jax.Array]:
-    """A function with a derivative rule. The rule is traced in float32 when JAX asks for it, and is replayed too."""
-    shapes, results, body = _types(step.invars), _types(step.outvars), step.params["call_jaxpr"]
+def _replay_custom_rule(step: JaxprEqn, inputs: list[Tree]) -> list[jax.Array]:
+    """Replays a call that has a derivative rule. The rule is traced in float32 on demand, and is replayed too."""
+    shapes, results, body = _avals(step.invars), _avals(step.outvars), step.params["call_jaxpr"]
     moving = tuple(
         index >= step.params["num_consts"] and jnp.issubdtype(shape.dtype, jnp.inexact)
         for index, shape in enumerate(shapes)

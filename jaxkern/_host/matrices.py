@@ -1,4 +1,4 @@
-"""Reads a kernel matrix that a user gives, and refuses one that is plainly none, such as a matrix of distances.
+"""Reads a kernel matrix that a user gives, and refuses what plainly is not one, such as a matrix of distances.
 
 Any kernel is symmetric, and has k(x, z)² ≤ k(x, x) k(z, z) with k(x, x) ≥ 0.
 """
@@ -14,26 +14,25 @@ from jaxkern._host import reading
 from jaxkern._host.compiling import compiled
 from jaxkern._host.tables import in_row_order
 
-BOUND_SLACK, _ROUNDING = (
-    1e-2,
-    1e-4,
-)  # of the bound, and of the largest k(x, x): K may once have been in float32
-
+# These tolerances allow for rounding, since K may once have been in float32. They are judgements, loose enough that
+# only a plain mistake is refused. An entry may pass its bound by `BOUND_SLACK` of that bound, plus `_ROUNDING` of the
+# largest k(x, x).
+BOUND_SLACK, _ROUNDING = 1e-2, 1e-4
+# K and its transpose may differ by this fraction of the largest entry.
+_ASYMMETRY = 1e-4
 
 _CURE = "For a distance d, use a kernel such as exp(−d²)."
 
 
-_ASYMMETRY = 1e-4  # of the largest entry. Less is taken for rounding, perhaps from an earlier float32
-
-
 def breaks_bound(values: jax.Array, first: jax.Array, second: jax.Array) -> jax.Array:
-    """For k(x, z), k(x, x) and k(z, z)."""
+    """Returns where the `values` k(x, z) break the bound that `first`, k(x, x), and `second`, k(z, z), set."""
     rounding = _ROUNDING * jnp.abs(first).max()
     bound = jnp.sqrt(jnp.maximum(first, 0)) * jnp.sqrt(jnp.maximum(second, 0))
     return jnp.abs(values) > (1 + BOUND_SLACK) * bound + rounding
 
 
 def bound_error(name: str, i: int, j: int, value: Tree, first: Tree, second: Tree) -> FitError:
+    """Returns the error for an entry K[i, j] that `breaks_bound` has found."""
     found = f"K[{i}, {i}] is {first:g}"
     if first >= 0:
         found = f"K[{i}, {j}] is {value:g}, where {found} and K[{j}, {j}] is {second:g}"
@@ -53,7 +52,7 @@ def _broken_entries(K: jax.Array) -> jax.Array:
 
 
 def check_kernel_matrix(K: jax.Array) -> None:
-    """For a concrete matrix."""
+    """Raises `FitError` if an entry of the concrete matrix K breaks the bound."""
     with jax.ensure_compile_time_eval():
         if not is_kernel_matrix(K):
             i, j = map(int, np.argwhere(np.asarray(_broken_entries(K)))[0])
@@ -72,7 +71,7 @@ def as_square_matrix(K: Tree) -> Array:
 
 
 def symmetrised(K: Array) -> jax.Array:
-    """The mean of K and its transpose. A traced K that is no kernel's becomes NaN, since it cannot be refused."""
+    """Returns the mean of K and its transpose. An invalid K raises an error, or becomes NaN if it is traced."""
     K = reading.to_device(K, reading.float_type(K), "K")
     with jax.ensure_compile_time_eval():
         gaps, limit = jnp.abs(K - K.T), _ASYMMETRY * jnp.abs(K).max()

@@ -1,4 +1,4 @@
-"""Small concrete calls, whose time is nearly all compiling. They compile quickly, and for a few sizes only."""
+"""Pads small eager calls to a few sizes, so that they share programs. Their time is nearly all compiling."""
 
 from collections.abc import Callable
 from typing import cast
@@ -11,9 +11,11 @@ from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, is_traced, row_count
 from jaxkern._base.types import Array
 
+# An array is small up to this many rows. It equals the CPU plan's `whole_rows`, so a small system is one matrix.
 SMALL_ROWS = 1024
-_SMALL_VALUES = SMALL_ROWS**2
-MANY_QUERIES = 2**16  # past here, the work of padded centres may cost more than compiling
+_SMALL_VALUES = SMALL_ROWS**2  # the entries of the largest small kernel matrix
+# Past this many queries, centres are not padded. It is a judgement of where the extra work costs more than compiling.
+MANY_QUERIES = 2**16
 
 
 with jax.core.eval_context():
@@ -21,7 +23,10 @@ with jax.core.eval_context():
 
 
 def is_eager() -> bool:
-    """Whether calls run compiled, now, and may take NumPy's arrays. In `jit` even concrete ones give tracers."""
+    """Returns whether a compiled call would run at once, outside any transformation, and may take NumPy's arrays.
+
+    The arguments cannot show this, since under `jit` even concrete ones give tracers.
+    """
     guarded = jax.config.jax_transfer_guard_host_to_device not in (None, "allow")  # type: ignore[attr-defined]
     return find_top_trace(()) is _NO_TRANSFORMATION and not (guarded or jax.config.jax_disable_jit)  # type: ignore[attr-defined]
 
@@ -33,19 +38,19 @@ def is_small(leaf: object) -> bool:
 
 
 def is_sharded(leaf: object) -> bool:
-    """Whether it is concrete, and no device holds all of it."""
+    """Returns whether the leaf is a concrete array of which no device holds the whole."""
     return (
         isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and not leaf.is_fully_replicated
     )
 
 
 def may_be_sharded(tree: Tree) -> bool:
-    """A traced array's type does not say whether it is sharded over automatic axes."""
+    """Returns whether any leaf is sharded or traced. A tracer's type does not show sharding over automatic axes."""
     return is_traced(tree) or any(map(is_sharded, jax.tree.leaves(tree)))
 
 
 def padded_size(rows: Tree) -> int | None:
-    """16, 32, 64, 80, 96, 112, 128, 160, …, or None for rows that are not to be padded."""
+    """Returns the next of the sizes 16, 32, 64, 80, 96, 112, 128, 160, …, or None if the rows are not to be padded."""
     n = row_count(rows)
     if not (n and is_eager() and all(map(is_small, jax.tree.leaves(rows)))):
         return None
@@ -56,9 +61,10 @@ def padded_size(rows: Tree) -> int | None:
 
 
 def resized(rows: Tree, size: int, fill: float | None = None) -> Tree:
-    """Cut or lengthened in NumPy, which compiles nothing. New rows hold `fill`, or else copy the first row.
+    """Returns the rows cut or lengthened to `size`. New rows hold `fill`, or else copy the first row.
 
-    A compiled function takes the results as they are. Any that a user will hold must go through `placed`.
+    It works in NumPy, which compiles nothing. A compiled function takes the results as they are, but any that a user
+    will hold must go through `placed`.
     """
 
     def resize(leaf: Array) -> Array:
@@ -73,7 +79,10 @@ def resized(rows: Tree, size: int, fill: float | None = None) -> Tree:
 
 
 def at_padded_rows(fn: Callable[[Tree], jax.Array], rows: Tree, centers: int = 0, axes: int = 1) -> jax.Array:
-    """`fn(rows)`, whose result's leading `axes` run over the rows. Against many `centers`, padding costs too much."""
+    """Returns `fn(rows)`, computed at padded rows and cut back along the result's leading `axes`.
+
+    Against many `centers` the rows are not padded, since that would cost too much.
+    """
     size, n = padded_size(rows) if centers <= SMALL_ROWS else None, row_count(rows)
     if size is None or size == n:
         return fn(rows)
@@ -82,13 +91,13 @@ def at_padded_rows(fn: Callable[[Tree], jax.Array], rows: Tree, centers: int = 0
 
 
 def bound_like(values: np.ndarray, original: Array) -> Tree:
-    """On the original's device if that is committed to one, and else still in NumPy."""
+    """Returns `values` on the original's device if it is committed to one, and otherwise still in NumPy."""
     committed = isinstance(original, jax.Array) and original.committed and len(original.devices()) == 1
     return jax.device_put(values, *cast(jax.Array, original).devices()) if committed else values
 
 
 def placed(tree: Tree) -> Tree:
-    """With JAX's arrays for NumPy's, whose memory they may share. `jnp.asarray` would compile for each shape."""
+    """Replaces NumPy's arrays by JAX's, which may share their memory. `jnp.asarray` would compile for each shape."""
     leaves, structure = jax.tree.flatten(tree)
     moved = iter(jax.device_put([leaf for leaf in leaves if isinstance(leaf, np.ndarray)]))
     return jax.tree.unflatten(
@@ -97,11 +106,12 @@ def placed(tree: Tree) -> Tree:
 
 
 def copied_like(values: np.ndarray, original: Array) -> jax.Array:
-    """A JAX array that later changes to `values` do not reach."""
+    """Returns a JAX copy of `values`, on the original's device if it is committed to one."""
     copy = bound_like(np.array(values, order="C"), original)
     if isinstance(copy, jax.Array):
         return copy
-    return _scalar(copy) if not copy.ndim and is_eager() else jax.device_put(copy)
+    return _put_scalar(copy) if not copy.ndim and is_eager() else jax.device_put(copy)
 
 
-_scalar = jax.jit(lambda value: value)  # a fifth of `device_put`'s time
+# This moves a scalar to the device in a fifth of `device_put`'s time.
+_put_scalar = jax.jit(lambda value: value)

@@ -1,4 +1,4 @@
-"""What kernels and losses share: fields declared in the class's body, and a constructor that checks them."""
+"""What kernels and losses share: declared fields, a constructor that checks them, and positive parameters."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _STATIC_TYPES = (int, bool, str, "int", "bool", "str")
 
 
 class Positive(NamedTuple):
+    """The options that `positive` stores in a field's metadata."""
+
     allow_zero: bool
     shape: Shape
 
@@ -53,13 +55,13 @@ def positive(default: ArrayLike = REQUIRED, *, allow_zero: bool = False, shape: 
 
 
 def _field(default: object, metadata: dict[str, object]) -> object:
-    """Through a factory, since a dataclass refuses a list or an array as a default."""
+    """Returns a field whose default comes from a factory, since a dataclass refuses a list or an array as one."""
     factory: Tree = REQUIRED if default is REQUIRED else lambda: default
     return dataclasses.field(default_factory=factory, metadata=metadata)
 
 
 def is_users(part: object, method: str) -> bool:
-    """Whether a user wrote this method of a kernel or loss. If so, it may read values that change between calls."""
+    """Returns whether a user wrote this method of a kernel or loss. If so, it may read values that change."""
     return not _defining_class(cast(Hashable, type(part)), method).get("_is_built_in")
 
 
@@ -69,16 +71,19 @@ def _defining_class(cls: type, method: str) -> Mapping[str, object]:
 
 
 class Parametrised(Node):
-    """A subclass declares its fields. `__post_init__` may check them, and runs only in the constructor."""
+    """The base of kernels and losses. Those that one holds in its fields are called its parts.
+
+    A subclass declares its fields. `__post_init__` may check them, and runs only in the constructor.
+    """
 
     _traced: TracedMethod | None = derived(None)  # a user's `evaluate` or `profile`, once bound
-    # For each leaf that was given with labels: its field, its number in that field, and the labels.
+    # For each leaf that was given with labels, this holds its field, its index in that field, and the labels.
     _labels: tuple[tuple[str, int, Tree], ...] | None = derived(None, static=True)
     _is_unconstrained: bool = derived(False, static=True)  # whether positive parameters hold their logarithms
     _maps_points: ClassVar[bool] = False  # whether its parts see a function of the points
     _is_built_in: ClassVar[bool]
     _positive: ClassVar[dict[str, Positive]]
-    _signature: ClassVar[inspect.Signature]  # of the constructor that the fields give
+    _signature: ClassVar[inspect.Signature]  # the signature of the constructor that is made from the fields
 
     def __init__(self, *values: object, **fields: object) -> None:
         raise NotImplementedError
@@ -102,7 +107,7 @@ class Parametrised(Node):
 
     @classmethod
     def _arguments(cls, fields: list[inspect.Parameter]) -> list[inspect.Parameter]:
-        """The constructor's arguments. One without a default that follows one with a default is a keyword."""
+        """Returns the constructor's arguments. A required one that follows one with a default is keyword-only."""
         first = next((i for i, one in enumerate(fields) if one.default is not one.empty), len(fields))
         late = [one for one in fields[first:] if one.default is one.empty]
         keywords = [one.replace(kind=one.KEYWORD_ONLY) for one in late]
@@ -130,7 +135,7 @@ class Parametrised(Node):
         pass
 
     def _inner_fields(self) -> dict[str, Tree]:
-        """The fields that may hold other kernels or losses."""
+        """Returns the fields that may hold other kernels or losses."""
         return {
             name: value
             for name, value in vars(self).items()
@@ -140,12 +145,12 @@ class Parametrised(Node):
         }
 
     def _walk(self) -> list[Tree]:
-        """This object and all its parts, outermost first."""
+        """Returns this object and all its parts, outermost first."""
         parts = filter(_is_part, jax.tree.leaves(list(self._inner_fields().values()), is_leaf=_is_part))
         return [self, *(inner for part in parts for inner in part._walk())]
 
     def _map_positive(self, fn: Callable[[jax.Array], Tree]) -> Self:
-        """With `fn` applied to its own positive parameters."""
+        """Returns a copy with `fn` applied to its own positive parameters, and not to those of its parts."""
         return self._replace(**{name: jax.tree.map(fn, getattr(self, name)) for name in self._positive})
 
     def _check_parameters(self) -> None:
@@ -161,13 +166,53 @@ class Parametrised(Node):
                 )
 
     def _in_range(self) -> jax.Array:
-        """Whether `_check_parameters` would pass, for values that were traced and so escaped it."""
+        """Returns whether all positive parameters are in range. Unlike `_check_parameters`, it takes traced ones."""
         tests = [
             jnp.all(getattr(part, name) >= 0 if rule.allow_zero else getattr(part, name) > 0)
             for part in self._walk()
             for name, rule in part._positive.items()
         ]
         return jnp.all(jnp.array(tests, bool))
+
+
+def unconstrain(k: Value) -> Value:
+    """Replace positive parameters by their logarithms, for an optimiser to update freely.
+
+    Args:
+        k: a kernel, a loss of your own, or any pytree that holds some. Other leaves stay as they are.
+
+    Returns:
+        A pytree whose leaves have the same shapes. It cannot be used until it has passed through `constrain`.
+
+    >>> jk.unconstrain(jk.RBF(gamma=1.0))
+    RBF(gamma=0, variance=0)
+    """
+    return map_parts(partial(_reparametrised, to_logs=True), k)
+
+
+def constrain(raw: Value) -> Value:
+    """The inverse of `unconstrain`.
+
+    Args:
+        raw: what `unconstrain` gave, after any updates.
+
+    Returns:
+        A pytree with the original structure, whose kernels are ready for use.
+
+    >>> jk.constrain(jk.unconstrain(jk.RBF(gamma=2.0)))
+    RBF(gamma=2, variance=1)
+    """
+    return map_parts(partial(_reparametrised, to_logs=False), raw)
+
+
+def _reparametrised(part: Parametrised, to_logs: bool) -> Parametrised:
+    """Takes a part's positive parameters to logarithms or back. As logarithms, it is marked so that it is refused."""
+    if to_logs and part._is_unconstrained:
+        raise ValueError(
+            f"This {type(part).__name__} is unconstrained already. Pass it through jk.constrain first."
+        )
+    has_any = bool(part._positive) or bool(np.any(getattr(part, "positive", False)))
+    return part._map_positive(jnp.log if to_logs else jnp.exp)._replace(_is_unconstrained=to_logs and has_any)
 
 
 def map_parts(fn: Callable[[Parametrised], Parametrised], tree: Tree) -> Tree:
@@ -180,7 +225,7 @@ def map_parts(fn: Callable[[Parametrised], Parametrised], tree: Tree) -> Tree:
 
 
 def positive_flags(tree: Tree) -> list[bool]:
-    """For each leaf, whether it is a positive parameter."""
+    """Returns, for each leaf, whether it is a positive parameter."""
     unset = jax.tree.map(lambda _: False, tree)
     return jax.tree.leaves(map_parts(lambda part: part._map_positive(lambda _: True), unset))
 
@@ -191,6 +236,9 @@ def default_of(field: dataclasses.Field) -> Tree:
 
 def _is_part(node: object) -> bool:
     return isinstance(node, Parametrised)
+
+
+# Building a class's fields and its constructor.
 
 
 def _declare_fields(cls: type[Parametrised]) -> None:
@@ -271,8 +319,14 @@ def _holds_numbers(node: object) -> bool:
     )
 
 
+# A parameter may have an entry for each named feature, as a pandas Series does. These are matched to X's columns.
+
+
 def in_column_order(k: Value, labels: Labels) -> Value:
-    """The kernel with such parameters in the order of the points' `labels`. If those have none, position decides."""
+    """Returns the kernel with its labelled parameters in the order of the points' `labels`.
+
+    If the points have no labels, position decides.
+    """
     if not (labels and isinstance(k, Parametrised) and any(part._labels for part in k._walk())):
         return k
     return _in_label_order(k, labels, is_mapped=False)
@@ -311,43 +365,3 @@ def _check_unambiguous(name: str, found: tuple[Tree, ...], labels: tuple[Tree, .
             f"{name} is labelled {list(found)}, and X has those columns in another order. Inside `on` they have no "
             "names, so give an array in the order of the function's result."
         )
-
-
-def _moved(part: Parametrised, to_logs: bool) -> Parametrised:
-    """A part that has positive parameters is marked while they are logarithms, so that it cannot be used."""
-    if to_logs and part._is_unconstrained:
-        raise ValueError(
-            f"This {type(part).__name__} is unconstrained already. Pass it through jk.constrain first."
-        )
-    has_any = bool(part._positive) or bool(np.any(getattr(part, "positive", False)))
-    return part._map_positive(jnp.log if to_logs else jnp.exp)._replace(_is_unconstrained=to_logs and has_any)
-
-
-def unconstrain(k: Value) -> Value:
-    """Replace positive parameters by their logarithms, for an optimiser to update freely.
-
-    Args:
-        k: a kernel, a loss of your own, or any pytree that holds some. Other leaves stay as they are.
-
-    Returns:
-        A pytree with the same leaves' shapes. It is refused anywhere until it has passed through `constrain`.
-
-    >>> jk.unconstrain(jk.RBF(gamma=1.0))
-    RBF(gamma=0, variance=0)
-    """
-    return map_parts(partial(_moved, to_logs=True), k)
-
-
-def constrain(raw: Value) -> Value:
-    """The inverse of `unconstrain`.
-
-    Args:
-        raw: what `unconstrain` gave, after any updates.
-
-    Returns:
-        A pytree of the first structure, whose kernels are ready for use.
-
-    >>> jk.constrain(jk.unconstrain(jk.RBF(gamma=2.0)))
-    RBF(gamma=2, variance=1)
-    """
-    return map_parts(partial(_moved, to_logs=False), raw)

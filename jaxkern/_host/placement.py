@@ -1,4 +1,4 @@
-"""Which device a call's arrays are on, and how much memory it has."""
+"""Which device a call's arrays are on, how they are sharded, and how much memory the device has."""
 
 import contextlib
 import functools
@@ -21,23 +21,32 @@ from jaxkern._host.padding import copied_like, is_sharded
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_CARD_SHARE, _SMALL_CARD = 0.75, 16e9  # the share is what JAX takes by default
-_EXPORT_BYTES = 63e9  # JAX's share of an 80 GB card, assumed when a CPU compiles for an accelerator
+# By default, JAX takes three quarters of a GPU's memory. A card of unknown size is assumed to have 16 GB, a cautious
+# guess.
+_CARD_SHARE, _SMALL_CARD = 0.75, 16e9
+# A CPU that compiles for an accelerator assumes this much memory, which is JAX's share of an 80 GB card.
+_EXPORT_BYTES = 63e9
+# The limit on a count that costs time but little memory, such as a depth or a number of restarts. It is a judgement:
+# high enough for real use, and low enough that a mistaken value is refused and does not hang.
+MOST_REPEATS = 100_000
+# Making and transforming a random draw holds about this many arrays of its size. It is a rough allowance.
+COPIES_OF_A_DRAW = 8
 
 
 class Shards:
-    """An array that is not to be gathered."""
+    """A wrapper that marks a sharded array, so that reading it does not gather it."""
 
     def __init__(self, array: jax.Array) -> None:
         self.array, self.dtype, self.ndim = array, array.dtype, array.ndim
 
 
 def on_device(value: object) -> TypeGuard[jax.Array]:
+    """Returns whether the value is a concrete JAX array."""
     return isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
 
 
 def devices_of(tree: Tree) -> set[jax.Device]:
-    """Those of the first array that is on any, or else the default device."""
+    """Returns the devices of the first concrete JAX array, or else the default device."""
     for leaf in filter(on_device, jax.tree.leaves(tree)):
         return leaf.devices()
     with jax.ensure_compile_time_eval():
@@ -45,7 +54,10 @@ def devices_of(tree: Tree) -> set[jax.Device]:
 
 
 def beside(tree: Tree, anchor: Tree) -> Tree:
-    """`tree`, fit for one program with `anchor`. JAX refuses arrays that are committed to different devices."""
+    """Returns `tree` in a form that can enter one program with `anchor`.
+
+    JAX refuses arrays that are committed to different devices, so those on another device are released.
+    """
     if not any(map(_is_committed, jax.tree.leaves(tree))):
         return tree
     return jax.tree.map(
@@ -57,19 +69,19 @@ def beside(tree: Tree, anchor: Tree) -> Tree:
 
 
 def uncommitted(tree: Tree) -> Tree:
-    """With arrays that any device or mesh may take. Only a copy through the host releases a committed one."""
+    """Returns the tree with arrays that any device or mesh may take. Only a copy through the host releases one."""
     with jax.ensure_compile_time_eval():
         return jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)) if _is_committed(leaf) else leaf, tree)
 
 
 def _is_committed(leaf: object) -> bool:
-    """To one place. What is still sharded was left so on purpose."""
+    """Returns whether an array is committed and not sharded. One that is still sharded was left so on purpose."""
     is_data = on_device(leaf) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return is_data and leaf.committed and not is_sharded(leaf)  # type: ignore[attr-defined]
 
 
 def with_shards_kept(tree: Tree, mesh: Mesh) -> Tree:
-    """Sharded arrays, spread by rows over all of the mesh with automatic axes, and marked for reading to leave so."""
+    """Spreads each sharded array by rows over the whole mesh, with automatic axes, and wraps it in `Shards`."""
     by_rows = NamedSharding(Mesh(mesh.devices, mesh.axis_names), PartitionSpec(mesh.axis_names))
 
     def kept(leaf: Tree) -> Tree:
@@ -87,12 +99,12 @@ def runs_beside(name: str) -> Callable[[Function], Function]:
     """
 
     def decorate(fn: Function) -> Function:
-        place = list(inspect.signature(fn).parameters).index(name)
+        position = list(inspect.signature(fn).parameters).index(name)
 
         @functools.wraps(fn)
         def call(*arguments: Tree, **keywords: Tree) -> Tree:
-            anchor = arguments[place] if place < len(arguments) else keywords.get(name)
-            device = _place_of(anchor, (*arguments, *keywords.values()))
+            anchor = arguments[position] if position < len(arguments) else keywords.get(name)
+            device = _device_for(anchor, (*arguments, *keywords.values()))
             if device is None or device.platform == platform() or is_traced(jax.device_put(np.float32(0))):
                 return fn(*arguments, **keywords)
             with jax.default_device(device):
@@ -103,7 +115,7 @@ def runs_beside(name: str) -> Callable[[Function], Function]:
     return decorate
 
 
-def _place_of(anchor: Tree, arguments: tuple[Tree, ...]) -> jax.Device | None:
+def _device_for(anchor: Tree, arguments: tuple[Tree, ...]) -> jax.Device | None:
     for argument in arguments:
         if isinstance(argument, Node) and isinstance(mesh := getattr(argument, "mesh", None), Mesh):
             return mesh.local_devices[0]
@@ -116,12 +128,15 @@ def _place_of(anchor: Tree, arguments: tuple[Tree, ...]) -> jax.Device | None:
 
 
 def _is_list(node: object) -> bool:
-    """Of numbers or rows, which are on the host."""
+    """Returns whether it is a list of numbers or rows. Those are on the host, and need not be searched."""
     return isinstance(node, list) and not (node and isinstance(node[0], Node))
 
 
+# Memory.
+
+
 def total_bytes(data: Tree = None, statistics: dict[str, int] | None = None) -> float:
-    """The memory of the device that the data are on. With no data, it is that of the device which the plan is for."""
+    """Returns the memory of the device that the data are on, or with no data, of the device that the plan is for."""
     if limit := (_statistics(data) if statistics is None else statistics).get("bytes_limit"):
         return limit
     is_export = plan().avoid_waits and platform() == "cpu" and (data is None or is_traced(data))
@@ -134,7 +149,10 @@ def free_bytes(data: Tree) -> float:
 
 
 def _statistics(data: Tree) -> dict[str, int]:
-    """A GPU has none under the "platform" allocator. Then its size stands in, or if unknown a small card's."""
+    """Returns the memory statistics of the data's device.
+
+    A GPU has none under the "platform" allocator. Then its size stands in, or a small card's if that is unknown.
+    """
     local = (device for device in devices_of(data) if device.process_index == jax.process_index())
     device = min(local, key=lambda device: device.id)
     statistics = device.memory_stats() or {}
@@ -147,7 +165,7 @@ def _statistics(data: Tree) -> dict[str, int]:
 
 @functools.cache
 def _host_bytes(root: Path = Path("/")) -> float:
-    """The machine's memory, or less if a container or a batch job limits this process or any group above it."""
+    """Returns the machine's memory, or less if a container or a batch job limits this process or a group above it."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else math.inf]
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else []:
@@ -162,14 +180,8 @@ def _host_bytes(root: Path = Path("/")) -> float:
     return min(limits)
 
 
-# Of something that is done one after another, and so takes time but little memory.
-MOST_REPEATS = 100_000
-# Arrays the size of a random draw that making and transforming it holds.
-COPIES_OF_A_DRAW = 8
-
-
 def check_size(what: str, needed: int, data: Tree, cure: str) -> None:
-    """`what` names the argument that sets the size, and needs so many bytes on the device of `data`."""
+    """Raises `FitError` unless the device of `data` has `needed` bytes free. `what` names what sets the size."""
     if needed > (free := free_bytes(data)):
         raise FitError(
             f"{what} needs {needed:,} bytes ({needed / 1e9:.1f} GB), and the device has {free / 1e9:.1f} GB free. "
@@ -177,13 +189,12 @@ def check_size(what: str, needed: int, data: Tree, cure: str) -> None:
         )
 
 
-# Traced arrays on a mesh with explicit axes, as `jax.make_mesh` gives.
-#
-# Their types say how they are sharded. JAX then refuses most slices of their rows, and any array typed by another mesh.
+# On a mesh with explicit axes, as `jax.make_mesh` gives, a traced array's type says how it is sharded. JAX then refuses
+# most slices of its rows, and any array that is typed by another mesh.
 
 
 def explicit_mesh(leaves: list[Tree]) -> AbstractMesh | None:
-    """That of the first traced leaf which is on one."""
+    """Returns the mesh of the first traced leaf that has explicit axes, if there is one."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in leaves if isinstance(leaf, jax.core.Tracer))
     return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
@@ -193,6 +204,7 @@ def is_sharded_by_type(leaf: object) -> bool:
 
 
 def gathered(array: jax.Array) -> jax.Array:
+    """Returns the array replicated over its mesh, if its type says that it is sharded."""
     if not is_sharded_by_type(array):
         return array
     return jax.reshard(array, NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec()))

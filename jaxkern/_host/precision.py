@@ -23,7 +23,7 @@ from jaxkern._host.compiling import Call, cached_if_traced, compiled, compiled_c
 from jaxkern._host.float64 import in_float64
 from jaxkern._host.unrounded import holds_unrounded, rounded, widened
 
-Flag: TypeAlias = bool | jax.Array
+Flag: TypeAlias = bool | jax.Array  # a Python boolean if it is known while tracing
 
 NO_FLOAT64 = (
     "The result cannot be trusted: it needs float64, and this device lacks that type or the memory for it. Raise lam, "
@@ -59,16 +59,17 @@ def allow_float64(allowed: bool = True) -> contextlib.AbstractContextManager[Non
 
 
 def rule_applies(dtype: DTypeLike) -> bool:
-    """Whether a call in this float type must find out if it needs float64."""
+    """Returns whether a call in this float type must find out if it needs float64."""
     return dtype == np.float32 and _allowed.value
 
 
 def can_widen(dtype: DTypeLike) -> bool:
+    """Returns whether a call in this float type may work in float64 on this device."""
     return rule_applies(dtype) and plan().has_float64
 
 
 def without_derivatives(tree: Tree) -> Tree:
-    """Under `grad` alone this gives concrete values, on which a test can be decided at once.
+    """Stops gradients. Under `grad` alone this gives concrete values, on which a test can be decided at once.
 
     Concrete leaves are left alone, since under `jit` even `stop_gradient` would make them traced.
     """
@@ -78,43 +79,19 @@ def without_derivatives(tree: Tree) -> Tree:
 
 
 def settled(needed: Flag) -> Flag:
-    """A test's result, as a Python boolean if it is concrete."""
+    """Returns a test's result, as a Python boolean if it is concrete."""
     return needed if isinstance(needed, jax.core.Tracer) else bool(needed)
 
 
 def any_of(first: Flag, second: Flag) -> Flag:
-    """`first | second`, which is known while tracing if either is known to be true."""
+    """Returns `first | second`, which is known while tracing if either is known to be true."""
     if isinstance(first, bool):
         return first or second
     return (second or first) if isinstance(second, bool) else first | second
 
 
-def precisely(fn: Callable[..., Tree], needed: Flag, *arguments: Tree) -> Tree:
-    """`fn(*arguments)`, computed in float64 and rounded if that is `needed`. `fn` must be hashable.
-
-    On a device with no float64, a call that needs it raises, or if the need is traced, gives NaN.
-    """
-    if needed is False:
-        return fn(*arguments)
-    if not plan().has_float64:
-        return nan_if_needed(needed, lambda: fn(*arguments))
-    return widely(fn, *arguments) if needed is True else _branch(fn, needed, arguments)
-
-
-def nan_if_needed(needed: Flag, narrow: Callable[[], Tree]) -> Tree:
-    """For a call that has no `info`, and cannot have float64."""
-    if needed is True:
-        raise FitError(NO_FLOAT64)
-    return jax.tree.map(partial(nan_unless, jnp.logical_not(needed)), narrow())
-
-
-def unrounded_result(fn: Callable[..., Tree], wide: bool, *arguments: Tree) -> Tree:
-    """`fn(*arguments)`, as one step of a longer work. If that is `wide`, its results stay in float64 for the next."""
-    return in_float64(lambda given: fn(*widened(given)), arguments) if wide else fn(*arguments)
-
-
 class Precision(NamedTuple):
-    """The choice of a call that reports through `info`."""
+    """The choice of float type for a call that reports through `info`."""
 
     wide: Flag  # whether to work in float64
     sufficient: Flag  # false if no precision that it can have is enough
@@ -128,28 +105,40 @@ class Precision(NamedTuple):
 
     @property
     def valid(self) -> Flag | None:
-        """`sufficient` as a compiled function's argument, which is None in the usual case."""
+        """Returns `sufficient` as an argument for a compiled function, which is None in the usual case."""
         return None if self.sufficient is True else self.sufficient
 
 
+def precisely(fn: Callable[..., Tree], needed: Flag, *arguments: Tree) -> Tree:
+    """Returns `fn(*arguments)`, computed in float64 and rounded if that is `needed`. `fn` must be hashable.
+
+    On a device with no float64, a call that needs it raises, or if the need is traced, gives NaN.
+    """
+    if needed is False:
+        return fn(*arguments)
+    if not plan().has_float64:
+        return nan_if_needed(needed, lambda: fn(*arguments))
+    return widely(fn, *arguments) if needed is True else _branch(fn, needed, arguments)
+
+
 def widely(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """`fn` of the arguments cast to float64, with its results rounded to float32."""
+    """Returns `fn` of the arguments cast to float64, with its results rounded to float32."""
     return cached_if_traced(Call(_widely, (fn,)), arguments)
-
-
-def widely_if_unrounded(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """For work that loses no digits, and so needs float64 only for points that float32 cannot hold."""
-    return precisely(fn, holds_unrounded(arguments), *arguments)
 
 
 def _widely(arguments: tuple[Tree, ...], fn: Callable[..., Tree]) -> Tree:
     return in_float64(lambda given: rounded(fn(*widened(given))), arguments)
 
 
+def widely_if_unrounded(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
+    """Calls a function that loses no digits, and so needs float64 only for points that float32 cannot hold."""
+    return precisely(fn, holds_unrounded(arguments), *arguments)
+
+
 def branch(
     needed: jax.Array, wide: Callable[..., Tree], narrow: Callable[..., Tree], *arguments: Tree
 ) -> Tree:
-    """`lax.cond`. A whole batch is wide if any member needs it, since a batched `cond` would run both branches."""
+    """Like `lax.cond`, but a whole batch is wide if any member needs it. A batched `cond` would run both branches."""
     return lax.cond(~for_whole_batch(~needed), wide, narrow, *arguments)
 
 
@@ -158,8 +147,23 @@ def _branch(fn: Callable[..., Tree], needed: jax.Array, arguments: tuple[Tree, .
     return branch(needed, partial(widely, fn), fn, *arguments)
 
 
+def nan_if_needed(needed: Flag, narrow: Callable[[], Tree]) -> Tree:
+    """Returns `narrow()`, for a call that has no `info` and cannot have float64.
+
+    If float64 is `needed`, it raises `FitError`, or gives NaN if that flag is traced.
+    """
+    if needed is True:
+        raise FitError(NO_FLOAT64)
+    return jax.tree.map(partial(nan_unless, jnp.logical_not(needed)), narrow())
+
+
+def unrounded_result(fn: Callable[..., Tree], wide: bool, *arguments: Tree) -> Tree:
+    """Returns `fn(*arguments)`. If `wide`, it works in float64 and leaves the results so, for a later step."""
+    return in_float64(lambda given: fn(*widened(given)), arguments) if wide else fn(*arguments)
+
+
 def scalar_precisely(fn: Callable[..., tuple[jax.Array, Tree]], needed: Flag, *arguments: Tree) -> Tree:
-    """`precisely`, for a function that gives a scalar, and a report that has no derivative.
+    """Like `precisely`, for a function that returns a scalar together with a report that has no derivative.
 
     Where the program branches, the gradient is computed in the same branch as the value. JAX's own rule would branch
     a second time, and in between store what the derivatives of both branches need.

@@ -1,4 +1,4 @@
-"""Loops that run in Python on concrete values, where Ctrl-C and a progress bar work, and else compile."""
+"""Loops that run in Python on concrete values, so that Ctrl-C and a progress bar work, and compile otherwise."""
 
 import contextlib
 import warnings
@@ -17,6 +17,7 @@ State = TypeVar("State")
 
 
 def repeat(going: Callable[[State], jax.Array], step: Callable[[State], State], state: State) -> State:
+    """Like `lax.while_loop`, but runs in Python for as long as the condition is concrete."""
     while not is_traced(condition := going(state)):
         if not condition:
             return state
@@ -25,7 +26,7 @@ def repeat(going: Callable[[State], jax.Array], step: Callable[[State], State], 
 
 
 def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm:
-    """With `progress=None`, it appears after two seconds, in a terminal or a notebook only."""
+    """Returns a bar. With `progress=None`, it appears after two seconds, in a terminal or a notebook only."""
     if progress is None:
         return tqdm(desc=name, total=total, delay=2, disable=None, leave=False)
     return tqdm(desc=name, total=total, disable=not progress, leave=False)
@@ -33,7 +34,7 @@ def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm:
 
 @contextlib.contextmanager
 def python_loop(name: str, progress: bool | None) -> Iterator[Callable[..., Tree]]:
-    """Gives a loop for the core to iterate by, with a bar that shows the residual of each step that has one."""
+    """Yields a loop for the core to iterate by, with a bar that shows the residual of each step that has one."""
     with progress_bar(name, None, progress) as bar:
 
         def loop(
@@ -42,13 +43,13 @@ def python_loop(name: str, progress: bool | None) -> Iterator[Callable[..., Tree
             state: State,
             residual: Callable[[State], jax.Array] | None,
         ) -> State:
-            def shown(state: State) -> State:
+            def step_and_report(state: State) -> State:
                 state = step(state)
                 if residual and not is_traced(state):
                     bar.set_postfix(residual=float(residual(state)), refresh=False)
                     bar.update()
                 return state
 
-            return repeat(going, shown, state)
+            return repeat(going, step_and_report, state)
 
         yield loop

@@ -29,7 +29,7 @@ USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
 
 
 def as_array(value: Tree, name: str) -> Array:
-    """A real array, JAX's or NumPy's, of the value's own type."""
+    """Returns the value as a real array, JAX's or NumPy's, without changing its numeric type."""
     if type(value) in (np.ndarray, float):
         array: Array = np.asarray(value)
     elif isinstance(value, Shards):
@@ -75,42 +75,28 @@ def _none_if_missing(item: object) -> object:
     return None if type(item).__name__ == "NAType" else item  # pandas's, which has no float value
 
 
-def check_distinct(array: Array, dtype: np.dtype, name: str) -> None:
-    """Integers past 2⁵³, such as hashes, can merge even in float64."""
-    if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and dtype.kind == "f" and array.size:
-        if extent(array).largest.max() < 2**53:
-            return
-        distinct = np.unique(np.asarray(array))
-        merged = np.flatnonzero(np.diff(distinct.astype(float)) == 0)
-        if len(merged):
-            raise ValueError(
-                f"{name} holds the integers {distinct[merged[0]]} and {distinct[merged[0] + 1]}, which no float type "
-                "can tell apart. Subtract an offset, or number ids from 0."
-            )
-
-
 def as_small(value: Tree, name: str) -> Array:
-    """A few numbers, which are quicker to check on the host."""
+    """Reads a few numbers into NumPy, where they are quicker to check. Traced ones stay traced."""
     return as_array(np.asarray(value) if on_device(value) else value, name)
 
 
 def as_known(
     value: Tree, dtype: DTypeLike | None = None, shape: int | tuple[int, ...] | None = None
 ) -> jax.Array:
-    """A JAX array, broadcast to `shape`. A concrete value stays concrete under `jit`, so it can still be checked."""
+    """Returns a JAX array, broadcast to `shape`. A concrete value stays concrete under `jit`, and can be checked."""
     with jax.ensure_compile_time_eval():
         array = jnp.asarray(value, dtype)
         return array if shape is None else jnp.broadcast_to(array, shape)
 
 
 def at_compile_time(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """`fn(*arguments)`, whose result is concrete under `jit` if all that it reads is."""
+    """Returns `fn(*arguments)`, which is concrete under `jit` if all that it reads is."""
     with jax.ensure_compile_time_eval():
         return fn(*arguments)
 
 
-def _is_table(value: object) -> bool:
-    """Whether a node of X is one array. Lists of rows are; dicts and tuples of arrays are pytrees."""
+def _is_one_array(value: object) -> bool:
+    """Returns whether a node of X is one array. A list of rows is, but a dict or tuple of arrays is a pytree."""
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         if any(isinstance(item, Mapping) for item in value):
             raise ValueError("Pass a dict of arrays with one row a point, not a list of dicts.")
@@ -119,7 +105,7 @@ def _is_table(value: object) -> bool:
 
 
 def as_rows(X: Points, name: str, *, may_be_sparse: bool = False) -> Tree:
-    """A pytree of arrays with the same number of rows. A lone vector becomes a column."""
+    """Returns X as a pytree of arrays with the same number of rows. A lone vector becomes a column."""
     if is_observation(X):
         raise ValueError(
             f"{name} must be points here. jk.at is for fits, their likelihoods and their queries."
@@ -128,7 +114,7 @@ def as_rows(X: Points, name: str, *, may_be_sparse: bool = False) -> Tree:
     if may_be_sparse and is_worth_keeping(X):
         return X if isinstance(X, SparseRows) else sparse_rows(X)
     rows = _map_with_path(
-        lambda path, leaf: as_array(leaf, name + jax.tree_util.keystr(path)), X, is_leaf=_is_table
+        lambda path, leaf: as_array(leaf, name + jax.tree_util.keystr(path)), X, is_leaf=_is_one_array
     )
     found = [leaf.shape for leaf in jax.tree.leaves(rows)]
     if not found or () in found:
@@ -143,35 +129,20 @@ def as_rows(X: Points, name: str, *, may_be_sparse: bool = False) -> Tree:
 
 
 def as_rows_like(Z: Points, name: str, X: Tree) -> Tree:
-    """`as_rows`, and sparse just if X is."""
+    """Reads Z as `as_rows` does. The result is sparse if and only if X is."""
     rows = as_rows(Z, name, may_be_sparse=isinstance(X, SparseRows))
     return sparse_rows(rows) if isinstance(X, SparseRows) and getattr(rows, "ndim", 0) == 2 else rows
 
 
-def _reshaped(array: Array, *shape: int) -> Array:
-    if array.shape == shape or isinstance(array, np.ndarray):
-        return array.reshape(shape)
-    # Under jit a concrete array would become traced, and go unchecked.
-    with jax.ensure_compile_time_eval():
-        return (
-            copied_like(np.asarray(array).reshape(shape), array) if _for_host(array) else array.reshape(shape)
-        )
-
-
-def _for_host(array: Array) -> bool:
-    """Whether to work on it in NumPy. On a device, each operation would compile for each shape."""
-    return not isinstance(array, jax.core.Tracer) and is_small(array)
-
-
 def as_point(x: Points, name: str) -> Tree:
-    """One point, as a table of one row."""
+    """Returns one point as a table of one row."""
     if is_sparse(x) and len(row := as_array(x, name)) == 1:
         return row.reshape(1, -1)
-    return as_rows(jax.tree.map(lambda leaf: as_small(leaf, name)[None], x, is_leaf=_is_table), name)
+    return as_rows(jax.tree.map(lambda leaf: as_small(leaf, name)[None], x, is_leaf=_is_one_array), name)
 
 
 def as_columns(value: ArrayLike, name: str, rows: Tree, rows_name: str = "X") -> Array:
-    """An (n,) or (n, t) array with a row for each of `rows`."""
+    """Returns an (n,) or (n, t) array with a row for each of `rows`."""
     array = as_array(value, name)
     n = row_count(rows)
     if array.ndim not in (1, 2) or array.shape[0] != n or 0 in array.shape[1:]:
@@ -183,6 +154,7 @@ def as_columns(value: ArrayLike, name: str, rows: Tree, rows_name: str = "X") ->
 
 
 def as_weights(weights: ArrayLike, rows: Tree, *, may_vanish: bool = False, rows_name: str = "X") -> Array:
+    """Returns an (n,) array of finite weights that are not negative. With `may_vanish`, all may be zero."""
     array = as_array(weights, "weights")
     n = row_count(rows)
     if not array.ndim:
@@ -206,7 +178,7 @@ def as_weights(weights: ArrayLike, rows: Tree, *, may_vanish: bool = False, rows
 def as_parameter(
     value: ArrayLike, name: str, dtype: DTypeLike = float, *, shape: str = "scalar", zero: bool = True
 ) -> jax.Array:
-    """Numbers that are not negative. `shape` is as for `positive`."""
+    """Returns an array of positive numbers, which may be zero if `zero`. `shape` is as for `positive`."""
     array = as_small(value, name)
     if shape != "any" and array.ndim > (shape == "features"):
         wanted = "a number or one number a feature" if shape == "features" else "one number"
@@ -216,6 +188,7 @@ def as_parameter(
 
 
 def as_choice(value: object, name: str) -> bool | None:
+    """Returns an option that must be True, False or None."""
     if value not in (None, True, False):
         raise ValueError(f"{name} must be True, False or None, not {value!r}.")
     return None if value is None else bool(value)
@@ -229,12 +202,23 @@ def as_count(value: object, name: str, least: int = 1, most: float = math.inf) -
     return int(value)
 
 
+def as_row_numbers(value: ArrayLike, name: str, n: int) -> jax.Array:
+    rows = as_small(value, name)
+    in_range = is_traced(rows) or np.all((rows >= 0) & (rows < n))
+    if rows.ndim != 1 or not rows.size or rows.dtype.kind not in "iu" or not in_range:
+        raise ValueError(f"{name} must be a count, or a list of row numbers from 0 to {n - 1}.")
+    return jnp.asarray(rows)
+
+
 def shapes(rows: Tree) -> Tree:
     return jax.tree.map(lambda leaf: leaf.shape, without_remainders(rows), is_leaf=is_sparse)
 
 
+# Casting and reshaping.
+
+
 def float_type(*values: Tree) -> np.dtype:
-    """The widest float type among the arrays, at least float32. Lists and integers have no say."""
+    """Returns the widest float type among the arrays, and at least float32. Lists and integers are ignored."""
     widths = [
         dtype.itemsize
         for leaf in jax.tree.leaves(values)
@@ -245,13 +229,70 @@ def float_type(*values: Tree) -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype("float32" if max(widths, default=8) <= 4 else "float64"))
 
 
+def to_device(rows: Tree, dtype: DTypeLike, name: str, *, for_padding: bool = False) -> Tree:
+    """Cast to `dtype`. Integers inside a pytree stay integers, since they may be indices.
+
+    `for_padding` leaves copies of small arrays in NumPy, for a caller that will pad them there.
+    """
+
+    def cast(path: tuple[object, ...], leaf: Array) -> Array:
+        wanted = np.dtype(dtype if not path or is_float(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype))
+        narrows = leaf.dtype != wanted and leaf.dtype.itemsize >= wanted.itemsize
+        if narrows and leaf.size and not is_traced(leaf):
+            limit = np.finfo(wanted).max if wanted.kind == "f" else np.iinfo(wanted.name).max
+            largest = extent(leaf).largest.max() if leaf.ndim else abs(leaf.item())
+            if float(limit) < largest < math.inf:
+                raise ValueError(
+                    f"{name} holds {largest:g}, too large for {wanted}. Rescale it, or {USE_FLOAT64}."
+                )
+        if on_device(leaf) and leaf.dtype == wanted and not leaf.weak_type:
+            return leaf
+        if for_padding and _prefers_numpy(leaf):
+            return bound_like(np.array(leaf, wanted), leaf)
+        with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
+            return (
+                copied_like(np.asarray(leaf, wanted), leaf)
+                if _prefers_numpy(leaf)
+                else jnp.asarray(leaf, wanted)
+            )
+
+    return _map_with_path(cast, rows)
+
+
+def _map_with_path(
+    fn: Callable[..., Tree], tree: Tree, is_leaf: Callable[[object], bool] | None = None
+) -> Tree:
+    """Like `jax.tree.map_with_path`, but quicker for one NumPy array, which nearly every tree is."""
+    return fn((), tree) if type(tree) is np.ndarray else jax.tree.map_with_path(fn, tree, is_leaf=is_leaf)
+
+
+def _reshaped(array: Array, *shape: int) -> Array:
+    if array.shape == shape or isinstance(array, np.ndarray):
+        return array.reshape(shape)
+    # Under jit a concrete array would become traced, and go unchecked.
+    with jax.ensure_compile_time_eval():
+        return (
+            copied_like(np.asarray(array).reshape(shape), array)
+            if _prefers_numpy(array)
+            else array.reshape(shape)
+        )
+
+
+def _prefers_numpy(array: Array) -> bool:
+    """Returns whether to work on the array in NumPy. On a device, each operation would compile for each shape."""
+    return not isinstance(array, jax.core.Tracer) and is_small(array)
+
+
+# Checks.
+
+
 def check_not_empty(rows: Tree, name: str) -> None:
     if row_count(rows) == 0:
         raise ValueError(f"{name} has no rows: its shape is {shapes(rows)}. At least one is needed.")
 
 
 def check_alike(rows: Tree, name: str, other: Tree, other_name: str) -> None:
-    """Points are compared only with points of the same structure and shape."""
+    """Refuses two sets of points that differ in anything but their number of rows."""
     mine: Tree = jax.tree.flatten(rows, is_leaf=is_sparse)
     theirs: Tree = jax.tree.flatten(other, is_leaf=is_sparse)
     if mine[1] != theirs[1] or any(
@@ -263,7 +304,22 @@ def check_alike(rows: Tree, name: str, other: Tree, other_name: str) -> None:
         )
 
 
+def check_distinct(array: Array, dtype: np.dtype, name: str) -> None:
+    """Refuses integers that would merge even in float64, as hashes and others past 2⁵³ can."""
+    if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and dtype.kind == "f" and array.size:
+        if extent(array).largest.max() < 2**53:
+            return
+        distinct = np.unique(np.asarray(array))
+        merged = np.flatnonzero(np.diff(distinct.astype(float)) == 0)
+        if len(merged):
+            raise ValueError(
+                f"{name} holds the integers {distinct[merged[0]]} and {distinct[merged[0] + 1]}, which no float type "
+                "can tell apart. Subtract an offset, or number ids from 0."
+            )
+
+
 def check_range(value: ArrayLike, name: str, *, zero: bool = True) -> None:
+    """Refuses concrete values that are negative or not finite, and also zeros unless `zero`."""
     if is_traced(value):
         return
     array = np.asarray(value, float)
@@ -298,52 +354,11 @@ def check_finite(rows: Tree, name: str, weights: Array | None = None) -> None:
             )
 
 
-def to_device(rows: Tree, dtype: DTypeLike, name: str, *, for_padding: bool = False) -> Tree:
-    """Cast to `dtype`. Integers inside a pytree stay integers, since they may be indices.
-
-    `for_padding` leaves copies of small arrays in NumPy, for a caller that will pad them there.
-    """
-
-    def cast(path: tuple[object, ...], leaf: Array) -> Array:
-        wanted = np.dtype(dtype if not path or is_float(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype))
-        narrows = leaf.dtype != wanted and leaf.dtype.itemsize >= wanted.itemsize
-        if narrows and leaf.size and not is_traced(leaf):
-            limit = np.finfo(wanted).max if wanted.kind == "f" else np.iinfo(wanted.name).max
-            largest = extent(leaf).largest.max() if leaf.ndim else abs(leaf.item())
-            if float(limit) < largest < math.inf:
-                raise ValueError(
-                    f"{name} holds {largest:g}, too large for {wanted}. Rescale it, or {USE_FLOAT64}."
-                )
-        if on_device(leaf) and leaf.dtype == wanted and not leaf.weak_type:
-            return leaf
-        if for_padding and _for_host(leaf):
-            return bound_like(np.array(leaf, wanted), leaf)
-        with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
-            return (
-                copied_like(np.asarray(leaf, wanted), leaf) if _for_host(leaf) else jnp.asarray(leaf, wanted)
-            )
-
-    return _map_with_path(cast, rows)
-
-
-def _map_with_path(
-    fn: Callable[..., Tree], tree: Tree, is_leaf: Callable[[object], bool] | None = None
-) -> Tree:
-    """Nearly every tree is one NumPy array, for which the walk would take longer than the work."""
-    return fn((), tree) if type(tree) is np.ndarray else jax.tree.map_with_path(fn, tree, is_leaf=is_leaf)
-
-
-def as_row_numbers(value: ArrayLike, name: str, n: int) -> jax.Array:
-    rows = as_small(value, name)
-    in_range = is_traced(rows) or np.all((rows >= 0) & (rows < n))
-    if rows.ndim != 1 or not rows.size or rows.dtype.kind not in "iu" or not in_range:
-        raise ValueError(f"{name} must be a count, or a list of row numbers from 0 to {n - 1}.")
-    return jnp.asarray(rows)
-
-
 class Extent(NamedTuple):
-    finite: bool  # whether every value is
-    lowest: np.ndarray  # of each column's finite values
+    """The range of each column of an array."""
+
+    finite: bool  # whether every value is finite
+    lowest: np.ndarray  # the least of each column's finite values
     highest: np.ndarray
 
     @property
@@ -352,7 +367,7 @@ class Extent(NamedTuple):
 
 
 def extent(array: Array, weights: Array | None = None) -> Extent:
-    """Over the rows whose weight is not zero, and computed where the array is, unless it is small."""
+    """Returns the columns' ranges over the rows whose weight is not zero. A large array stays on its device."""
     if on_device(array) and not is_small(array):
         with jax.ensure_compile_time_eval():
             found = jax.device_get(_extent_on_device(array, beside(weights, array)))
@@ -377,13 +392,17 @@ def _extent_by(xp: ModuleType, array: Array, weights: Array | None) -> Extent:
 _extent_on_device = jax.jit(functools.partial(_extent_by, jnp))
 
 
-# Dense rows are faster unless there are this many columns, and no more than this share of the entries is stored.
+# Sparse input.
+
+# Rows stay sparse only with at least `_LEAST_FEATURES` columns, and at most `_MOST_DENSITY` of the entries stored. The
+# cuts are judgements of where dense rows, with their faster products, cease to win.
 _LEAST_FEATURES, _MOST_DENSITY = 1024, 0.1
-_WORKING_COPIES = 8  # of dense rows, that a call may make as it checks, casts and tiles them
+# A call may make about this many copies of its rows as it checks, casts and tiles them. It is a rough allowance.
+_WORKING_COPIES = 8
 
 
 def sparse_rows(matrix: Tree) -> SparseRows:
-    """The rows of a real matrix, sparse or dense."""
+    """Returns the rows of a real matrix, sparse or dense, as `SparseRows`."""
     n, features = matrix.shape
     if is_traced(matrix):
         every = jnp.broadcast_to(jnp.arange(features, dtype=jnp.int32), matrix.shape)
@@ -396,6 +415,7 @@ def sparse_rows(matrix: Tree) -> SparseRows:
     longest = int(lengths.max(initial=1))
     step = max(SEGMENT, 1 << longest.bit_length() >> 3)
     stored = np.arange(-(-longest // step) * step) < lengths[:, None]
+    # An entry takes at most 12 bytes: 4 for its index and 8 for its value.
     _check_room(stored.size * 12, f"{n:,} sparse rows, each padded to the longest's {longest:,} entries,")
     indices, values = np.full(stored.shape, features, np.int32), np.zeros(stored.shape, dtype)
     indices[stored], values[stored] = matrix.indices, matrix.data
@@ -403,11 +423,15 @@ def sparse_rows(matrix: Tree) -> SparseRows:
 
 
 def is_jaxs(value: object) -> bool:
-    """A `BCOO` or its like. As a pytree it would be read as a row for each stored entry, so it is made dense."""
+    """Returns whether the value is one of JAX's sparse arrays, such as a `BCOO`.
+
+    As a pytree it would be read as a row for each stored entry, so it is made dense.
+    """
     return hasattr(value, "todense") and hasattr(value, "nse")
 
 
 def is_worth_keeping(matrix: Tree) -> bool:
+    """Returns whether the matrix is sparse, and wide and empty enough to be kept so."""
     if isinstance(matrix, SparseRows):
         return True
     if not scipy.sparse.issparse(matrix) or matrix.ndim != 2 or matrix.dtype.kind not in "biuf":

@@ -1,4 +1,4 @@
-"""Named columns. A table that meets an earlier one is put in that one's order.
+"""Reads tables, such as pandas's: their labels, masks and times. A later table is put in an earlier one's order.
 
 Labels may be anything, and may repeat. So they are only ever compared, and columns are taken by position.
 """
@@ -12,16 +12,17 @@ import numpy as np
 from jaxkern._base.pytree import Tree
 
 Labels = tuple[Tree, ...] | None  # names, or for a pytree of tables, each leaf's labels
+Kinds = dict[int, str]  # what each column of times holds, by its position
 
 
 def _has_columns(value: object) -> bool:
     return hasattr(value, "columns")
 
 
-def _plain(label: Tree) -> Hashable:
-    """A label that equals itself and can be saved. Dates, intervals and NaN become their text."""
+def _plain_label(label: Tree) -> Hashable:
+    """Returns a label that equals itself and can be saved. Dates, intervals and NaN become their text."""
     if isinstance(label, tuple):
-        return tuple(map(_plain, label))
+        return tuple(map(_plain_label, label))
     label = label.item() if isinstance(label, np.number | np.bool_ | np.str_) else label
     return (
         label if label is None or (type(label) in (str, int, bool, float) and label == label) else str(label)
@@ -29,17 +30,17 @@ def _plain(label: Tree) -> Hashable:
 
 
 def column_labels(X: Tree) -> Labels:
-    """A table's column names. For a dict or tuple that holds tables, each leaf's labels."""
+    """Returns a table's column names. For a dict or tuple that holds tables, it returns each leaf's labels."""
     if _has_columns(X):
-        return tuple(map(_plain, X.columns))
+        return tuple(map(_plain_label, X.columns))
     if isinstance(X, list | np.ndarray):
         return None
-    labels = [column_labels(leaf) if _has_columns(leaf) else None for leaf in _parts(X)[0]]
+    labels = [column_labels(leaf) if _has_columns(leaf) else None for leaf in _flatten_tables(X)[0]]
     return tuple(labels) if any(labels) else None
 
 
 def feature_labels(X: Tree) -> Labels:
-    """A name for each feature that a kernel sees, if there are any: a table's columns, or a dict's keys."""
+    """Returns a name for each feature that a kernel sees, if there are any: a table's columns, or a dict's keys."""
     if not isinstance(X, dict | tuple) or hasattr(X, "shape"):  # one of SciPy's sparse formats is a dict
         return column_labels(X)
     names: list[Hashable] = []
@@ -47,11 +48,11 @@ def feature_labels(X: Tree) -> Labels:
         key = getattr(path[-1], "key", getattr(path[-1], "name", None))
         if not _has_columns(leaf) and (key is None or np.shape(leaf)[1:] not in ((), (1,))):
             return None
-        names += column_labels(leaf) or [_plain(key)]
+        names += column_labels(leaf) or [_plain_label(key)]
     return tuple(names)
 
 
-def _parts(X: Tree) -> tuple[list[Tree], Tree]:
+def _flatten_tables(X: Tree) -> tuple[list[Tree], Tree]:
     return jax.tree.flatten(X, is_leaf=lambda node: isinstance(node, list))
 
 
@@ -62,12 +63,12 @@ def columns_of(table: Tree) -> list[Tree]:
 
 
 def in_order(table: Tree, labels: Labels, name: str) -> Tree:
-    """`table` with its columns in the order of `labels`. If either has no names, position decides."""
+    """Returns `table` with its columns in the order of `labels`. If either has no names, position decides."""
     found = column_labels(table)
     if not (found and labels) or found == labels:
         return table
     if not _has_columns(table):
-        parts, structure = _parts(table)
+        parts, structure = _flatten_tables(table)
         if len(parts) != len(labels) or not all(isinstance(one, tuple | None) for one in labels):
             return table  # its structure differs, which the check of shapes reports
         return structure.unflatten(in_order(*pair, name) for pair in zip(parts, labels, strict=True))
@@ -75,7 +76,7 @@ def in_order(table: Tree, labels: Labels, name: str) -> Tree:
 
 
 def reordered(rows: Tree, found: Labels, labels: Labels, name: str) -> Tree:
-    """`in_order` for arrays that came from tables with the `found` labels."""
+    """Like `in_order`, for arrays that came from tables with the `found` labels."""
     if not (found and labels) or found == labels:
         return rows
     leaves, structure = jax.tree.leaves(rows), jax.tree.structure(rows)
@@ -87,7 +88,7 @@ def reordered(rows: Tree, found: Labels, labels: Labels, name: str) -> Tree:
 
 
 def positions(found: tuple[Hashable, ...], labels: tuple[Hashable, ...], name: str) -> list[int]:
-    """Where each of `labels` is among those `found`."""
+    """Returns the position of each of `labels` among those `found`, or raises if they cannot be matched."""
     if found == labels:
         return list(range(len(labels)))
     if len(set(found)) < len(found) or len(found) != len(labels) or set(found) != set(labels):
@@ -100,40 +101,40 @@ def positions(found: tuple[Hashable, ...], labels: tuple[Hashable, ...], name: s
 
 
 def own_labels(value: Tree) -> Labels:
-    """Those along the last axis of a pandas Series or of a table."""
+    """Returns the labels along the last axis of a pandas Series or of a table."""
     if _has_columns(value):
         return column_labels(value)
-    return tuple(map(_plain, value.index)) if hasattr(value, "iloc") else None
+    return tuple(map(_plain_label, value.index)) if hasattr(value, "iloc") else None
 
 
 def are_names(found: Labels, labels: Labels) -> bool:
-    """Whether `found` is to be matched with `labels`. pandas numbers what was given no names."""
+    """Returns whether `found` is to be matched with `labels` by name. pandas's default 0, 1, … usually is not."""
     return bool(found and labels and (found != tuple(range(len(found))) or set(found) == set(labels)))
 
 
 def by_feature_name(value: Tree, labels: Labels, name: str) -> Tree:
-    """A pandas Series with an entry a feature, or a table with a row and a column for each, in `labels`' order."""
+    """Puts a Series with an entry for each feature, or a table with a row and a column for each, in `labels`' order."""
     if not (labels and hasattr(value, "iloc")):
         return value
-    if are_names(found := tuple(map(_plain, value.index)), labels):
+    if are_names(found := tuple(map(_plain_label, value.index)), labels):
         value = value.iloc[positions(found, labels, name)]
     return in_order(value, labels, name) if are_names(column_labels(value), labels) else value
 
 
 def in_row_order(K: Tree) -> Tree:
-    """A DataFrame whose columns name its rows, with them in that order."""
+    """Returns K with its columns in the order of its rows, if it is a DataFrame whose columns name its rows."""
     if not (_has_columns(K) and hasattr(K, "iloc")):
         return K
-    rows = tuple(map(_plain, K.index))
+    rows = tuple(map(_plain_label, K.index))
     return in_order(K, rows, "K") if set(rows) == set(column_labels(K) or ()) else K
 
 
 def check_same_rows(**tables: Tree) -> None:
-    """Rows are paired by position. pandas objects that label the same rows in different orders may not mean that."""
+    """Refuses pandas objects that label the same rows in different orders, since rows are paired by position."""
     indexes = [
         (name, leaf.index)
         for name, table in tables.items()
-        for leaf in _parts(table)[0]
+        for leaf in _flatten_tables(table)[0]
         if hasattr(leaf, "iloc")
     ]
     for name, index in indexes[1:]:
@@ -146,11 +147,11 @@ def check_same_rows(**tables: Tree) -> None:
             )
 
 
-Kinds = dict[int, str]  # what each column of times holds, by its position
+# Masked arrays, and columns of times.
 
 
 def has_mask(value: Tree) -> bool:
-    """Whether it is a masked array, or a list of them, which NumPy would unmask without a word."""
+    """Returns whether the value is a masked array, or a list of them, which NumPy would silently unmask."""
     return any(map(np.ma.isMaskedArray, value if isinstance(value, list | tuple) else [value]))
 
 
@@ -164,6 +165,7 @@ def refuse_masks(**arrays: Tree) -> None:
 
 
 def kinds_of_time(X: Tree) -> Kinds:
+    """Returns, for each column of times, whether it holds durations, or times with or without a zone."""
     if hasattr(X, "iloc") and X.ndim == 2:
         dtypes = list(X.dtypes)
     else:
@@ -186,7 +188,7 @@ def check_same_times(X: Tree, expected: Kinds) -> None:
 
 
 def as_numbers(X: Tree) -> Tree:
-    """With times as seconds, and with no labels unless they are distinct strings."""
+    """Returns X with its times as seconds, and without its labels unless they are distinct strings."""
 
     def seconds(times: Tree) -> np.ndarray:
         origin = np.zeros((), f"{times.dtype.kind}8[us]")

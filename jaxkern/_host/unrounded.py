@@ -26,7 +26,7 @@ class Unrounded(Pytree):
 
     @classmethod
     def of(cls, values: Tree) -> Self:
-        """From float64 values. Call it with 64-bit types on."""
+        """Splits float64 values into the three parts. Call it with 64-bit types on."""
         rest = remainder(values)
         return cls((rounded(values), rounded(rest), rounded(remainder(rest))))
 
@@ -53,7 +53,7 @@ def holds_unrounded(tree: Tree) -> bool:
 
 
 def without_remainders(tree: Tree) -> Tree:
-    """With each `Unrounded` rounded to float32."""
+    """Returns the tree with each `Unrounded` rounded to float32."""
     if isinstance(tree, np.ndarray):  # the usual case, for which the walk would take longer than the work
         return tree
     return jax.tree.map(
@@ -62,7 +62,7 @@ def without_remainders(tree: Tree) -> Tree:
 
 
 def on_host(values: Tree) -> Tree:
-    """A concrete `Unrounded` in NumPy's float64. Anything else is returned as it is."""
+    """Returns a concrete `Unrounded` in NumPy's float64, and anything else as it is."""
     if not is_unrounded(values):
         return values
     return jax.tree.map(
@@ -71,7 +71,7 @@ def on_host(values: Tree) -> Tree:
 
 
 def widened(tree: Tree) -> Tree:
-    """With float64 in place of float32 and of each `Unrounded`. Call it with 64-bit types on."""
+    """Returns the tree with float64 in place of float32 and of each `Unrounded`. Call it with 64-bit types on."""
 
     def add(*parts: Tree) -> Tree:
         return _elementwise(_added, *parts) if _has_type(parts[0], "float32") else parts[0]
@@ -84,21 +84,30 @@ def widened(tree: Tree) -> Tree:
 
 
 def rounded(tree: Tree) -> Tree:
-    """With float32 in place of float64."""
+    """Returns the tree with float32 in place of float64."""
     return _map_float64(lambda xp, values: xp.asarray(values, "float32"), tree)
 
 
 def remainder(tree: Tree) -> Tree:
-    """What `rounded` takes from float64 values, in float64. It has no derivative."""
+    """Returns the error that `rounded` makes in float64 values, itself in float64. It has no derivative."""
 
     def left_over(xp: ModuleType, values: Tree) -> Tree:
         if xp is np:
             return np.nan_to_num(values - values.astype("float32"), posinf=0, neginf=0)
         # XLA may drop a cast to float32 and back, but it keeps this form of the same rounding.
+        # float32 has 8 bits of exponent and 23 of mantissa.
         values = lax.stop_gradient(values)
         return jnp.nan_to_num(values - lax.reduce_precision(values, 8, 23), posinf=0, neginf=0)
 
     return _map_float64(left_over, tree)
+
+
+def exactly(rows: Tree) -> Tree:
+    """Returns float64 rows of any kind in float32 arrays that hold their points exactly. It needs 64-bit types on."""
+    if not isinstance(rows, ObservedRows):
+        return Unrounded.of(rows)
+    applied = tuple(one and (Unrounded.of(one[0]), one[1]) for one in rows.applied)
+    return rounded(rows._replace(points=Unrounded.of(rows.points), applied=applied))
 
 
 def _added(xp: ModuleType, *parts: Tree) -> Tree:
@@ -115,16 +124,8 @@ def _map_float64(fn: Callable[..., Tree], tree: Tree) -> Tree:
 
 
 def _elementwise(fn: Callable[..., Tree], *arrays: Tree) -> jax.Array:
-    """`fn(module, *arrays)`. Small concrete arrays take NumPy, since on a device each shape would compile."""
+    """Returns `fn(module, *arrays)`. Small concrete arrays use NumPy, since on a device each shape would compile."""
     if is_eager() and not is_traced(arrays) and is_small(arrays[0]):
         with np.errstate(over="ignore", invalid="ignore"):
             return copied_like(fn(np, *map(np.asarray, arrays)), arrays[0])
     return fn(jnp, *arrays)
-
-
-def exactly(rows: Tree) -> Tree:
-    """Rows of any kind in float64, as float32 arrays that hold their points exactly. Call it with 64-bit types on."""
-    if not isinstance(rows, ObservedRows):
-        return Unrounded.of(rows)
-    applied = tuple(one and (Unrounded.of(one[0]), one[1]) for one in rows.applied)
-    return rounded(rows._replace(points=Unrounded.of(rows.points), applied=applied))

@@ -1,4 +1,4 @@
-"""A user's callable, held so that jit and custom derivatives can see all that it depends on."""
+"""Traces and checks a user's callable, and holds it so that jit and custom derivatives see all that it depends on."""
 
 import contextlib
 import hashlib
@@ -40,7 +40,7 @@ def _is_array(leaf: object) -> bool:
 
 
 class UserCode(Pytree):
-    """The callable's own arrays are leaves, and after `bind` so are the arrays that it closes over.
+    """A user's callable as a pytree. Its own arrays are leaves, and after `bind` so are those that it closes over.
 
     `bind` traces the callable on every call of the library. Gradients therefore reach closed-over values,
     and a changed global variable gives a new program, not a stale one from jit's cache.
@@ -48,8 +48,8 @@ class UserCode(Pytree):
 
     fn_arrays: Tree
     captured: tuple[jax.Array, ...]
-    skeleton: Keyed = static()
-    program: Keyed | None = static()
+    skeleton: Keyed = static()  # the callable's structure, and its leaves that are not arrays
+    program: Keyed | None = static()  # once bound, its jaxpr and its result's structure
 
     @classmethod
     def of(cls, fn: object) -> Self:
@@ -130,7 +130,7 @@ class TracedMethod(UserCode):
 
 
 def one_number(dtype: DTypeLike, rule: str) -> Callable[[Tree], jax.Array]:
-    """A `finish` for code that must give a scalar. `rule` says so, for the error."""
+    """Returns a `finish` for `UserCode.bind` that requires a scalar. `rule` is the start of the error's message."""
 
     def finish(value: Tree) -> jax.Array:
         array = as_array(value, "The result")
@@ -150,10 +150,11 @@ def map_code(fn: Callable[[UserCode], Tree], tree: Tree) -> Tree:
 
 
 def unbound(tree: Tree) -> Tree:
+    """Returns the tree with the traced program and captured arrays dropped from all its user code."""
     return map_code(lambda code: code.unbound(), tree)
 
 
-# Refuses networks that are in training mode.
+# Refusing networks that are in training mode.
 #
 # A kernel calls a user's code on one row at a time, and again for each query. A layer that takes statistics over the
 # batch would see a batch of one, and state that a layer changes, such as its random key, would be lost.
@@ -167,7 +168,7 @@ _CURE = (
 
 
 def call_stateless(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
-    """`fn(*arguments)`, unless it changes its own arrays or those of a module among its arguments."""
+    """Returns `fn(*arguments)`, or raises if it changes its own arrays or those of a module among its arguments."""
     # A function may change a dict that it is given, such as a row, as it likes.
     owners = jax.tree.leaves((fn, arguments), is_leaf=lambda node: not isinstance(node, dict | list | tuple))
     before = jax.tree.leaves(owners)
@@ -186,7 +187,7 @@ def call_stateless(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
 
 @contextlib.contextmanager
 def _without_batch_statistics() -> Iterator[None]:
-    """Flax's `linen` returns its state and changes nothing, so there the layer itself is watched for."""
+    """Refuses a `flax.linen` BatchNorm in training mode. It changes nothing in place, so its calls are intercepted."""
     linen = sys.modules.get("flax.linen")
 
     def watch(call: Callable[..., Tree], arguments: Tree, keywords: Tree, context: Tree) -> Tree:
@@ -201,9 +202,13 @@ def _without_batch_statistics() -> Iterator[None]:
         yield
 
 
+# Warning of Python numbers that keep changing.
+
+# A function may be seen with this many sets of numbers before it warns. It is a judgement: a second set may be a
+# deliberate comparison, but a third suggests a loop.
 _ALLOWED_VERSIONS = 2
 
-# For each function's code, and each sequence of operations that it gave, the numbers seen. None once it has warned.
+# This holds the numbers seen for each function's code and each sequence of operations, or None once it has warned.
 _seen: weakref.WeakKeyDictionary[CodeType, dict[int, set[int]] | None] = weakref.WeakKeyDictionary()
 
 
@@ -235,22 +240,27 @@ def _operations_and_numbers(jaxpr: Jaxpr) -> Iterator[tuple[object, object]]:
             yield from _operations_and_numbers(nested)
 
 
-# A value that is equal for two traced functions only if they compute the same, derivatives included.
+# Fingerprints of traced functions, on which compiled programs are keyed.
 #
 # A jaxpr's text will not do: it leaves out arrays, the constants of a nested `jit`, and custom derivative rules.
 
 
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-_DEEPEST_RULE = 4  # a rule may call a new function with a rule of its own, without end
+# Custom rules are read to this order, since a rule may call a new function with a rule of its own, without end. It is a
+# judgement: each order costs a trace, and derivatives past the fourth are rare.
+_DEEPEST_RULE = 4
 
-Rules = frozenset[Hashable]  # those being read, further out
+Rules = frozenset[Hashable]  # the enclosing rules that are being read
 
 # A nested `jit` gives the same object each time, so its constants are read once.
 _of_nested_jit: weakref.WeakKeyDictionary[ClosedJaxpr, Hashable] = weakref.WeakKeyDictionary()
 
 
 def fingerprint(jaxpr: Jaxpr, outer: Rules | None = frozenset()) -> Hashable:
-    """The values of the jaxpr's own constants are not part of it. With `outer=None`, nor are derivative rules."""
+    """Returns a value that is equal for two jaxprs only if they compute the same, derivatives included.
+
+    The values of the jaxpr's own constants are not part of it. With `outer=None`, nor are derivative rules.
+    """
     numbers: dict[Var, int] = {}
 
     def define(variables: list[Var]) -> Hashable:
@@ -260,36 +270,36 @@ def fingerprint(jaxpr: Jaxpr, outer: Rules | None = frozenset()) -> Hashable:
 
     def use(atoms: list[Var | Literal]) -> Hashable:
         return tuple(
-            (_array(one.val), one.aval) if isinstance(one, Literal) else numbers[one] for one in atoms
+            (_array_key(one.val), one.aval) if isinstance(one, Literal) else numbers[one] for one in atoms
         )
 
     inputs = define([*jaxpr.constvars, *jaxpr.invars])
-    steps = [(use(eqn.invars), _operation(jaxpr, eqn, outer), define(eqn.outvars)) for eqn in jaxpr.eqns]
+    steps = [(use(eqn.invars), _operation_key(jaxpr, eqn, outer), define(eqn.outvars)) for eqn in jaxpr.eqns]
     return inputs, tuple(steps), use(jaxpr.outvars)
 
 
-def _operation(jaxpr: Jaxpr, eqn: JaxprEqn, outer: Rules | None) -> Hashable:
+def _operation_key(jaxpr: Jaxpr, eqn: JaxprEqn, outer: Rules | None) -> Hashable:
     name = eqn.primitive.name
     if name == "jit" and outer == frozenset():
         if eqn.params["jaxpr"] not in _of_nested_jit:
-            _of_nested_jit[eqn.params["jaxpr"]] = _parameter(eqn.params["jaxpr"], outer)
+            _of_nested_jit[eqn.params["jaxpr"]] = _parameter_key(eqn.params["jaxpr"], outer)
         return name, _of_nested_jit[eqn.params["jaxpr"]]
     if name not in _CUSTOM_RULES:
-        return eqn.primitive, _parameter(eqn.params, outer)
-    value = name, _parameter(eqn.params["call_jaxpr"], None)
+        return eqn.primitive, _parameter_key(eqn.params, outer)
+    value = name, _parameter_key(eqn.params["call_jaxpr"], None)
     if outer is None or len(outer) >= _DEEPEST_RULE:
         return value
     try:
-        rule = _derivative(jaxpr, eqn)
+        rule = _traced_rule(jaxpr, eqn)
     except Exception as error:  # a rule that fails is an error only once the user differentiates
         return value, repr(error)
     # Most rules call their own function again.
-    first_order = value, _parameter(rule, None)
-    return first_order if first_order in outer else (value, _parameter(rule, outer | {first_order}))
+    first_order = value, _parameter_key(rule, None)
+    return first_order if first_order in outer else (value, _parameter_key(rule, outer | {first_order}))
 
 
-def _derivative(jaxpr: Jaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
-    """One step's custom rule, traced. Its leading inputs are closed-over values, which have no derivative."""
+def _traced_rule(jaxpr: Jaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
+    """Returns one equation's custom rule, traced. Its leading inputs are closed over, and have no derivative."""
     inputs = list(dict.fromkeys(atom for atom in eqn.invars if not isinstance(atom, Literal)))
     alone = jaxpr.replace(
         constvars=[],
@@ -322,21 +332,21 @@ def _derivative(jaxpr: Jaxpr, eqn: JaxprEqn) -> ClosedJaxpr:
     return jax.make_jaxpr(differentiate)(shapes, shapes, [variable.aval for variable in eqn.outvars])
 
 
-def _parameter(value: object, outer: Rules | None) -> Hashable:
+def _parameter_key(value: object, outer: Rules | None) -> Hashable:
     if isinstance(value, ClosedJaxpr):
-        return fingerprint(value.jaxpr, outer), tuple(map(_array, value.consts))
+        return fingerprint(value.jaxpr, outer), tuple(map(_array_key, value.consts))
     if isinstance(value, Jaxpr):
         return fingerprint(value, outer)
     if isinstance(value, dict):
-        return tuple((name, _parameter(item, outer)) for name, item in value.items())
+        return tuple((name, _parameter_key(item, outer)) for name, item in value.items())
     if isinstance(value, tuple | list):
-        return tuple(_parameter(item, outer) for item in value)
+        return tuple(_parameter_key(item, outer) for item in value)
     if isinstance(value, np.ndarray | jax.Array):
-        return _array(value)
+        return _array_key(value)
     return (type(value), value) if isinstance(value, Hashable) else object()  # which equals nothing
 
 
-def _array(value: object) -> Hashable:
+def _array_key(value: object) -> Hashable:
     if isinstance(value, jax.core.Tracer | jax.Ref):
         return object()
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
