@@ -1,1 +1,1 @@
-"""The entry points that solve, the model that they give, and the wording of failures."""
+"""The entry points that solve, the model that they return, and the errors that explain a failure."""

@@ -35,7 +35,10 @@ from jaxkern._solvers.nystrom_direct import Features, FeatureSystem, NystromPost
 from jaxkern._solvers.problem import Problem
 
 Batch = tuple[Points, ArrayLike] | tuple[Points, ArrayLike, ArrayLike]
-_MISSED_SHARE, _MISSED_MORE = 0.2, 4  # of the variance among the centres, and times the first batch's miss
+
+# A batch is far from the centres if they miss this share of the variance among them, and this multiple of what they
+# miss in the first batch. Both are judgements: lower values catch more sorted data, but raise more false alarms.
+_MISSED_SHARE, _MISSED_MORE = 0.2, 4
 
 
 def fit_batches(
@@ -90,16 +93,16 @@ def fit_batches(
 def _fit_all(
     X: Tree, first: Problem, rest: Iterator[Problem], solver: Nystrom, progress: bool | None
 ) -> Model:
-    """X holds the first batch's points, on whose device the work is done."""
+    """Fits every batch. X holds the first batch's points, on whose device the work is done."""
     solver = placed_for(solver, solver.bind(first))
     if (solver._count or 0) > first.size:
         raise ValueError(
             f"The first batch has {first.size} rows, too few to draw {solver._count} centres from. "
             "Use larger batches, or give the centres as points."
         )
-    # The rows to come are unknown, so it works in float64 wherever it may.
+    # The later rows are not known yet, so the fit works in float64 whenever that is allowed.
     wide, like = can_widen(first.y.dtype), without_remainders(first)
-    centers, features, means = unrounded_result(_begin, wide, first, solver)
+    centers, features, means = unrounded_result(_choose_features, wide, first, solver)
     totals, missed, rows = [np.zeros(()), np.zeros(())], [], 0
     with progress_bar("rows", None, progress) as bar:
         for problem in itertools.chain([first], rest):
@@ -109,9 +112,9 @@ def _fit_all(
             reading.check_alike((narrow.X, narrow.y), "A later batch", (like.X, like.y), "the first")
             problem = beside(cast_floats(problem, first.y.dtype), X)
             sums, variances = unrounded_result(
-                Call(_sums, (solver._devices,)), wide, problem, features, means
+                Call(_compiled_batch_sums, (solver._devices,)), wide, problem, features, means
             )
-            # In float64 on the host, so that many batches lose nothing.
+            # The totals are kept in float64 on the host, so that adding many batches loses no digits.
             totals = [total + np.asarray(new, float) for total, new in zip(totals, sums, strict=True)]
             missed.append(np.asarray(variances, float))
             rows += problem.size
@@ -129,11 +132,11 @@ def _fit_all(
             "The result cannot be trusted: rounding, or the jitter on the centres, decides it. Use fewer centres, "
             'method="pivoted" or a larger lam, and check that the kernel is positive semi-definite.'
         )
-    return _narrowed(model, first, solver) if wide else model
+    return _as_float32(model, first, solver) if wide else model
 
 
-def _narrowed(twin: Model, first: Problem, solver: Nystrom) -> Model:
-    """With no rows from which to make its posterior again, the model has to keep all of that one's digits."""
+def _as_float32(twin: Model, first: Problem, solver: Nystrom) -> Model:
+    """Returns the float32 model. It has no rows to solve again, so it keeps every digit of the twin's posterior."""
     model = twin._replace(_posterior=None)._narrowed(first, SQUARED, solver)
     return model._replace(_problem=None, _posterior=in_float64(Unrounded.of, twin._posterior))
 
@@ -141,8 +144,11 @@ def _narrowed(twin: Model, first: Problem, solver: Nystrom) -> Model:
 def _warn_if_far(
     C: np.ndarray, lam: float, missed: np.ndarray, prior: np.ndarray, weights: np.ndarray
 ) -> None:
-    """From the centres' Gram matrix, and each batch's mean variances and total weight."""
-    # A constant or a trend may be nearly all of the prior, but is little of the variance among nearby centres.
+    """Warns if over 2% of the weight lies in batches that are far from every centre.
+
+    C is the centres' Gram matrix. The other arrays hold what `_batch_sums` reports for each batch.
+    """
+    # A constant or linear term may dominate the prior, but adds little to the variance among nearby centres.
     among = np.diagonal(C).mean(dtype=float) - C.mean(dtype=float)
     far = missed > max(_MISSED_MORE * missed[0], _MISSED_SHARE * among, lam / weights.sum())
     far |= missed * prior[0] > prior * (prior[0] + missed[0]) / 2
@@ -160,12 +166,12 @@ def _warn_if_far(
 def _problems(k: KernelLike, batches: Iterable[Batch], lam: Scalar, intercept: bool) -> Iterator[Problem]:
     labels: tuple[Labels, Labels] = None, None
     for number, batch in enumerate(batches):
-        if problem := _read(k, batch, number, lam, intercept, labels):
+        if problem := _read_batch(k, batch, number, lam, intercept, labels):
             labels = labels[0] or problem.labels, labels[1] or problem.target_labels
             yield problem
 
 
-def _read(
+def _read_batch(
     k: KernelLike, batch: Batch, number: int, lam: Scalar, intercept: bool, labels: tuple[Labels, Labels]
 ) -> Problem | None:
     if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
@@ -186,7 +192,7 @@ def _read(
 
 
 @compiled
-def _begin(problem: Problem, solver: Nystrom) -> tuple[Tree, Features, jax.Array]:
+def _choose_features(problem: Problem, solver: Nystrom) -> tuple[Tree, Features, jax.Array]:
     problem = problem.masked()
     centers = solver._choose(problem)
     return centers, solver._equations(problem, centers).features, problem.centred()[1]
@@ -195,7 +201,10 @@ def _begin(problem: Problem, solver: Nystrom) -> tuple[Tree, Features, jax.Array
 def _batch_sums(
     problem: Problem, features: Features, means: jax.Array, devices: Devices
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
-    """And the mean variance that the centres miss, the mean prior variance, and the total weight."""
+    """Returns a batch's terms of the normal equations, and three numbers that describe it.
+
+    They are the mean variance that the centres miss, the mean prior variance, and the total weight.
+    """
     problem = problem.masked()
     system = FeatureSystem.of(features, problem.design(), problem.weights, problem.lam, devices)
     sums, weight = system.moments(problem.Y - means), problem.weights.sum()
@@ -203,7 +212,7 @@ def _batch_sums(
     return sums, jnp.stack([prior - jnp.diagonal(sums[0])[: features.count].sum() / weight, prior, weight])
 
 
-_sums = compiled(_batch_sums, static_argnums=3)
+_compiled_batch_sums = compiled(_batch_sums, static_argnums=3)
 
 
 @compiled

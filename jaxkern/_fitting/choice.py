@@ -1,4 +1,4 @@
-"""Whether a dense solve fits the device, and so what `solver=None` means."""
+"""Estimates the memory of a Cholesky solve, and from that chooses what `solver=None` means."""
 
 import warnings
 from typing import NamedTuple
@@ -15,14 +15,23 @@ from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.state_space import StateSpace, state_size
 
-# Beside the factor, as counted in programs compiled for an H100. tests/test_h100.py holds the total to them.
+# A Cholesky solve needs memory beside its factor: whole matrices if that is one tile, tiles if not, and vectors of
+# length n. They were counted in programs compiled for an H100, and tests/test_h100.py checks the total.
 _WORKING_MATRICES, _WORKING_TILES, _VECTORS = 3, 18, 100
+
+# The default solver may take this share of the free memory, a judgement that leaves the rest for the libraries'
+# workspaces and the user's program.
+_DEFAULT_SHARE = 0.7
+# Up to about this many rows, factorising takes less time than compiling a Kalman filter.
+_LONG_SERIES = 2048
+# A rough ratio of costs: with a state of size s, the filter takes this times n s³ where a factor takes n³.
+_FILTER_COST = 3000
 
 
 class Storage(NamedTuple):
-    """What a loss holds at once under `Cholesky`, with a gradient."""
+    """The large arrays that a loss holds at once under `Cholesky`, when its gradient is taken too."""
 
-    matrices: float = 0.0  # of n × n
+    matrices: float = 0.0  # how many n × n matrices it holds beside its factors
     factors: int = 1
 
     def bytes_for(self, n: int, itemsize: int) -> int:
@@ -37,12 +46,8 @@ class Storage(NamedTuple):
         return int((self.matrices * n**2 + factors + working) * itemsize)
 
 
-_DEFAULT_SHARE = 0.7  # of the free memory. The rest is for the libraries' workspaces and the user's program
-_LONG_SERIES = 2048  # rows. Fewer take less time to factorise than a filter takes to compile
-_FILTER_COST = 3000  # of a row, over its state's size cubed, in a factor's n³
-
-
 def storage_of(loss: Loss, *, for_likelihood: bool = False) -> Storage:
+    """Returns the loss's `Storage`, after checking that it is a loss, and a likelihood if it must be."""
     if isinstance(loss, type):
         raise TypeError(f"The loss is the class {loss.__name__}. Call it first: {loss.__name__}().")
     if not isinstance(loss, Loss):
@@ -63,7 +68,7 @@ def choose_solver(
     for_likelihood: bool = False,
     wide: bool = False,
 ) -> Solver:
-    """The solver, bound to the problem. `wide` says that a float32 call is known to need float64."""
+    """Returns the given or default solver, bound to the problem. `wide` says that a float32 call needs float64."""
     if not isinstance(solver, Solver | None):
         raise TypeError(f"solver must be None or a solver such as jk.Cholesky(), not {solver!r}.")
     needed, free = _bytes_needed(problem, storage, wide), free_bytes(problem.X)
@@ -82,20 +87,20 @@ def choose_solver(
 
 
 def has_float64_for(solver: Solver, problem: Problem, storage: Storage) -> bool:
-    """Whether the device has that type, and the memory to solve a float32 problem in it."""
+    """Whether the device has float64, and the memory to solve this float32 problem in it."""
     return plan().has_float64 and (
         not isinstance(solver, Cholesky) or _bytes_needed(problem, storage, True) <= free_bytes(problem.X)
     )
 
 
 def _bytes_needed(problem: Problem, storage: Storage, wide: bool) -> int:
-    """A model that works in float64 still has the room of a float32 factor."""
+    """A model that works in float64 also holds a float32 factor of zeros, which is counted too."""
     n, itemsize = problem.size, problem.y.dtype.itemsize
     return storage.bytes_for(n, 8) + stored_entries(n) * itemsize if wide else storage.bytes_for(n, itemsize)
 
 
 def _default(problem: Problem, storage: Storage, has_room: bool) -> Solver:
-    """A loss that holds no matrix takes one solve, which is as robust by a filter as by a factor."""
+    """A filter replaces a factor that fits only if the loss holds no matrix, since one solve is as robust by either."""
     n = problem.size
     if not has_room or (n > max(_LONG_SERIES, plan().whole_rows) and not storage.matrices):
         size = state_size(problem.kernel, problem.X)
@@ -105,6 +110,6 @@ def _default(problem: Problem, storage: Storage, has_room: bool) -> Solver:
 
 
 def solver_for_more_rows(solver: Solver, problem: Problem, loss: Loss) -> Solver:
-    """`StateSpace` may have been the default, so if it cannot take an update's rows, another exact solver does."""
+    """Returns the solver for an update. `StateSpace`, perhaps a default, is replaced if it cannot take the rows."""
     takes_them = not isinstance(solver, StateSpace) or state_size(problem.kernel, problem.X)
     return choose_solver(solver if takes_them else None, problem, storage_of(loss))

@@ -62,28 +62,30 @@ from jaxkern._solvers.problem import Problem
 
 
 class Limit(NamedTuple):
-    """On the bound. The errors of separate rows partly cancel, so it grows with the root of their number."""
+    """How large the bound on the condition number may be in float32."""
 
-    for_one_row: float
-    ceiling: float
-    at_low_rank: (
-        float  # a lower ceiling, where one eigenvalue is nearly all the trace, and the bound is reached
-    )
+    for_one_row: float  # errors in separate rows partly cancel, so the limit for n rows is √n times this
+    ceiling: float  # the limit for any number of rows
+    at_low_rank: float  # the ceiling if one eigenvalue is nearly all the trace, so that the bound is tight
 
 
+# The limits for a fit and for a likelihood. docs/precision.md gives the errors that the two benchmarks find under them.
 _FIT, _LIKELIHOOD = Limit(1500.0, 2.0**17, 4.2e4), Limit(2500.0, 5e5, 5e5)
-
-_JITTERS_TO_SPARE = 300
-
-_UNEVEN = 3.5  # how much larger the errors are if k(x, x) differs between rows, and so is rounded too
-_PROBES = 32  # rows from which the largest eigenvalue's share is estimated
-_LIGHTEST_ROW = 3e4  # the total weight, in those of the lightest row
+# Those limits are this many times lower if k(x, x) differs between rows, since the diagonal is then rounded too.
+_UNEVEN_DIAGONAL = 3.5
+# The largest eigenvalue's share of the trace is estimated from about this many rows, few enough to cost little.
+_PROBES = 32
+# Leave-one-out needs float64 if the total weight is this many times a row's. Times float32's ε, that is 0.4%.
+_LIGHTEST_ROW = 3e4
 
 
 def solver_and_precision(
     problem: Problem, loss: Loss, solver: Solver, *, is_default: bool, for_likelihood: bool = False
 ) -> tuple[Solver, Precision]:
-    """For a bound loss and solver. A float64 factor is twice as large, so it may be refused, or not be the default."""
+    """Returns the solver and the precision for a call whose loss and solver are bound.
+
+    A float64 factor is twice as large, so it may be refused, or another solver may become the default.
+    """
     needed = needs_float64(problem, loss, solver, for_likelihood=for_likelihood)
     if needed is True and isinstance(solver, Cholesky) and plan().has_float64:
         storage = storage_of(loss, for_likelihood=for_likelihood)
@@ -96,7 +98,7 @@ def solver_and_precision(
 def precision_for(
     problem: Problem, loss: Loss, solver: Solver, needed: Flag, *, for_likelihood: bool = False
 ) -> Precision:
-    """What a call can have, given whether it needs float64."""
+    """Returns the precision that a call can have on this device, given whether it needs float64."""
     storage = storage_of(loss, for_likelihood=for_likelihood)
     precision = Precision.of(needed, needed is False or has_float64_for(solver, problem, storage))
     return precision.requiring(is_intact(problem))
@@ -113,7 +115,7 @@ def is_intact(problem: Problem) -> Flag:
 
 
 def needs_float64(problem: Problem, loss: Loss, solver: Solver, *, for_likelihood: bool = False) -> Flag:
-    """A Python boolean, unless it depends on traced values."""
+    """Whether a float32 call must work in float64. It is a Python boolean unless it depends on traced values."""
     if not rule_applies(problem.y.dtype):
         return False
     if rows_need_float64(problem.X):
@@ -139,7 +141,7 @@ def rows_need_float64(rows: Tree) -> bool:
 
 
 def has_light_rows(problem: Problem) -> Flag:
-    """Whether a row's noise may dwarf its leave-one-out variance, which is found as their sum less that noise."""
+    """Whether leave-one-out needs float64, since it subtracts a row's noise, which may dwarf the variance."""
     if not rule_applies(problem.y.dtype) or holds_unrounded(problem.X):
         return False
     return settled(_has_light_rows(padded_for(None, without_derivatives(problem))))
@@ -153,7 +155,7 @@ def _has_light_rows(problem: Problem) -> jax.Array:
 
 
 def is_past_limit(bound: Tree, rows: Tree, limit: Limit = _FIT, share: Tree = 1.0) -> Tree:
-    """For a matrix of so many rows, whose largest eigenvalue is at most this share of its trace. NaN is past it."""
+    """Whether the bound is NaN or too large for float32. `share` is the largest eigenvalue over the trace."""
     within = (
         (bound <= limit.for_one_row * rows**0.5)
         & (bound <= limit.ceiling)
@@ -163,7 +165,7 @@ def is_past_limit(bound: Tree, rows: Tree, limit: Limit = _FIT, share: Tree = 1.
 
 
 def _is_ill_conditioned(problem: Problem, loss: Loss, solver: Solver, limit: Limit) -> Flag:
-    """Decided on the host if the bound is known there, and the spectrum makes no difference."""
+    """Tests the bound, on the host if it is known there and K's spectrum cannot change the answer."""
     jitter, growth = least_jitter(solver.jitter), error_growth(solver)
     variance, weights = known_variance(problem.kernel, problem.X), problem.given_weights
     is_on_host = not is_traced((problem.lam, weights)) and (is_small(weights) or not on_device(weights))
@@ -182,13 +184,18 @@ def _is_ill_conditioned(problem: Problem, loss: Loss, solver: Solver, limit: Lim
     return always or settled(_test_in_program(padded_for(solver, problem), loss, limit, jitter, growth))
 
 
+def _depends_on_angles(k: Kernel) -> bool:
+    """ReLU's tangent kernel needs the angle between rows, which loses half its digits if they are close."""
+    return isinstance(k, WideNetwork) and k._is_tangent and k.activation == "relu"
+
+
 @partial(compiled, static_argnums=(2, 3, 4))
 def _test_in_program(problem: Problem, loss: Loss, limit: Limit, jitter: float, growth: float) -> jax.Array:
     problem, k = problem.masked(), problem.kernel
     embedded = k._embed(problem.X)
     variances = jnp.abs(k._diagonal(embedded))
     trace = jnp.sum(problem.weights * greatest_curvature(loss, problem) * variances)
-    trace = jnp.where(variances.min() < variances.max(), _UNEVEN * trace, trace)
+    trace = jnp.where(variances.min() < variances.max(), _UNEVEN_DIAGONAL * trace, trace)
     rows, share = jnp.sum(problem.weights != 0, dtype=trace.dtype), jnp.ones_like(trace)
     if (
         not problem.is_weighted
@@ -200,11 +207,14 @@ def _test_in_program(problem: Problem, loss: Loss, limit: Limit, jitter: float, 
     return is_past_limit(growth * trace / (problem.lam + jitter), rows, limit, share)
 
 
+# Points that float32 cannot tell apart.
+
 TOO_COARSE = (
     "float32 cannot tell nearby values of X apart on the kernel's scale, and they were cast to it before the fit, as "
     "the arguments of jit are. Subtract an offset first, or close over X."
 )
-_LARGE = 2**10  # below this, coarse values are more likely labels under a tiny lengthscale
+# Smaller values are never called too coarse. This is a judgement: they are more likely labels under a tiny lengthscale.
+_LEAST_COARSE_VALUE = 2**10
 
 
 def is_too_coarse(k: Kernel, rows: Tree, weights: jax.Array | None) -> bool | jax.Array:
@@ -216,7 +226,7 @@ def is_too_coarse(k: Kernel, rows: Tree, weights: jax.Array | None) -> bool | ja
 
 
 def _stationary_parts(k: Kernel) -> Iterator[Stationary]:
-    """Those that see the points as they are."""
+    """Yields the stationary kernels in a sum or product that are applied to the points directly."""
     if isinstance(k, Sum | Product):
         yield from _stationary_parts(k.left)
         yield from _stationary_parts(k.right)
@@ -226,9 +236,8 @@ def _stationary_parts(k: Kernel) -> Iterator[Stationary]:
 
 @compiled
 def _is_too_coarse(parts: list[Stationary], points: Tree, weights: jax.Array | None) -> jax.Array:
-    floats = jax.tree.map(
-        lambda leaf: leaf if is_float(leaf) else jnp.zeros_like(leaf), points
-    )  # integers were not cast
+    # Integer leaves were not cast, so they are ignored.
+    floats = jax.tree.map(lambda leaf: leaf if is_float(leaf) else jnp.zeros_like(leaf), points)
     A = flatten_rows(floats if weights is None else fill_masked(floats, weights), jnp.float32)
     lowest, highest = A.min(axis=0), A.max(axis=0)
     largest, width = jnp.maximum(-lowest, highest), highest - lowest
@@ -237,26 +246,32 @@ def _is_too_coarse(parts: list[Stationary], points: Tree, weights: jax.Array | N
 
     def matters_to(k: Stationary) -> jax.Array:
         length = k.lengthscale * (k.period / (2 * jnp.pi) if isinstance(k, Periodic) else 1)
-        # Values far from zero may well have been moved. Those that run up from zero may have been made in float32.
+        # Values with a large offset probably lost digits in the cast, so their limit is stricter. Those that start
+        # near zero may have been float32 all along.
         is_coarse = spacing > length * jnp.where(width < largest / 8, 1 / 50, 1 / 2).astype(A.dtype)
         return is_coarse & (width > 0) & (width / len(A) < 10 * jnp.maximum(length, spacing))
 
-    return jnp.any((largest > _LARGE) & ~are_whole & jnp.stack(list(map(matters_to, parts))).any(axis=0))
+    return jnp.any(
+        (largest > _LEAST_COARSE_VALUE) & ~are_whole & jnp.stack(list(map(matters_to, parts))).any(axis=0)
+    )
 
 
-def known_total(value: jax.Array) -> float | None:
+# What is known of each kernel's diagonal before the program runs.
+
+
+def _concrete_sum(value: jax.Array) -> float | None:
     return None if is_traced(value) else float(np.asarray(value).sum())
 
 
 @formula_dispatch
 def known_variance(k: Kernel, X: Tree) -> float | None:
-    """k(x, x), if it is concrete and the same at all these rows. A fit then knows its precision while tracing."""
+    """Returns k(x, x) if it is concrete and the same at every row, so that a fit knows its precision while tracing."""
     return None
 
 
 @known_variance.register
 def _(k: Constant, X: Tree) -> float | None:
-    return known_total(k.variance)
+    return _concrete_sum(k.variance)
 
 
 @known_variance.register
@@ -272,7 +287,7 @@ def _(k: On, X: Tree) -> float | None:
 
 @known_variance.register
 def _(k: Tanimoto, X: Tree) -> float | None:
-    return known_total(k.variance)
+    return _concrete_sum(k.variance)
 
 
 @known_variance.register
@@ -282,27 +297,29 @@ def _(k: Observed, X: Tree) -> float | None:
 
 @known_variance.register
 def _(k: Cosine, X: Tree) -> float | None:
-    return known_total(k.variance)
+    return _concrete_sum(k.variance)
 
 
 @known_variance.register
 def _(k: SpectralMixture, X: Tree) -> float | None:
-    return known_total(k.variance)
+    return _concrete_sum(k.variance)
 
 
 @known_variance.register
 def _(k: Stationary, X: Tree) -> float | None:
-    return None if is_users(k, "profile") else known_total(k.variance)
+    return None if is_users(k, "profile") else _concrete_sum(k.variance)
 
 
-def _depends_on_angles(k: Kernel) -> bool:
-    """ReLU's tangent kernel needs the angle between rows, which loses half its digits if they are close."""
-    return isinstance(k, WideNetwork) and k._is_tangent and k.activation == "relu"
+# What each solver adds to the test.
+
+# Nyström stays in float32 only if its centres' Gram matrix is positive definite after this many jitters are subtracted.
+# This is a judgement: a larger margin hides the jitter better from derivatives, but sends more fits to float64.
+_JITTERS_TO_SPARE = 300
 
 
 @functools.singledispatch
 def error_growth(solver: Solver) -> float:
-    """A solver's errors in float32, as a multiple of a Cholesky factor's.
+    """Returns a solver's errors in float32, as a multiple of a Cholesky factor's.
 
     The default is what `bench.sweep` shows for `CG`, which stops at a residual far above rounding, and for
     `StateSpace`, whose scans add their rows one after another.
@@ -317,12 +334,12 @@ def _(solver: Cholesky) -> float:
 
 @error_growth.register
 def _(solver: Nystrom) -> float:
-    return 10.0  # the jitter on its centres is so many roundings
+    return 10.0  # the jitter on its centres is ten times the rounding error
 
 
 @functools.singledispatch
 def solver_needs_float64(solver: Solver, problem: Problem, structure: Structure) -> Flag:
-    """Whether float32 is too little for this solver, however large λ is."""
+    """Whether this solver needs float64, however large λ is."""
     return False
 
 
@@ -333,17 +350,19 @@ def _(solver: CG, problem: Problem, structure: Structure) -> Flag:
 
 @solver_needs_float64.register
 def _(solver: Nystrom, problem: Problem, structure: Structure) -> Flag:
-    """Rounding would change the pivots, and the iterative method stops in float32 before derivatives settle."""
+    """In float32, rounding would change the pivots, and the iterative method stops before derivatives converge."""
     pivots = solver._count and solver.method == "pivoted"
     if holds_unrounded(solver) or pivots or solver._iterates(problem, structure):
         return True
-    return _is_delicate(solver, problem)
+    return _nystrom_loses_digits(solver, problem)
 
 
 @compiled
-def _is_delicate(solver: Nystrom, problem: Problem) -> jax.Array:
-    """Whether the centres are so nearly dependent that float32's jitter would show in a derivative, or the targets so
-    large that the likelihood's sums would cancel."""
+def _nystrom_loses_digits(solver: Nystrom, problem: Problem) -> jax.Array:
+    """Whether the centres or the targets make Nyström inaccurate in float32.
+
+    Nearly dependent centres let the jitter show in derivatives, and large targets make the likelihood's sums cancel.
+    """
     k, problem = problem.kernel, problem.masked()
     centers = k._embed(solver._choose(problem))
     squares = jnp.sum(problem.weights[:, None] * problem.Y**2) / problem.lam
@@ -354,9 +373,12 @@ def _is_delicate(solver: Nystrom, problem: Problem) -> jax.Array:
     )
 
 
+# What each loss adds to the test.
+
+
 @functools.singledispatch
 def greatest_curvature(loss: Loss, problem: Problem) -> jax.Array | float:
-    """About the most that L's second derivative may be at each row, by which a fit chooses its precision."""
+    """Returns a rough upper bound on the loss's second derivative at each row."""
     if loss._curvature_bound is not None:
         return loss._curvature_bound
     terms = terms_of(loss, problem)
@@ -369,9 +391,9 @@ def greatest_curvature(loss: Loss, problem: Problem) -> jax.Array | float:
 
 @greatest_curvature.register
 def _(loss: Kinked, problem: Problem) -> jax.Array | float:
-    """A kink has none, but α is as large as under a smooth loss whose slope turns within the targets' spread.
+    """A kink has no curvature, but α is as large as under a smooth loss whose slope turns over the targets' spread.
 
-    Where the heavy rows leave f free, the lightest decide it, and so they must not be lost beside the others.
+    Where the heavy rows leave f undetermined, the lightest rows decide it, so they must not be lost to rounding.
     """
     Y, weights = Terms.of(loss, problem).Y, problem.weights
     spread = typical_size(Y - median(Y, weights != 0)[None], weights != 0).min()

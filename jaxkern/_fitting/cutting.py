@@ -1,7 +1,7 @@
 """Hides the padding of a small eager fit.
 
 Cutting every array back to the user's rows takes longer than the fit, and predictions would only pad them again. So a
-new model keeps the padded one, and each field that has an entry a row is a view of it, computed when it is first read.
+new model keeps the padded one, and cuts its per-row fields only when one of them is first read.
 """
 
 import jax
@@ -15,11 +15,12 @@ from jaxkern._linalg.implicit import DirectInverse
 from jaxkern._solvers.base import Posterior
 from jaxkern._solvers.exact import ExactPosterior, row_factor
 
+# The fields of a model that have an entry for each row.
 BY_ROW = ("centers", "alpha", "_remainders", "_problem", "_posterior")
 
 
 class CutOnDemand:
-    """A descriptor for such a field. It serves only a model that holds no value of its own for it."""
+    """A descriptor for a field in `BY_ROW`. It is used only if the model holds no value of its own."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -29,7 +30,7 @@ class CutOnDemand:
 
 
 def cut_fields(padded: Tree, size: int) -> dict[str, Tree]:
-    """The fields of a model whose rows past `size` are padding, without those rows."""
+    """Returns the per-row fields of a padded model, cut to the first `size` rows."""
     # The first read may be inside a jitted function, or outside the block that allowed float64.
     with jax.ensure_compile_time_eval(), jax.enable_x64(True):
         remainders, posterior = padded._remainders, padded._posterior
@@ -43,7 +44,7 @@ def cut_fields(padded: Tree, size: int) -> dict[str, Tree]:
 
 
 def resized_posterior(posterior: Posterior, size: int) -> Posterior | None:
-    """A concrete posterior with masked rows added at its end or taken from there, if it has a factor of one tile."""
+    """Returns a concrete posterior padded or cut to `size` rows, or None unless its factor is a single tile."""
     factor = row_factor(posterior)
     if factor is None or factor.count > 1:
         return None

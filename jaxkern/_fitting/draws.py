@@ -26,7 +26,9 @@ from jaxkern._solvers.base import Solver, with_centers
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem, Process, Trend, class_contrasts
 
-_WAVES, _SHARING = 512, 16  # so many draws share one set of waves. More sets make their variance more exact
+# A prior draw sums this many random Fourier features, and this many draws share one set of them. Both are judgements:
+# more features, or fewer draws to a set, make the draws' variance more exact and each call slower.
+_WAVES, _DRAWS_PER_SET = 512, 16
 
 
 class Draws(Pytree):
@@ -36,7 +38,7 @@ class Draws(Pytree):
     _deviations: Expansion
 
     def __call__(self, Z: Observations) -> jax.Array:
-        """Every draw at m points, (count, m) or (count, m, t). A draw is the same function in every call."""
+        """Returns every draw at m points, (count, m) or (count, m, t). A draw is the same function in every call."""
         axis = -(self._deviations.alpha.ndim - 1)
         return jax.tree.map(
             lambda mean, rest: mean[None] + jnp.moveaxis(rest, axis, 0), self._mean(Z), self._deviations(Z)
@@ -49,13 +51,13 @@ class VarianceEstimate(Pytree):
     _deviations: Expansion
 
     def __call__(self, Z: Observations) -> jax.Array:
-        """The estimate at m points, shaped as `Model.variance`'s result."""
+        """Returns the estimate at m points, shaped as `Model.variance`'s result."""
         axis = -(self._deviations.alpha.ndim - 1)
         return jax.tree.map(lambda values: jnp.mean(values**2, axis=axis), self._deviations(Z))
 
 
 class _PriorDraws(Pytree):
-    """Of one point. Their waves are drawn again in each call, and so need no memory between calls."""
+    """Draws from the prior, as a function of one point. Each call regenerates the features, so none are stored."""
 
     kernel: Kernel
     key_data: jax.Array
@@ -65,23 +67,25 @@ class _PriorDraws(Pytree):
     def __call__(self, x: Tree) -> jax.Array:
         A = self.kernel._embed(jax.tree.map(lambda leaf: leaf[None], x))
 
-        def some(key: jax.Array) -> jax.Array:
+        def one_set(key: jax.Array) -> jax.Array:
             first, second = jax.random.split(key)
             amplitudes, angles = waves(self.kernel, A, first, _WAVES, stretch=True)
             features = jnp.hstack([amplitudes * jnp.cos(angles), amplitudes * jnp.sin(angles)])
-            weights = jax.random.normal(second, (2 * _WAVES, _SHARING), jnp.float32).astype(features.dtype)
+            weights = jax.random.normal(second, (2 * _WAVES, _DRAWS_PER_SET), jnp.float32).astype(
+                features.dtype
+            )
             return matmul(features, weights)[0]
 
         keys = jax.random.split(
-            jax.random.wrap_key_data(self.key_data, impl="threefry2x32"), -(-self.count // _SHARING)
+            jax.random.wrap_key_data(self.key_data, impl="threefry2x32"), -(-self.count // _DRAWS_PER_SET)
         )
-        return self.scale / _WAVES**0.5 * lax.map(jax.checkpoint(some), keys).ravel()[: self.count]
+        return self.scale / _WAVES**0.5 * lax.map(jax.checkpoint(one_set), keys).ravel()[: self.count]
 
 
 def with_prior_draws(
     process: Process, points: Tree, scale: jax.Array, key: jax.Array, shape: tuple[int, ...], parts: int
 ) -> tuple[Trend, jax.Array]:
-    """Returns a trend with draws from the prior as its mean, and a key for the noise in each of so many parts."""
+    """Returns a trend whose mean is the prior's draws, and a key for the noise in each of the `parts` Gaussians."""
     keys, k = jax.random.split(key, parts + 1), process.kernel
     prior = _PriorDraws(unobserved(k), jax.random.bits(keys[0], (2,), jnp.uint32), scale, math.prod(shape))
     mean = bound_mean(UserCode.of(prior), points, scale.dtype)
@@ -96,20 +100,24 @@ def deviations(
     keys: jax.Array,
     shape: tuple[int, ...],
 ) -> Expansion:
-    """Draws of the posterior less its mean, as one expansion with outputs of this shape: (count,) or (count, t).
+    """Returns posterior draws less their mean, as one expansion with outputs of `shape`, (count,) or (count, t).
 
     The problem's trend comes from `with_prior_draws`.
     """
-    seen = _seen(problem, with_centers(parts[0].solver, centers)).reshape(problem.size, shape[0], -1)
-    columns = jnp.split(seen, len(parts), axis=2)
-    found = [_fit(*part, values, scale, one) for part, values, one in zip(parts, columns, keys, strict=True)]
+    prior = _prior_at_rows(problem, with_centers(parts[0].solver, centers)).reshape(
+        problem.size, shape[0], -1
+    )
+    columns = jnp.split(prior, len(parts), axis=2)
+    found = [
+        _correction(*part, values, scale, one) for part, values, one in zip(parts, columns, keys, strict=True)
+    ]
     alpha, offsets = (jnp.concatenate(side, axis=-1) for side in zip(*found, strict=True))
     return Expansion._of(problem, centers, alpha.reshape(-1, *shape), offsets.reshape(shape))
 
 
 @compiled
-def _seen(problem: Problem, solver: Solver) -> jax.Array:
-    """At the rows, the part of the prior's draws that lies in the solver's span."""
+def _prior_at_rows(problem: Problem, solver: Solver) -> jax.Array:
+    """Returns the prior's draws at the rows. For `Nystrom`, they are projected onto the centres' span."""
     draws_at = partial(problem.trend.mean_at, dtype=problem.lam.dtype)
     if not isinstance(solver, Nystrom):
         return cast(jax.Array, draws_at(problem.X))
@@ -119,7 +127,7 @@ def _seen(problem: Problem, solver: Solver) -> jax.Array:
 
 
 @partial(compiled, static_argnums=2)
-def _fit(
+def _correction(
     problem: Problem,
     solver: Solver,
     classes: int,
@@ -127,7 +135,7 @@ def _fit(
     scale: jax.Array,
     key: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """α and the intercept that cancel `values`, which are (rows, count, outputs)."""
+    """Returns the α and intercept that cancel `values` plus fresh noise. `values` is (rows, count, outputs)."""
     shape = values.shape[1:]
     if classes:
         mixing = problem.X[1].reshape(-1, classes, classes)

@@ -1,4 +1,4 @@
-"""The finite sum that the representer theorem promises."""
+"""`Expansion`, a weighted sum of kernel functions, which is the form of every fitted function."""
 
 from __future__ import annotations
 
@@ -70,10 +70,10 @@ class Expansion(Pytree):
     alpha: jax.Array
     intercept: jax.Array
     _labels: Labels = static()
-    _remainders: Remainders | None  # None if it could not have been wide
+    _remainders: Remainders | None  # None if it could not have been found in float64
 
-    # A new expansion may also hold these, for speed. They are no fields, so a copy or a transformed one lacks them.
-    _twin: ClassVar[Expansion | None] = None  # as `twins` describes
+    # A new expansion may also hold these, for speed. They are not fields, so copies and transforms drop them.
+    _twin: ClassVar[Expansion | None] = None  # the float64 expansion that `twins` describes
     _embedded: ClassVar[Tree] = None  # the centres, as the fit embedded them
 
     def __init__(self, k: KernelLike, centers: Points, alpha: ArrayLike, intercept: ArrayLike = 0.0) -> None:
@@ -113,7 +113,7 @@ class Expansion(Pytree):
 
     @property
     def kernel(self) -> KernelLike:
-        """In the form in which it was given."""
+        """The kernel, in the form in which it was given."""
         return as_given(unobserved(self._kernel))
 
     @property
@@ -123,7 +123,7 @@ class Expansion(Pytree):
 
     @runs_beside("self")
     def __call__(self, Z: Observations) -> jax.Array:
-        """The values, (m,) or (m, t), at m points in the centres' form, or at observations from `at`.
+        """Returns the values, (m,) or (m, t), at m points in the centres' form, or at observations from `at`.
 
         Raises `ValueError` for NaN or other shapes.
         """
@@ -143,7 +143,7 @@ class Expansion(Pytree):
         return Process(self._kernel, self._trend)
 
     def _asked(self, Z: Tree) -> tuple[Process, Tree, Callable[..., jax.Array]]:
-        """Returns a process that takes the queries, their rows, and a function that shapes a result as they are."""
+        """Reads queries. Returns the process for them, their rows, and a function that gives a result their shape."""
         self._refuse_batch()
         if not is_observation(Z):
             return self._process, self._read(Z), lambda values, axis=0: values
@@ -153,6 +153,7 @@ class Expansion(Pytree):
         return process, rows, partial(observations.shaped, groups=groups, X=Z)
 
     def _asking(self, process: Process) -> Self:
+        """Returns this expansion with the process's kernel and trend."""
         if process.kernel is self._kernel and process.trend is self._trend:
             return self
         return self._replace(_kernel=process.kernel, _trend=process.trend)
@@ -161,7 +162,7 @@ class Expansion(Pytree):
         pass
 
     def _bare(self) -> Expansion:
-        """Only what its values need."""
+        """Returns a plain `Expansion` that holds only what the values need."""
         bare = Expansion._assembled(**{name: getattr(self, name) for name in Expansion._field_names})
         return bare._with_origin(self._origin())._with_twin_of(self)
 
@@ -211,7 +212,7 @@ class Expansion(Pytree):
         flag = holds_unrounded(self) or (self._remainders is not None and self._remainders.wide)
         return None if is_traced(flag) else bool(np.any(jax.device_get(flag)))
 
-    # The twins of a concrete expansion that has lost its own. They are kept, since a posterior costs as much as a fit.
+    # A concrete expansion that has lost its twin caches the restored ones, since a posterior costs as much as a fit.
 
     @functools.cached_property
     def _twin_for_values(self) -> Expansion:
@@ -222,7 +223,7 @@ class Expansion(Pytree):
         return twins.restored_now(self, variances=True)
 
     def _narrowed(self, problem: Problem, *others: Tree) -> Self:
-        """Of a twin: the float32 expansion that stands for it, given the float32 arguments that it was made from."""
+        """Returns the float32 expansion that stands for this twin, given the float32 arguments that made it."""
         exact = exactly if holds_unrounded((problem, others)) else rounded
         narrow = in_float64(rounded, self._replace(_kernel=None, _trend=None, centers=None))
         centers = in_float64(exact, self.centers)
@@ -243,7 +244,7 @@ class Expansion(Pytree):
         return twins.restored(self)
 
     def _as_just_fitted(self) -> Self:
-        """With what it may reuse of the fit, if it is known that none of its leaves has been changed since."""
+        """Returns it with any work that it can reuse from the fit. No leaf may have changed since then."""
         return self
 
     def _float_type(self) -> np.dtype:
@@ -253,20 +254,20 @@ class Expansion(Pytree):
         return padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
 
     def _padded_for(self, Z: Tree) -> Expansion:
-        """The same function with centres of α zero added, if that spares compiling. It is for compiled code only."""
+        """Returns the same function, padded with centres of zero α if that spares compiling, for compiled code only."""
         size = self._padded_size(Z)
         if size is None:
             return self
         return self._replace(centers=resized(self.centers, size), alpha=resized(self.alpha, size, 0))
 
     def _read(self, Z: Points) -> Tree:
-        """Checked queries, for compiled code only."""
+        """Returns the checked queries, which may be passed only to compiled code."""
         return read_queries(
             self._kernel, in_order(Z, self._labels, "Z"), *self._points(), for_padding=is_eager()
         )
 
     def _points(self) -> tuple[Tree, np.dtype]:
-        """The centres and the float type, to check queries against."""
+        """Returns the centres and the float type, against which queries are checked."""
         return self.centers, self._float_type()
 
     def __repr__(self) -> str:
@@ -301,7 +302,7 @@ def _evaluate(
                 z, intercept.reshape(1, -1)
             )
 
-        # A series is scanned once for each tile, however few queries that has.
+        # A series is scanned once for each tile of queries, so its tiles are as long as the series.
         return map_rows(tile, Z, max(plan().query_rows, len(V) if markov_form(k, B) else 0))
 
     return on_one_route(on_route, k, B).reshape(row_count(Z), *alpha.shape[1:])

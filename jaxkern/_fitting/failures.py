@@ -25,8 +25,23 @@ from jaxkern._solvers.cg import CG, DEFAULT_CG_STEPS
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
 
-_SAMPLE_ROWS = 1024  # so that their eigenvalues take about a second
-_UNEVEN = 100  # a ratio of weights that any solver resolves
+# K is examined on at most this many rows, so that its eigenvalues take about a second.
+_SAMPLE_ROWS = 1024
+# Any solver should resolve this ratio of weights. It is a judgement, used only to test whether weights are to blame.
+_SAFE_WEIGHT_RATIO = 100
+
+
+def has_failed(info: Info) -> bool:
+    """Whether `ok` is concrete and false. It is concrete under `grad` alone, as are inputs after `stop_gradient`."""
+    return not is_traced(info.ok) and not info.ok
+
+
+def variance_error(solver: Solver) -> FitError:
+    cures: dict[type, str] = {
+        CG: "Raise max_steps, rank or lam.",
+        Nystrom: "Use fewer centres or a larger lam.",
+    }
+    return FitError(f"{solver!r} could not resolve the variances. {cures.get(type(solver), 'Raise lam.')}")
 
 
 class Suspect(NamedTuple):
@@ -39,7 +54,7 @@ class Suspect(NamedTuple):
 
 @functools.singledispatch
 def suspects(solver: Solver, problem: Problem, structure: Structure, info: Info) -> list[Suspect]:
-    """The solver's options that may have made this fit fail, the likeliest first."""
+    """Returns the solver's options that may have made this fit fail, the likeliest first."""
     return []
 
 
@@ -49,11 +64,11 @@ def _(solver: CG, problem: Problem, structure: Structure, info: Info) -> list[Su
     steps = (
         f"CG stopped after {solver.max_steps} steps, and the fit has {reached}. Raise max_steps, rank or lam."
     )
-    patient = solver._replace(max_steps=max(DEFAULT_CG_STEPS, 2 * solver.max_steps), _progress=False)
-    found = [Suspect(patient, steps, used_up=bool(info.steps >= solver.max_steps))]
+    longer = solver._replace(max_steps=max(DEFAULT_CG_STEPS, 2 * solver.max_steps), _progress=False)
+    found = [Suspect(longer, steps, used_up=bool(info.steps >= solver.max_steps))]
     if solver.tol and solver.tol < default_limit(dtype):
         message = f"tol={solver.tol:g} is below what {dtype} reaches here: {reached}. Raise tol."
-        found.append(Suspect(patient._replace(tol=None), message))
+        found.append(Suspect(longer._replace(tol=None), message))
     return found
 
 
@@ -64,25 +79,15 @@ def _(solver: Nystrom, problem: Problem, structure: Structure, info: Info) -> li
         return []
     cause = "converged, but its jitter and rounding may move f by over 1%. Use float64"
     if not info.residual <= nystrom_iteration.own_tolerances(solver.tol, info.residual.dtype)[1]:
-        cause = f"stopped at a relative error of {float(info.residual):.2g}, after {int(info.steps)} steps. Raise tol or lam"
+        cause = (
+            f"stopped at a relative error of {float(info.residual):.2g}, after {int(info.steps)} steps. "
+            "Raise tol or lam"
+        )
     return [
         Suspect(
             solver._replace(iterative=False), f"Nystrom's iterative method {cause}, or pass iterative=False."
         )
     ]
-
-
-def variance_error(solver: Solver) -> FitError:
-    cures: dict[type, str] = {
-        CG: "Raise max_steps, rank or lam.",
-        Nystrom: "Use fewer centres or a larger lam.",
-    }
-    return FitError(f"{solver!r} could not resolve the variances. {cures.get(type(solver), 'Raise lam.')}")
-
-
-def has_failed(info: Info) -> bool:
-    """Known to have failed. Under `grad` alone that is known, and `stop_gradient` gives concrete inputs."""
-    return not is_traced(info.ok) and not info.ok
 
 
 def explain(
@@ -92,7 +97,7 @@ def explain(
     info: Info,
     works: Callable[[Problem, Loss, Solver], jax.Array],
 ) -> ValueError:
-    """The error for a concrete call that failed. `works` tries the call again with other inputs."""
+    """Returns the error for a concrete call that failed. `works` says whether it succeeds with other inputs."""
     if problem is None:
         return FitError(f"The result cannot be trusted: its relative residual is {float(info.residual):.2g}.")
     if problem.y.dtype == np.float32 and is_too_coarse(problem.kernel, problem.X, problem.given_weights):
@@ -111,7 +116,7 @@ def _explain(
     if not precision_for(problem, loss, solver, needs_float64(problem, loss, solver)).sufficient:
         return FitError(NO_FLOAT64)
     for suspect in suspects(solver, problem, loss._structure, info):
-        # Only for one least-squares solve are the steps reported the solver's own, which spares a long second try.
+        # Under the squared loss the reported steps are the solver's own, so reaching its limit needs no second try.
         if (loss._is_quadratic and suspect.used_up) or works(problem, suspect.without):
             return FitError(suspect.message)
     if isinstance(loss, Hinge) and problem.lam == 0:
@@ -122,8 +127,8 @@ def _explain(
     weights = np.asarray(problem.weights)
     counted = np.flatnonzero(weights)
     usual = np.quantile(weights[counted], 0.1, method="lower")
-    capped = problem._replace(given_weights=jax.numpy.minimum(problem.weights, _UNEVEN * usual))
-    if weights.max() > 10 * _UNEVEN * usual and works(capped, solver):
+    capped = problem._replace(given_weights=jax.numpy.minimum(problem.weights, _SAFE_WEIGHT_RATIO * usual))
+    if weights.max() > 10 * _SAFE_WEIGHT_RATIO * usual and works(capped, solver):
         return FitError(
             f"The result cannot be trusted: the weights are too uneven for {solver!r} in {weights.dtype}. Row "
             f"{weights.argmax()} has {weights.max():.3g}, and others {usual:.3g}. Lower the largest, or use "
@@ -135,12 +140,12 @@ def _explain(
             "convex in f, with a continuous derivative. For a kink, use jk.Hinge, jk.EpsilonInsensitive or "
             "jk.Quantile. Otherwise raise lam."
         )
-    sample = problem.kernel._embed(take(problem.X, _spread(counted)))
+    sample = problem.kernel._embed(take(problem.X, _evenly_spaced(counted)))
     leaves = jax.tree.leaves(problem.X)
     points = np.column_stack([np.asarray(leaf, float).reshape(len(leaf), -1)[counted] for leaf in leaves])
-    return _error(
+    return _matrix_error(
         np.asarray(kernel_matrix(problem.kernel, sample, sample)),
-        _repeats(points, counted) if loss._is_quadratic else None,
+        _repeated_pair(points, counted) if loss._is_quadratic else None,
         float(problem.lam),
         float(problem.kernel_scale()),
         info,
@@ -149,22 +154,25 @@ def _explain(
 
 
 def solve_error(K: np.ndarray, lam: float, info: Info, works: Callable[[float], jax.Array]) -> ValueError:
+    """Returns the error for a failed `jk.solve`. `works` says whether it succeeds with another λ."""
     rows = np.arange(len(K))
-    sample = K[np.ix_(_spread(rows), _spread(rows))]
-    return _error(sample, _repeats(K, rows), lam, float(np.abs(np.diag(K)).mean()) or 1.0, info, works)
+    sample = K[np.ix_(_evenly_spaced(rows), _evenly_spaced(rows))]
+    return _matrix_error(
+        sample, _repeated_pair(K, rows), lam, float(np.abs(np.diag(K)).mean()) or 1.0, info, works
+    )
 
 
-def _spread(rows: np.ndarray) -> np.ndarray:
+def _evenly_spaced(rows: np.ndarray) -> np.ndarray:
     return rows[:: -(-len(rows) // _SAMPLE_ROWS)]
 
 
-def _repeats(points: np.ndarray, rows: np.ndarray) -> tuple[int, int] | None:
+def _repeated_pair(points: np.ndarray, rows: np.ndarray) -> tuple[int, int] | None:
     _, first, group = np.unique(points, axis=0, return_index=True, return_inverse=True)
     later = np.flatnonzero(first[group] != np.arange(len(points)))
     return (rows[first[group[later[0]]]], rows[later[0]]) if len(later) else None
 
 
-def _error(
+def _matrix_error(
     K: np.ndarray,
     repeats: tuple[int, int] | None,
     lam: float,
@@ -172,6 +180,7 @@ def _error(
     info: Info,
     works: Callable[[float], jax.Array],
 ) -> FitError:
+    """Returns an error that blames K or λ, and names a λ that works if it finds one."""
     eps = float(np.finfo(K.dtype).eps)
     wider = ", or let it work in float64" * (K.itemsize < 8)
     residual = float(info.residual)

@@ -1,4 +1,4 @@
-"""`fit` and `log_marginal_likelihood`."""
+"""The entry points `fit` and `log_marginal_likelihood`."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def fit(
         k: a kernel, or a function of two points.
         X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
             Or observations from `at`; with a list of those, y and `weights` are lists too.
-        y: the targets, (n,) or (n, t). A classifier takes one label a row.
+        y: the targets, (n,) or (n, t). A classifier takes one label for each row.
         lam: λ, one number, not negative. It is a Gaussian process's noise variance, and an SVM's 1/C.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
         intercept: whether to fit b, which is not penalised.
@@ -62,7 +62,7 @@ def fit(
 
     Raises:
         ValueError: for NaN, shapes that disagree, or a value out of range.
-        TypeError: for a kernel, loss or solver that is none.
+        TypeError: if `k`, `loss` or `solver` is the wrong kind of object.
         FitError: if the answer cannot be trusted, with the cause and the cure. Under `jit` or `vmap` nothing can
             be raised for a traced value: read `model.info.ok`, or call `model.check()` afterwards.
 
@@ -74,7 +74,7 @@ def fit(
     problem = read_problem(
         k, X, y, lam, weights, intercept, mean=mean, solver=solver, for_padding=for_padding
     )
-    model = solve_model(problem, *_prepared(problem, loss, solver))
+    model = solve_model(problem, *_bind_and_choose(problem, loss, solver))
     if has_failed(model.info):
         jax.lax.stop_gradient(model).check()
     return model
@@ -128,7 +128,7 @@ def log_marginal_likelihood(
         k: a kernel, or a function of two points.
         X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
             Or observations from `at`; with a list of those, y and `weights` are lists too.
-        y: the targets, (n,) or (n, t). A classifier takes one label a row.
+        y: the targets, (n,) or (n, t). A classifier takes one label for each row.
         lam: λ, the noise variance of a row of weight 1.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
         intercept: whether to fit b, which is not penalised.
@@ -142,23 +142,23 @@ def log_marginal_likelihood(
         A scalar, or with `with_info` the pair `(value, info)`.
 
     Raises:
-        ValueError: as for `fit`, and for a loss that is no likelihood.
+        ValueError: as for `fit`, and for a loss that is not a likelihood.
         FitError: if the value cannot be trusted. Under `jit` or `vmap` it is NaN instead, and so is its gradient.
 
     >>> print(f"{jk.log_marginal_likelihood(jk.RBF(), [0.0], [0.0], lam=0.0):.4f}")
     -0.9189
     """
     problem = read_problem(k, X, y, lam, weights, intercept, mean=mean, solver=solver)
-    loss, solver, precision = _prepared(problem, loss, solver, for_likelihood=True)
+    loss, solver, precision = _bind_and_choose(problem, loss, solver, for_likelihood=True)
     value, guarded, info = _log_likelihood(problem, loss, solver, precision)
     if with_info:
         return value, info
     if has_failed(info):
-        raise explain(*jax.lax.stop_gradient((problem, loss, solver, info)), _has_likelihood)
+        raise explain(*jax.lax.stop_gradient((problem, loss, solver, info)), _likelihood_is_ok)
     return guarded
 
 
-def _prepared(
+def _bind_and_choose(
     problem: Problem, loss: Loss, solver: Solver | None, *, for_likelihood: bool = False
 ) -> tuple[Loss, Solver, Precision]:
     """Returns the loss and the solver, bound to the problem, and the precision in which to solve it."""
@@ -172,7 +172,7 @@ def _prepared(
     )
 
 
-def _has_likelihood(problem: Problem, loss: Loss, solver: Solver) -> jax.Array:
+def _likelihood_is_ok(problem: Problem, loss: Loss, solver: Solver) -> jax.Array:
     needed = needs_float64(problem, loss, solver, for_likelihood=True)
     precision = precision_for(problem, loss, solver, needed, for_likelihood=True)
     return _log_likelihood(problem, loss, solver, precision)[2].ok
@@ -181,17 +181,18 @@ def _has_likelihood(problem: Problem, loss: Loss, solver: Solver) -> jax.Array:
 def _log_likelihood(
     problem: Problem, loss: Loss, solver: Solver, precision: Precision
 ) -> tuple[jax.Array, jax.Array, Info]:
-    """Returns the value, the same or NaN if it failed, and the report."""
+    """Returns the value, a copy that is NaN if the solve failed, and the `Info`."""
     value, (guarded, info) = scalar_precisely(
-        _as_given, precision.wide, padded_for(solver, problem), loss, solver, precision.valid
+        _log_likelihood_as_given, precision.wide, padded_for(solver, problem), loss, solver, precision.valid
     )
     return value, nan_unless(info.ok, value) if is_traced(value) else guarded, info
 
 
 @compiled
-def _as_given(
+def _log_likelihood_as_given(
     problem: Problem, loss: Loss, solver: Solver, valid: Flag | None
 ) -> tuple[jax.Array, tuple[jax.Array, Info]]:
+    """Runs the core in the float type of its arguments."""
     value, info = log_likelihood(masked_for_likelihood(problem, loss), loss, solver)
     problem = problem.masked()
     info = info._requiring(problem.valid() & obeys_rules(loss, problem))._requiring(valid)

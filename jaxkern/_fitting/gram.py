@@ -28,7 +28,8 @@ from jaxkern._linalg.products import kernel_matrix, kernel_product, product_entr
 from jaxkern._linalg.routes import on_one_route
 from jaxkern._solvers.problem import Process, Trend
 
-_MANY_TILES = 16  # with fewer, those on the diagonal leave little for symmetry to save
+# A product uses symmetry beyond this many tiles. In a grid of 4 × 4, it saves only 6, since the diagonal is needed.
+_MANY_TILES = 16
 
 
 @runs_beside("X")
@@ -70,7 +71,7 @@ def matvec(k: KernelLike, X: Observations, Z: Observations, V: ArrayLike) -> jax
         k: a kernel, or a function of two points.
         X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
             Observations from `at` have a row for each number.
-        Z: m points in the same form. If it is X itself, a CPU computes a built-in kernel once a pair.
+        Z: m points in the same form. If it is X itself, a CPU computes a built-in kernel once for each pair.
         V: (m,) or (m, t).
 
     Returns:
@@ -134,7 +135,9 @@ def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
 def _matvec(k: Kernel, X: Tree, Z: Tree, V: jax.Array) -> jax.Array:
     (A, B), columns = _embed(k, X, Z), V.reshape(len(V), -1)
     many = len(V) ** 2 > _MANY_TILES * product_entries(k, A, B, columns)
-    # A user's function may be no kernel, but a kernel's derivative, say, which is not symmetric.
-    by_halves = Z is None and many and takes_vectors(k) and not plan().avoid_waits
-    product = symmetric_product(k, A, columns, Devices()) if by_halves else kernel_product(k, A, B, columns)
+    # A user's function need not be symmetric: it may be a kernel's derivative, for example.
+    use_symmetry = Z is None and many and takes_vectors(k) and not plan().avoid_waits
+    product = (
+        symmetric_product(k, A, columns, Devices()) if use_symmetry else kernel_product(k, A, B, columns)
+    )
     return product.reshape(-1, *V.shape[1:])

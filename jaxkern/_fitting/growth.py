@@ -24,27 +24,27 @@ from jaxkern._solvers.problem import Problem
 
 
 def joinable(problem: Problem, new: Problem) -> tuple[Problem, Problem]:
-    """With rows of one structure, and the kernel that takes them all."""
+    """Returns both problems with rows of one structure, and a kernel and trend that take them all."""
     if holds_unrounded((problem.X, new.X)):
         old, added = unrounded_result(
-            lambda *rows: [*map(exactly, _alike(np.dtype(float), *rows))], True, problem.X, new.X
+            lambda *rows: [*map(exactly, _in_one_structure(np.dtype(float), *rows))], True, problem.X, new.X
         )
     else:
-        old, added = _alike(problem.y.dtype, problem.X, new.X)
+        old, added = _in_one_structure(problem.y.dtype, problem.X, new.X)
     return problem.with_process(new.process)._replace(X=old), new._replace(X=added)
 
 
-def _alike(dtype: np.dtype, *rows: Tree) -> tuple[Tree, Tree]:
+def _in_one_structure(dtype: np.dtype, *rows: Tree) -> tuple[Tree, Tree]:
     if any(isinstance(one, ObservedRows) for one in rows):
-        readings = [
+        observed = [
             one if isinstance(one, ObservedRows) else ObservedRows.of_values(one, dtype) for one in rows
         ]
-        return equally_wide(*aligned(readings, dtype))
+        return equally_wide(*aligned(observed, dtype))
     return equally_wide(*rows)
 
 
 def joined_if_small(problem: Problem, new: Problem) -> Problem | None:
-    """All the rows, joined in NumPy, if they are concrete and few enough to pad."""
+    """Returns a problem with all the rows, joined in NumPy, if they are concrete and few enough to pad."""
     if not all(padded_size((part.X, part.y)) for part in (problem, new)):
         return None
     weighted = problem.is_weighted or new.is_weighted
@@ -62,13 +62,14 @@ def joined_if_small(problem: Problem, new: Problem) -> Problem | None:
 
 @partial(compiled, static_argnums=1)
 def padded(problem: Problem, size: int) -> Problem:
+    """Returns the problem with masked rows added, up to `size` in all."""
     grown = problem.rows(jnp.minimum(jnp.arange(size), problem.size - 1))
     return grown._replace(given_weights=jnp.pad(problem.weights, (0, size - problem.size)))
 
 
 @compiled
 def filled(problem: Problem, new: Problem, first: jax.Array) -> Problem:
-    """With `new` in the masked rows from `first` on. Rows past the end are left out, for the caller to report."""
+    """Writes `new` into the masked rows from `first` on. Rows past the end are dropped, for the caller to report."""
     places = first + jnp.arange(new.size, dtype=first.dtype)
     X, y, weights = jax.tree.map(
         lambda old, values: old.at[places].set(values, mode="drop"),
@@ -79,7 +80,7 @@ def filled(problem: Problem, new: Problem, first: jax.Array) -> Problem:
 
 
 class Extension(Pytree):
-    """The factor of a problem before it gained `count` rows from `first` on, and any masked ones."""
+    """A Cholesky factor, to be extended to the `count` rows that its problem has gained from `first` on."""
 
     factor: Factor
     jitter: jax.Array
@@ -87,7 +88,7 @@ class Extension(Pytree):
     count: int = static()
 
     def solve(self, problem: Problem) -> Fitted:
-        """The fit of the masked problem as it is now."""
+        """Fits the masked problem, which holds the new rows, by extending the factor."""
         problem = problem._replace(lam=problem.lam + self.jitter)
         factor = lax.stop_gradient(self)._grown(lax.stop_gradient(problem))
         fitted = exact_ridge(problem, lambda _: DirectInverse(factor), RESIDUAL_LIMIT)

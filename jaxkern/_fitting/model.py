@@ -1,4 +1,4 @@
-"""A fitted model, and the eager shell around the solve that makes it or extends it."""
+"""`Model`, and the shell around the solve that makes or updates one."""
 
 from __future__ import annotations
 
@@ -58,8 +58,10 @@ from jaxkern._solvers.exact import ExactPosterior, row_factor
 from jaxkern._solvers.nystrom_direct import DeferredPosterior
 from jaxkern._solvers.problem import NoTrend, Problem, Process
 
-_VALUES_A_ROW = 20  # that any solver holds
-_LONG_RUN_ROWS = 8192  # about where an iterative solve on a CPU takes long enough to want a progress bar
+# Any solver holds roughly this many values for each row. `reserve` uses it only to refuse an impossible capacity.
+_VALUES_PER_ROW = 20
+# From about this many rows, an iterative solve on a CPU takes long enough to want a progress bar.
+_LONG_RUN_ROWS = 8192
 
 
 class Model(Expansion):
@@ -83,9 +85,9 @@ class Model(Expansion):
     lam: jax.Array
     _problem: Problem | None  # a compact or streamed model has none
     _posterior: Posterior | None
-    _used: jax.Array | None  # with a reserved capacity, how many rows have been asked of it
+    _used: jax.Array | None  # after `reserve`, how many rows it has been given, which may exceed the capacity
 
-    # After a small eager fit, the padded model and the user's number of rows: see `cutting`.
+    # After a small eager fit, these hold the padded model and the user's number of rows. See `cutting`.
     _padded: ClassVar[Model | None] = None
     _size: ClassVar[int] = 0
 
@@ -109,7 +111,7 @@ class Model(Expansion):
 
     @property
     def weights(self) -> jax.Array:
-        """Of the training rows, (n,). Under the squared loss, a row's noise variance is `lam` over its weight."""
+        """The training rows' weights, (n,). Under the squared loss, a row's noise variance is `lam` over its weight."""
         return self._rows("weights").weights
 
     def predict(self, Z: Observations) -> jax.Array:
@@ -140,7 +142,7 @@ class Model(Expansion):
             (m,), which all targets of the squared loss share. For another loss it is shaped as the values.
 
         Raises:
-            TypeError: for a loss that is no likelihood.
+            TypeError: for a loss that is not a likelihood.
             ValueError: for a model that was compacted, or loaded for its mean only.
             FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
         """
@@ -215,14 +217,14 @@ class Model(Expansion):
 
     @runs_beside("self")
     def variance_estimator(self, key: jax.Array | None = None, count: int = 128) -> VarianceEstimate:
-        """A cheap stand-in for `variance`, for `CG`, under which that costs a solve for each tile of queries.
+        """A cheap estimate of `variance`, which under `CG` costs a solve for each tile of queries.
 
         It costs one solve, and then each query costs a few times what the mean does. It is the mean square of `count`
         draws, so it is unbiased, with a relative standard error of about √(2/count) however small the variance is.
         It raises as `sample_functions` does.
 
         Args:
-            key: for the draws.
+            key: a JAX random key for the draws; a fixed one by default.
             count: how many draws.
 
         Returns:
@@ -314,7 +316,7 @@ class Model(Expansion):
         """
         problem = self._rows("reserve")
         capacity = reading.as_count(capacity, "capacity", least=problem.size)
-        self._check_size(f"capacity={capacity:,}", capacity * _VALUES_A_ROW, "Reserve fewer rows.")
+        self._check_size(f"capacity={capacity:,}", capacity * _VALUES_PER_ROW, "Reserve fewer rows.")
         used = jnp.int32(problem.size) if self._used is None else self._used
         problem = growth.padded(problem, capacity)
         if isinstance(problem.X, ObservedRows):  # so that later rows change no structure
@@ -342,7 +344,7 @@ class Model(Expansion):
         new = read_more_rows(problem, X_new, y_new, weights, name="the new data")
         problem, new = growth.joinable(problem, new)
         if first is None and takes_padding(self.solver) and (joined := growth.joined_if_small(problem, new)):
-            model = solve_model(joined, self.loss, self.solver)  # the fit's own program, so nothing compiles
+            model = solve_model(joined, self.loss, self.solver)  # this reuses the fit's compiled program
             return cast(Self, model.check() if has_failed(model.info) else model)
         if first is None:
             first = jnp.int32(problem.size)
@@ -492,7 +494,7 @@ class Model(Expansion):
         return gaussians(problem, self.loss, self.solver, self.centers, self.alpha, self.intercept)
 
     def _laplace(self, Z: Tree) -> list[tuple[Tree, ...]]:
-        """For each Gaussian: a process and queries, the posterior, the factor on it, and its number of centres."""
+        """Returns for each Gaussian its process and queries, its posterior, a scale and its number of centres."""
         return [
             (
                 one.queries(self._process, Z),
@@ -503,6 +505,7 @@ class Model(Expansion):
         ]
 
     def _uncertainty(self) -> Posterior:
+        """Returns the posterior of a squared-loss fit, or raises if the model has none."""
         if not self.loss._is_quadratic:
             raise TypeError(f"leave_one_out is for the squared loss, not for {self.loss!r}.")
         if self._posterior is None:
@@ -521,14 +524,16 @@ class Model(Expansion):
         return (longer, size) if longer and size else (posterior, len(self.alpha))
 
     def _resolved(self, values: jax.Array) -> jax.Array:
+        """Returns these variances or covariances, but raises if they are concrete and not finite."""
         if not is_traced(values) and not extent(values).finite:
             self.check()
             raise variance_error(self.solver)
         return nan_derivatives_unless(self.info.ok, values) if is_traced(values) else values
 
-    # Refusals.
+    # Checks and errors.
 
     def _rows(self, purpose: str) -> Problem:
+        """Returns the training problem, or raises an error that says `purpose` needs it."""
         self._refuse_batch()
         if self._problem is None:
             raise ValueError(f"{purpose} needs the training rows, which a compact or streamed model lacks.")
@@ -550,12 +555,12 @@ class Model(Expansion):
                 f"The model was given {self._used} rows, but has a capacity of {self._problem.size}. "
                 "Call model.reserve with a larger capacity before the updates."
             )
-        return explain(self._problem, self.loss, self.solver, self.info, _fits)
+        return explain(self._problem, self.loss, self.solver, self.info, _fit_is_ok)
 
     # Updates.
 
     def _regrown(self, problem: Problem, first: jax.Array, count: int, used: jax.Array | None) -> Self:
-        """The fit of a problem that has gained `count` rows from `first` on, and any masked ones."""
+        """Fits a problem that has gained `count` rows from `first` on, and perhaps masked ones."""
         solver = solver_for_more_rows(self.solver, problem, self.loss)
         was_wide, twin = twins.is_wide(self), cast(Model | None, self._twin)
         needed = was_wide is True or any_of(was_wide, needs_float64(problem, self.loss, solver))
@@ -603,7 +608,7 @@ class Model(Expansion):
         return widened(light)._origin()() if variances and self._posterior else twins.restored(light)
 
     def _as_just_fitted(self) -> Self:
-        """With the fit's embedded rows, so that a gradient through the fit and its predictions passes a network once."""
+        """Keeps the fit's embedded rows, so that a gradient of its predictions passes through a network only once."""
         if isinstance(self._posterior, ExactPosterior) and is_traced(embedded := self._posterior.system.rows):
             return self._extended(_embedded=embedded)
         return self
@@ -611,7 +616,7 @@ class Model(Expansion):
     # Padding.
 
     def _cut_to(self, size: int) -> Self:
-        """The user's model, from one whose rows past `size` are padding."""
+        """Returns the user's model, from one whose rows past `size` are padding."""
         fields = {name: value for name, value in vars(self).items() if name not in BY_ROW}
         twin = self._twin and cast(Model, self._twin)._cut_to(size)
         return self._assembled(**fields | {"_twin": twin, "_padded": self, "_size": size})
@@ -621,7 +626,7 @@ class Model(Expansion):
         return cut_fields(self._padded, self._size)
 
     def _as_fitted(self, Z: Tree) -> Model | None:
-        """The padded model, if it is at hand and suits these queries."""
+        """Returns the padded model, if there is one and it suits these queries."""
         return self._padded if row_count(Z) <= MANY_QUERIES and is_eager() else None
 
     def _padded_for(self, Z: Tree) -> Expansion:
@@ -643,6 +648,7 @@ class Model(Expansion):
         return "Model(\n" + "".join(f"  {name}={show(value)},\n" for name, value in shown.items()) + ")"
 
 
+# The descriptors are set after the class is made, or the dataclass would take them for defaults.
 for _name in BY_ROW:
     setattr(Model, _name, CutOnDemand(_name))
 
@@ -657,34 +663,36 @@ class Component(Pytree):
         return self._model(Z)
 
     def variance(self, Z: Observations) -> jax.Array:
-        """Its posterior variance. Terms that can stand in for each other are far less certain than their sum."""
+        """The term's posterior variance. Terms that can replace each other are far less certain than their sum."""
         return self._model.variance(Z)
 
     def covariance(self, Z: Observations) -> jax.Array:
-        """Its posterior covariance."""
+        """The term's posterior covariance."""
         return self._model.covariance(Z)
 
     def sample(self, key: jax.Array, Z: Observations, count: int = 1) -> jax.Array:
-        """Joint posterior draws of it."""
+        """Joint posterior draws of the term."""
         return self._model.sample(key, Z, count)
 
 
+# The solve, from the shell down to the core.
+
+
 def solve_model(problem: Problem, loss: Loss, solver: Solver, precision: Precision | None = None) -> Model:
-    """The fit of a problem, in the precision that it needs. It raises nothing, and reports through `info`."""
+    """Fits a problem in the precision that it needs. A failure is reported in `info`, not raised."""
     precision = precision or precision_for(problem, loss, solver, needs_float64(problem, loss, solver))
     padded = padded_for(solver, problem)
     if padded is not problem:
         return _solve_precisely(padded, loss, solver, precision, is_padded=True)._cut_to(problem.size)
     model = _solve_precisely(problem, loss, solver, precision)
-
     return model._as_just_fitted() if precision.wide is False else model
 
 
-def _fits(problem: Problem, loss: Loss, solver: Solver) -> jax.Array:
+def _fit_is_ok(problem: Problem, loss: Loss, solver: Solver) -> jax.Array:
     return solve_model(problem, loss, solver).info.ok
 
 
-# Of the factor in the given float type, and of that in float64.
+# The extensions of the factor in the given float type, and of the factor in float64.
 Extensions = tuple[Extension | None, Extension | None]
 
 
@@ -704,11 +712,11 @@ def _solve_precisely(
 def _solve_as_given(
     problem: Problem, loss: Loss, solver: Solver, extensions: Extensions, valid: Flag | None, is_padded: bool
 ) -> Model:
-    """Runs the core, in the form that suits the call."""
+    """Runs the core in the float type of its arguments, either compiled whole or with CG's loop in Python."""
     arguments = problem, loss, solver, extensions[is_widened.value], valid
     if isinstance(solver, CG) and loss._is_quadratic and is_eager() and not is_traced((problem, solver)):
         is_long = problem.size >= _LONG_RUN_ROWS if solver._progress is None else solver._progress
-        if is_long:  # each step compiles apart, so that Ctrl-C works and a bar can move between them
+        if is_long:  # the loop runs in Python, so that Ctrl-C works and a progress bar can move
             with python_loop("CG", solver._progress) as loop, iterating_by(loop):
                 return _solve(*arguments)
     return (_compiled_small_solve if is_padded and loss._is_quadratic else _compiled_solve)(*arguments)

@@ -110,7 +110,7 @@ def _is_ill_conditioned(K: jax.Array, lam: jax.Array, solver: Cholesky) -> jax.A
 def _solve_precisely(
     K: jax.Array, y: jax.Array, lam: jax.Array, solver: Cholesky
 ) -> tuple[jax.Array, jax.Array, Info]:
-    """Returns α, the same or NaN if it failed, and the report."""
+    """Returns α, a copy that is NaN if the solve failed, and the `Info`."""
     precision = _precision(K, lam, solver)
     return precisely(_solve, precision.wide, K, y, lam, solver, precision.valid)
 

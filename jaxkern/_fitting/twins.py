@@ -1,9 +1,9 @@
 """How an expansion that was found in float64 keeps that accuracy in float32 arrays.
 
-Its α is large, and cancels in every prediction, as α's derivative does against the kernel's. Rounding ruins both.
+Its α is large, and the terms of every prediction cancel, as do those of a derivative. Rounding α would ruin both.
 
-- The float64 expansion itself, the *twin*, stays beside the float32 one and answers for it. It is no field, so all
-  float32 models have one structure, and can be stacked.
+- The float64 expansion itself, the *twin*, stays beside the float32 one and answers for it. It is not a field, so
+  all float32 models have one structure, and can be stacked.
 - An expansion loses its twin when it crosses `jit`, `vmap` or `scan`, or is saved. The twin is then restored from the
   `Remainders`, which are a field. Its derivatives and its factor come from solving again.
 """
@@ -47,7 +47,7 @@ from jaxkern._solvers.problem import NoTrend, Process
 
 
 class Origin(Pytree):
-    """The call that makes an expansion again."""
+    """A call that computes an expansion again."""
 
     make: Callable[..., "Twinned"] = static()
     arguments: tuple[Tree, ...]
@@ -57,9 +57,9 @@ class Origin(Pytree):
 
 
 class Remainders(Pytree):
-    """What rounding to float32 took from an expansion. For one that was found in float32, all are zero."""
+    """The digits that an expansion lost in rounding to float32. They are zero if it was found in float32."""
 
-    wide: jax.Array
+    wide: jax.Array  # whether the expansion was found in float64
     alpha: jax.Array
     intercept: jax.Array
     differentiated: jax.Array  # whether a derivative is being taken through the call that found α
@@ -103,8 +103,11 @@ class Twinned(Protocol):
     def _restored(self, variances: bool) -> "Twinned": ...
 
 
+# Making a twin.
+
+
 def made_precisely(make: Callable[..., Tree], needed: Flag, *arguments: Tree) -> Tree:
-    """`make(*arguments)`, in float64 if that is `needed`. Its result has a method `_narrowed(*arguments)`."""
+    """Returns `make(*arguments)`, with a twin if float64 is `needed`. The result must have a `_narrowed` method."""
     if needed is False:
         made, twin = make(*arguments), None
     elif needed is True:
@@ -130,15 +133,18 @@ def _made_by_either(make: Callable[..., Tree], needed: jax.Array, arguments: tup
         with allow_float64(True):  # so that it has remainders, as the other branch has
             return make(*arguments), in_float64(lambda: blank(twin))
 
-    # Through the cache, so that the twin's shapes and its branch share one trace.
+    # The cache lets `eval_shape` and the float64 branch share one trace.
     wide = partial(cached_if_traced, Call(_with_twin, (make,)))
     twin = jax.eval_shape(wide, arguments)[1]
     return branch(needed, wide, narrow, arguments)
 
 
 def blank(shapes: Tree) -> Tree:
-    """Zeros, to stand for what only the other precision computes."""
+    """Returns zeros of these shapes, to stand in for what only the other precision computes."""
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+
+
+# Answering queries.
 
 
 def is_wide(f: Twinned) -> Flag:
@@ -158,10 +164,9 @@ def answer(
     variances: bool = False,
     cancels: Flag = False,
 ) -> Tree:
-    """`fn(f, *queries)`, in the precision that f and the queries need. `fn` must be hashable.
+    """Returns `fn(f, *queries)`, computed in the precision that f and the queries need. `fn` must be hashable.
 
-    The process is f's, with any operators that the queries bring.
-    `variances` says whether `fn` reads the posterior, and
+    `process` is f's, with any operators that the queries bring. `variances` says whether `fn` reads the posterior, and
     `cancels` whether it needs float64 even if the fit did not.
     """
     needed, twin = is_wide(f), f._twin
@@ -175,19 +180,13 @@ def answer(
     is_fresh = twin is not None
     if twin is None and not is_traced(f):
         twin = f._twin_for_variances if variances else f._twin_for_values
-    wide = Call(_answer_widely, (fn, variances, is_fresh))
+    wide = Call(_answer_in_float64, (fn, variances, is_fresh))
     if needed is True:
         return cached_if_traced(wide, f if twin is None else None, twin, process, queries)
     return _answer_by_either(fn, wide, needed, f, twin, process, queries)
 
 
-def restored_now(f: Twinned, variances: bool) -> Tree:
-    """The twin of a concrete expansion, computed at once even inside a traced function."""
-    with jax.core.eval_context():
-        return in_float64(lambda f: f._restored(variances), f)
-
-
-def _answer_widely(
+def _answer_in_float64(
     f: Twinned,
     twin: Twinned | None,
     process: Process,
@@ -210,17 +209,17 @@ def _answer_by_either(fn: Callable[..., Tree], wide: Call, needed: jax.Array, *i
         f = f if twin is None else f._as_just_fitted()
         return fn(f if _is_as_fitted(process) else f._asking(process), *queries)
 
-    # Without the checkpoint, the narrow branch would have to fill in all that the wide one's gradient stores.
+    # Without the checkpoint, the float32 branch would have to fill in all that the float64 one's gradient stores.
     return branch(needed, jax.checkpoint(wide.__call__, prevent_cse=False), narrow, *inputs)
 
 
 def _is_as_fitted(process: Process) -> bool:
-    """Only observations and components ask with another process than the fit's."""
+    """Whether this is surely the fit's own process. Only observations and components use another."""
     return not (isinstance(process.kernel, Observed) or isinstance(process.trend, NoTrend))
 
 
 def _with_arrays_of(fitted: Process, asked: Process) -> Process:
-    """A query's process that holds the twin's own arrays, so that their derivatives meet α's before any rounding."""
+    """Returns the query's process with the twin's own arrays, so that their derivatives cancel α's before rounding."""
 
     def shared(
         own: dict[str, UserCode] | None, others: dict[str, UserCode] | None
@@ -244,8 +243,17 @@ def _with_arrays_of(fitted: Process, asked: Process) -> Process:
     )
 
 
+# Restoring a lost twin.
+
+
+def restored_now(f: Twinned, variances: bool) -> Tree:
+    """Returns the twin of a concrete expansion, computed at once even inside a traced function."""
+    with jax.core.eval_context():
+        return in_float64(lambda f: f._restored(variances), f)
+
+
 def restored(expansion: Twinned) -> Tree:
-    """The twin, from an expansion that has lost it. Call it with 64-bit types on."""
+    """Returns the twin of an expansion that has lost it. Call it with 64-bit types on."""
     f = widened(expansion)
     remainders, origin, twin = f._remainders, f._origin(), f._replace(_remainders=None)
     if remainders is None:
@@ -258,9 +266,9 @@ def restored(expansion: Twinned) -> Tree:
 
 @scan_safe_custom_jvp
 def _as_made_by(origin: Origin, differentiated: jax.Array, parts: tuple[Tree, ...]) -> tuple[Tree, ...]:
-    """The parts of an expansion, whose derivatives were rounded on their way here, with exact ones from its origin.
+    """Returns an expansion's parts unchanged, but replaces their rounded derivatives by exact ones from the origin.
 
-    If the origin was not differentiated, then the derivative is in the expansion's own leaves, and it stays there.
+    If the origin was not differentiated, the derivative is with respect to the expansion's own leaves, and is kept.
     """
     return parts
 

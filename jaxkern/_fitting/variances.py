@@ -1,4 +1,4 @@
-"""A model's uncertainty, from what its solver kept."""
+"""Computes a model's uncertainty: variances, samples, leave-one-out values and averaged class probabilities."""
 
 from functools import partial
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class LeaveOneOut(NamedTuple):
     """For each training row, what the model fitted without that row gives there."""
 
     mean: jax.Array
-    variance: jax.Array  # of f + b, without the noise
+    variance: jax.Array  # the variance of f + b, without the noise
 
 
 def _not_negative(variance: jax.Array) -> jax.Array:
@@ -53,7 +53,7 @@ def covariance(process: Process, posterior: Posterior, Z: Tree) -> jax.Array:
 
 @partial(compiled, static_argnums=(3, 4))
 def blocks(process: Process, posterior: Posterior, Z: Tree, centers: int, size: int) -> jax.Array:
-    """The blocks on the covariance's diagonal, for rows that come `size` together."""
+    """Returns the blocks on the covariance's diagonal, for consecutive groups of `size` rows."""
 
     def tile(groups: Tree) -> jax.Array:
         count = row_count(groups)
@@ -81,7 +81,7 @@ def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> Lea
     errors, variances = posterior.leave_one_out(masked, fitted)
     mean = masked.Y - errors
     if problem.is_weighted:
-        # A masked row is already left out. One that is not finite gets a stand-in's values.
+        # A masked row is already left out. If it is not finite, it takes another row's values.
         finite = [
             jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)
         ]
@@ -99,11 +99,10 @@ def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> Lea
 def _without_own_row(
     precisions: jax.Array, posterior: Posterior, problem: Problem, values: jax.Array
 ) -> jax.Array:
-    """What a masked row's value and variance change by if it is left out, as its own weight rises from zero."""
+    """Returns how leaving out a masked row changes its value and variance, as its weight rises from zero."""
     posterior = completed(posterior)
-    if isinstance(
-        posterior, NystromPosterior
-    ):  # a row cannot lower the variance that lies outside the centres' span
+    if isinstance(posterior, NystromPosterior):
+        # A row cannot lower the variance that lies outside the centres' span.
         spreads = posterior.variances_in_span(problem)[:, None]
     else:
         spreads = posterior.variances(problem.process, problem.X, problem.size)[:, None]
@@ -111,10 +110,8 @@ def _without_own_row(
     return leverage / (1 - leverage) * jnp.hstack([values - problem.Y, spreads])
 
 
-# Laplace's approximation: the posterior of a Gaussian process whose noise is the inverse of the loss's curvature.
-#
-# Under the prior K/λ its covariance is that of a least-squares fit with the curvature for weights, over λ. A softmax
-# couples its classes, so there each row is observed once for each class.
+# Laplace's approximation. Under the prior K/λ, its covariance is that of a least-squares fit whose weights are the
+# loss's curvature, divided by λ. A softmax couples its classes, so there each row is observed once for each class.
 
 
 class Gaussian(NamedTuple):
@@ -122,7 +119,7 @@ class Gaussian(NamedTuple):
 
     problem: Problem
     solver: Solver
-    classes: int  # how many it couples, or 0
+    classes: int  # how many classes it couples, or 0
 
     def queries(self, process: Process, Z: Tree) -> tuple[Process, Tree]:
         if not self.classes:
@@ -133,8 +130,8 @@ class Gaussian(NamedTuple):
 def gaussians(
     problem: Problem, loss: Loss, solver: Solver, centers: Tree, alpha: jax.Array, offsets: jax.Array
 ) -> list[Gaussian]:
-    """One for each output of a masked problem, or one for all that are coupled."""
-    parts, classes = _problems(problem, loss, centers, alpha, offsets), loss._coupled_classes
+    """Returns a `Gaussian` for each output of a masked problem, or a single one if the loss couples them."""
+    parts, classes = _laplace_problems(problem, loss, centers, alpha, offsets), loss._coupled_classes
     if classes == 1:
         return [Gaussian(one, with_centers(solver, centers), 0) for one in parts]
     solver = choose_solver(None, parts[0], Storage()) if isinstance(solver, Cholesky) else solver
@@ -143,7 +140,7 @@ def gaussians(
 
 
 @compiled
-def _problems(
+def _laplace_problems(
     problem: Problem, loss: Loss, centers: Tree, alpha: jax.Array, offsets: jax.Array
 ) -> list[Problem]:
     k, terms = problem.kernel, terms_of(loss, problem)
@@ -166,12 +163,18 @@ def _smooth_targets(problem: Problem) -> jax.Array:
     return k._block(rows, jax.tree.map(lambda leaf: leaf[:1], rows))[:, 0]
 
 
-_DRAWS = 4096
+# Class probabilities, averaged over the posterior.
+
+# This trades time for accuracy. Half are mirror images, and Sobol points are balanced only in powers of two.
+_SOFTMAX_DRAWS = 4096
 
 
 @compiled
 def averaged_logistic(mean: jax.Array, variance: jax.Array) -> jax.Array:
-    """(…, 2), to about 10⁻⁷. The chance that f exceeds a logistic variable, summed over the narrower one."""
+    """Returns both classes' probabilities, (…, 2), averaged over a normal f to about 10⁻⁷.
+
+    Each is the chance that ±f exceeds a logistic variable. The quadrature runs over the narrower of the two.
+    """
     spread = jnp.sqrt(jnp.maximum(variance, 1e-30))[..., None, None]
     mean = jnp.stack([-mean, mean], axis=-1)[..., None]
     nodes = jnp.linspace(-1, 1, 97, dtype=mean.dtype).reshape(*[1] * (mean.ndim - 1), -1)
@@ -184,9 +187,12 @@ def averaged_logistic(mean: jax.Array, variance: jax.Array) -> jax.Array:
 
 @compiled
 def averaged_softmax(mean: jax.Array, covariance: jax.Array) -> jax.Array:
-    """For (m, classes) and (m, classes, classes), to about 10⁻³, by fixed quasi-random draws."""
+    """Returns the softmax averaged over a normal f, to about 10⁻³, by fixed quasi-random draws.
+
+    The mean is (m, classes), and the covariance is (m, classes, classes).
+    """
     classes = mean.shape[1]
-    half = scipy.special.ndtri(scipy.stats.qmc.Sobol(classes, seed=0).random(_DRAWS // 2))
+    half = scipy.special.ndtri(scipy.stats.qmc.Sobol(classes, seed=0).random(_SOFTMAX_DRAWS // 2))
     normal = jnp.asarray(np.vstack([half, -half]), mean.dtype)
 
     def one(query: tuple[jax.Array, jax.Array]) -> jax.Array:

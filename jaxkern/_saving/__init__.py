@@ -1,1 +1,1 @@
-"""The stored format."""
+"""Saving and loading, and the format of the files."""

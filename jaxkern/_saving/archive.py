@@ -1,4 +1,4 @@
-"""`save` and `load`: one .npz of plain arrays, with a JSON description of how they fit. docs/saving.md gives the format."""
+"""`save` and `load`. A file is one .npz of plain arrays and a JSON description, as docs/saving.md specifies."""
 
 import dataclasses
 import functools
@@ -32,18 +32,118 @@ from jaxkern._saving.names import (
 )
 from jaxkern._solvers.problem import Problem
 
+# This rises whenever a stored field is added or removed. `names.migrated` reads the older versions.
 FORMAT_VERSION = 4
+_HEADER = "jaxkern"  # the archive's member that holds the JSON
 
 
 class Encoded(NamedTuple):
-    root: Tree  # JSON
+    """The contents of a file."""
+
+    root: Tree  # the JSON description
     arrays: dict[str, np.ndarray]
-    names: list[str]  # of the user's functions, classes and containers, which are left out
+    names: list[str]  # the names of the user's functions, classes and containers, which are left out
     version: int = FORMAT_VERSION
 
 
+def save(path: str | os.PathLike[str], model: object) -> None:
+    """Write a file that every later release opens. A failed write leaves `path` as it was.
+
+    Args:
+        path: the file to write, as it is: no suffix is added.
+        model: a fitted object, a kernel, a loss, or a tuple, list or dict of them with numbers, text and arrays.
+
+    Raises:
+        TypeError: for traced values, or an object that cannot be stored.
+        FileNotFoundError: if the folder does not exist.
+
+    >>> jk.save("model.npz", jk.fit(jk.Linear(), [1.0], [4.0]))
+    >>> jk.load("model.npz")([1.0]).round(3).tolist()
+    [2.0]
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"The path comes first, as in jk.save(path, model), but got {type(path).__name__}.")
+    path, encoded = Path(path).resolve(), encode(model)[0]
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent} in which to save {path.name}.")
+    header = json.dumps({"version": FORMAT_VERSION, "functions": encoded.names, "root": encoded.root})
+    members: dict[str, Tree] = {_HEADER: np.frombuffer(header.encode(), np.uint8), **encoded.arrays}
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            np.savez(file, **members)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], functions: object = (), *, mean_only: bool = False) -> Tree:
+    """Read what `save` wrote. No code in the file is run.
+
+    Args:
+        path: the file.
+        functions: your own function or class, or a list of them, if the model used any. A file holds no code, and
+            the error names what to pass, in order. An instance may stand for its class.
+        mean_only: skip rebuilding the factor that variances need, which takes about as long as a fit.
+
+    Returns:
+        What was saved.
+
+    Raises:
+        ValueError: for a damaged, foreign or newer file, for missing or changed code of your own, and for a float64
+            model while `jax_enable_x64` is off.
+    """
+    own: list[Tree] = list(cast(list, functions)) if type(functions) in (list, tuple) else [functions]
+    encoded = _read(Path(path))
+    if not encoded.names and '"Readings"' in json.dumps(encoded.root):
+        # Operators of values and slopes are stored as numbers. The user need not know that, and may still pass one.
+        own = []
+    if len(own) != len(encoded.names):
+        wanted = f"functions=[{', '.join(encoded.names)}]"
+        raise ValueError(
+            f"{path} uses code of your own, which a file never holds. Pass it again: jk.load(path, {wanted})."
+            if encoded.names
+            else f"{path} uses no function of your own, so leave `functions` out."
+        )
+    return decode(encoded, own, mean_only)
+
+
+def _read(path: Path) -> Encoded:
+    foreign = ValueError(f"{path} was not written by jk.save.")
+    with path.open("rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            raise foreign
+        file.seek(0)
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive) if _HEADER in archive else {}
+            header: Tree = arrays and json.loads(arrays.pop(_HEADER).tobytes())
+            version = header and int(header["version"])
+            encoded = version in range(1, FORMAT_VERSION + 1) and Encoded(
+                header["root"], arrays, header["functions"], version
+            )
+        except MemoryError:
+            raise
+        except Exception as error:  # zipfile, its decompressors and NumPy raise many kinds for a damaged file
+            raise ValueError(f"{path} is truncated or damaged. Copy or save it again.") from error
+    if version and version > FORMAT_VERSION:
+        raise ValueError(
+            f"{path} has format version {version}, and this jaxkern reads up to {FORMAT_VERSION}. Upgrade jaxkern."
+        )
+    if not encoded:
+        raise foreign
+    return encoded
+
+
+# Converting between objects and the contents of a file.
+
+
 def _own_fields(cls: type[Node]) -> dict[str, str]:
-    """A user's class is stored under its own names for its fields."""
+    """Returns the stored fields of a user's class, which keep their own names."""
     return {
         field.name: field.name
         for field in dataclasses.fields(cls)
@@ -52,7 +152,7 @@ def _own_fields(cls: type[Node]) -> dict[str, str]:
 
 
 def encode(value: object) -> tuple[Encoded, list[Tree]]:
-    """Also returns the user's own things, which `decode` will need."""
+    """Returns what a file would hold, and the user's functions, classes and containers, which `decode` will need."""
     if is_traced(value):
         raise TypeError("Only concrete values can be saved. Return the model from the traced function first.")
     arrays: dict[str, np.ndarray] = {}
@@ -61,16 +161,15 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
 
     def array(value: Tree) -> str:
         value = np.asarray(value)
-        if (
-            value.dtype.isbuiltin == 2
-        ):  # a type from outside NumPy, such as bfloat16, which its files cannot name
+        # NumPy's files cannot name a type from outside NumPy, such as bfloat16.
+        if value.dtype.isbuiltin == 2:
             value = value.astype(np.float32 if is_float(value) else np.int8)
-        # Named by content, so that rows which are also the centres are stored once.
+        # Arrays are named by their content, so that rows which are also the centres are stored once.
         name = hashlib.sha256(f"{value.dtype}{value.shape}".encode() + value.tobytes()).hexdigest()[:24]
         arrays[name] = value
         return name
 
-    def users(thing: Tree, identity: Tree, leaves: Tree) -> dict[str, Tree]:
+    def user_entry(thing: Tree, identity: Tree, leaves: Tree) -> dict[str, Tree]:
         if identity not in identities:
             identities.append(identity)
             own.append(thing)
@@ -79,7 +178,7 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
     def field(owner: Node, name: str) -> Tree:
         value = getattr(owner, name)
         is_function = owner.__dataclass_fields__[name].metadata.get("static") and callable(value)
-        return {"callable": users(value, value, None)["number"]} if is_function else node(value)
+        return {"callable": user_entry(value, value, None)["number"]} if is_function else node(value)
 
     def node(value: Tree) -> Tree:
         kind = type(value)
@@ -98,7 +197,7 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
         if kind is dict:
             return {"dict": [[node(key), node(item)] for key, item in value.items()]}
         if kind is UserCode:
-            return {"function": users(value.fn, value.skeleton, value.fn_arrays)}
+            return {"function": user_entry(value.fn, value.skeleton, value.fn_arrays)}
         if isinstance(value, Kernel) and value._given_name:
             return {"named": value._given_name, "kernel": node(value._replace(_given_name=None))}
         if isinstance(value, Parametrised) and (value._labels or value._is_unconstrained):
@@ -110,10 +209,10 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
             extra = {"rebuild": node(rebuilding.notes(value))} if isinstance(value, Expansion) else {}
             return {"class": NAMES[kind], "fields": fields, **extra}
         if isinstance(value, Parametrised):
-            number = users(kind, kind, None)["number"]
+            number = user_entry(kind, kind, None)["number"]
             return {"subclass": number, "fields": {name: field(value, name) for name in _own_fields(kind)}}
         if not jax.tree_util.all_leaves([value]):
-            return {"container": users(value, jax.tree.structure(value), value)}
+            return {"container": user_entry(value, jax.tree.structure(value), value)}
         raise TypeError(f"jk.save stores jaxkern's objects, arrays, numbers and text, not {kind.__name__}.")
 
     root = node(value)
@@ -122,6 +221,7 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
 
 
 def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
+    """Reverses `encode`, given the user's functions, classes and containers as `own`."""
     arrays = encoded.arrays
     on_device = functools.cache(lambda name: _on_device(arrays[name]))
 
@@ -149,7 +249,7 @@ def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
         return assembled(cls, {name: node(item) for name, item in fields.items()})
 
     def node(stored: Tree, as_given: bool = False) -> Tree:
-        """`as_given` is for what was never cast: things beside a model, and an unused solver's points."""
+        """`as_given` marks arrays that were never cast: those beside a model, and an unused solver's points."""
         inner = functools.partial(node, as_given=as_given)
         match stored:
             case None | bool() | int() | float() | str():
@@ -209,98 +309,3 @@ def _on_device(array: np.ndarray) -> jax.Array:
             'Call jax.config.update("jax_enable_x64", True) before loading it.'
         )
     return jnp.asarray(narrowed)
-
-
-_HEADER = "jaxkern"
-
-
-def save(path: str | os.PathLike[str], model: object) -> None:
-    """Write a file that every later release opens. A failed write leaves `path` as it was.
-
-    Args:
-        path: the file to write, as it is: no suffix is added.
-        model: a fitted object, a kernel, a loss, or a tuple, list or dict of them with numbers, text and arrays.
-
-    Raises:
-        TypeError: for traced values, or an object that cannot be stored.
-        FileNotFoundError: if the folder does not exist.
-
-    >>> jk.save("model.npz", jk.fit(jk.Linear(), [1.0], [4.0]))
-    >>> jk.load("model.npz")([1.0]).round(3).tolist()
-    [2.0]
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"The path comes first, as in jk.save(path, model), but got {type(path).__name__}.")
-    path, encoded = Path(path).resolve(), encode(model)[0]
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"There is no folder {path.parent} in which to save {path.name}.")
-    header = json.dumps({"version": FORMAT_VERSION, "functions": encoded.names, "root": encoded.root})
-    members: dict[str, Tree] = {_HEADER: np.frombuffer(header.encode(), np.uint8), **encoded.arrays}
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            np.savez(file, **members)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def load(path: str | os.PathLike[str], functions: object = (), *, mean_only: bool = False) -> Tree:
-    """Read what `save` wrote. No code in the file is run.
-
-    Args:
-        path: the file.
-        functions: your own function or class, or a list of them, if the model used any. A file holds no code, and
-            the error names what to pass, in order. An instance may stand for its class.
-        mean_only: skip rebuilding the factor that variances need, which takes about as long as a fit.
-
-    Returns:
-        What was saved.
-
-    Raises:
-        ValueError: for a damaged, foreign or newer file, for missing or changed code of your own, and for a float64
-            model while `jax_enable_x64` is off.
-    """
-    own: list[Tree] = list(cast(list, functions)) if type(functions) in (list, tuple) else [functions]
-    encoded = _read(Path(path))
-    if not encoded.names and '"Readings"' in json.dumps(encoded.root):
-        own = []  # operators of values and slopes are stored as numbers, which whoever passes one need not know
-    if len(own) != len(encoded.names):
-        wanted = f"functions=[{', '.join(encoded.names)}]"
-        raise ValueError(
-            f"{path} uses code of your own, which a file never holds. Pass it again: jk.load(path, {wanted})."
-            if encoded.names
-            else f"{path} uses no function of your own, so leave `functions` out."
-        )
-    return decode(encoded, own, mean_only)
-
-
-def _read(path: Path) -> Encoded:
-    foreign = ValueError(f"{path} was not written by jk.save.")
-    with path.open("rb") as file:
-        if not b"PK\x03\x04".startswith(file.read(4)):
-            raise foreign
-        file.seek(0)
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                arrays = dict(archive) if _HEADER in archive else {}
-            header: Tree = arrays and json.loads(arrays.pop(_HEADER).tobytes())
-            version = header and int(header["version"])
-            encoded = version in range(1, FORMAT_VERSION + 1) and Encoded(
-                header["root"], arrays, header["functions"], version
-            )
-        except MemoryError:
-            raise
-        except Exception as error:  # damage reaches zipfile, its decompressors and NumPy in many forms
-            raise ValueError(f"{path} is truncated or damaged. Copy or save it again.") from error
-    if version and version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this jaxkern reads up to {FORMAT_VERSION}. Upgrade jaxkern."
-        )
-    if not encoded:
-        raise foreign
-    return encoded

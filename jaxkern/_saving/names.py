@@ -1,4 +1,4 @@
-"""The stored format's names for classes and their fields. Code may be renamed; the names here never change."""
+"""The stored names of classes and fields, which never change with the code's, and the migration of older files."""
 
 from typing import NamedTuple
 
@@ -45,11 +45,11 @@ class StoredKernel(Pytree):
     kernel: Kernel
     mean: UserCode | None
     operators: tuple[tuple[UserCode, Tree], ...]
-    has_intercept: bool  # true in every file
+    has_intercept: bool  # this is true in every file
 
 
 def with_mean_in_kernel(owner: Problem | Expansion) -> Tree:
-    """A problem or an expansion as a file holds it."""
+    """Returns a problem or an expansion as a file holds it, with its mean and operators in a `StoredKernel`."""
     name, (k, trend) = (
         ("kernel", owner.process) if isinstance(owner, Problem) else ("_kernel", owner._process)
     )
@@ -146,9 +146,9 @@ CLASSES = {
 }
 NAMES = {entry.cls: name for name, entry in CLASSES.items()}
 
-# Attributes that belong to one machine or one run, with the values that a loaded object gets.
+# These attributes belong to one machine or one run. A loaded object gets the values given here.
 NOT_STORED = {"_devices": Devices(), **dict.fromkeys(["_start", "_hold", "_posterior", "_traced"])}
-# And those that are unset in anything that is saved, or that loading makes again.
+# These are either unset in anything that is saved, or set later in loading.
 UNSET = {
     **dict.fromkeys(
         ["_given_name", "_labels", "_programs", "_dtype", "trend", "_trend", "noise_groups", "origin"]
@@ -170,7 +170,7 @@ _ADDED_IN: dict[int, dict[str, dict[str, object]]] = {
 
 
 def migrated(version: int, name: str, fields: dict[str, object]) -> dict[str, object]:
-    """The stored fields of a class, with those that later versions added."""
+    """Returns an object's stored fields, with defaults for those that later versions added."""
     if version == 1 and name == "Function":
         # Any `positive` that was not false or empty meant every parameter.
         flags = fields.get("positive")
@@ -180,16 +180,15 @@ def migrated(version: int, name: str, fields: dict[str, object]) -> dict[str, ob
 
 
 def with_added_values(version: int, built: Tree) -> Tree:
-    """An object from `migrated` fields, with the values that depend on its arrays."""
+    """Completes an object that was built from `migrated` fields, with the values that depend on its arrays."""
     if version >= 4:
         return built
     if isinstance(built, Info):
         return built._replace(wide=jnp.zeros_like(built.ok))
     if not isinstance(built, Model):
         return built
-    stored: Tree = (
-        built._remainders
-    )  # version 3 had a pair, for a support vector machine that worked in float64
+    # Version 3 stored a pair of arrays here, for a support vector machine that worked in float64.
+    stored: Tree = built._remainders
     if stored is None and not can_widen(built.alpha.dtype):
         return built
     wide = jnp.full_like(built.info.ok, stored is not None)

@@ -39,23 +39,25 @@ from jaxkern._solvers.nystrom_direct import Features, FeatureSystem, NystromPost
 from jaxkern._solvers.problem import Problem, Process
 from jaxkern._solvers.state_space import SeriesPosterior, StateSpace, filter_inverse
 
-_PROBES = 16  # rows, which give 256 kernel values
+# A user's kernel is compared with the saved one on at most this many rows. Their 256 values add little to a file.
+# Saved files hold those values, so the number must not change.
+_PROBE_ROWS = 16
 
 
 class Stored(NamedTuple):
-    """What a loaded model has, from which to make its posterior again."""
+    """The parts of a loaded model from which its posterior is rebuilt."""
 
     process: Process
     centers: Tree
     lam: jax.Array
     jitter: jax.Array
-    problem: Problem | None  # masked. A streamed model has none
+    problem: Problem | None  # this is masked, and a streamed model has none
     essentials: dict[str, jax.Array]
 
 
 @functools.singledispatch
 def essentials(posterior: Posterior) -> dict[str, jax.Array]:
-    """What a file holds of a posterior, in a form that suits any device. `restored_posterior` makes the rest."""
+    """Returns what a file holds of a posterior, in a form for any device. `restored_posterior` rebuilds the rest."""
     return {}
 
 
@@ -72,7 +74,7 @@ def _(posterior: NystromPosterior) -> dict[str, jax.Array]:
 
 @functools.singledispatch
 def restored_posterior(solver: Solver, stored: Stored) -> Posterior:
-    """What `solve` gave with a model that has since been saved and loaded. By default, it solves again."""
+    """Returns the posterior of a loaded model. By default, it solves the problem again."""
     assert stored.problem is not None
     return cast(Posterior, solver.solve(stored.problem._replace(lam=stored.lam + stored.jitter)).posterior)
 
@@ -119,22 +121,26 @@ def _system(stored: Stored, lam: jax.Array) -> KernelSystem:
 
 
 def _solved(stored: Stored) -> tuple[jax.Array, MaskedRows | None, jax.Array | None]:
-    """The last fields of an `ExactPosterior`."""
+    """Returns the last three fields of an `ExactPosterior`."""
     problem = cast(Problem, stored.problem)
     return stored.essentials["solved"], MaskedRows.of(problem), problem.trend_at(problem.X)
 
 
+# What `encode` and `decode` call for each expansion.
+
+
 def notes(expansion: Expansion) -> dict[str, Tree]:
-    """What `rebuilt` needs besides the fields."""
+    """Returns what a file must hold for `rebuilt`, besides the expansion's fields."""
     rank = _batch_rank(expansion)
     return {"batch_rank": rank, **_for_each_member(_notes, rank)(expansion)}
 
 
 def rebuilt(expansion: Expansion, notes: dict[str, Tree], mean_only: bool) -> Expansion:
+    """Returns a loaded expansion with the user's code traced and checked, and with its posterior unless `mean_only`."""
     for_each = lambda fn: _for_each_member(fn, notes["batch_rank"])  # noqa: E731
     if notes["probes"]:
-        expansion = for_each(_bound)(expansion)
-        # Files before format version 4 lack the last ones, which cover every row.
+        expansion = for_each(_with_code_traced)(expansion)
+        # Files before format version 4 lack the last probes, which cover every row.
         for found, saved in zip(for_each(_probes)(expansion), notes["probes"], strict=False):
             tolerance = 1e-3 if saved.dtype == jnp.float32 else 1e-8
             if not np.allclose(found, saved, 0, tolerance * np.nanmax(np.abs(saved)), equal_nan=True):
@@ -160,8 +166,8 @@ def _for_each_member(fn: Callable[..., Tree], rank: int) -> Callable[..., Tree]:
     return _for_each_member(jax.vmap(fn), rank - 1) if rank else fn
 
 
-def _own_parts(expansion: Expansion) -> list[Kernel]:
-    """The parts of the kernel that hold the user's traced code, outermost first."""
+def _parts_with_user_code(expansion: Expansion) -> list[Kernel]:
+    """Returns the parts of the kernel that hold the user's traced code, outermost first."""
     return [part for part in expansion._kernel._walk() if _code_of(part) and _code_of(part).program]
 
 
@@ -170,19 +176,18 @@ def _code_of(part: Tree) -> Tree:
 
 
 def _batch_rank(expansion: Expansion) -> int:
-    """How many axes `vmap` has added. The user's code was traced without them."""
+    """Returns how many axes `vmap` has added. The user's code was traced without them."""
     if isinstance(expansion, Model):
         return expansion.lam.ndim
-    for part in _own_parts(expansion):
+    for part in _parts_with_user_code(expansion):
         inputs, parameters = (
             _code_of(part).program.value[0].invars,
             jax.tree.leaves(part._replace(_traced=None)),
         )
         if part._traced and parameters:
             return parameters[0].ndim - inputs[0].aval.ndim
-        return (
-            jax.tree.leaves(expansion.centers)[-1].ndim - 1 - inputs[-1].aval.ndim
-        )  # the outermost saw a row of X
+        # The outermost part was traced on one row of X.
+        return jax.tree.leaves(expansion.centers)[-1].ndim - 1 - inputs[-1].aval.ndim
     return 0
 
 
@@ -204,17 +209,17 @@ def _has_users_loss(expansion: Tree) -> bool:
 
 
 def _probes(expansion: Tree) -> list[jax.Array]:
-    """Values of the user's code, by which to know it again: among a few rows, and then at each."""
+    """Returns values by which to recognise the user's code: first among a few rows, and then at every row."""
     values, at_each, (k, trend), dtype = [], [], expansion._process, expansion.intercept.dtype
     if isinstance(k, Observed) or trend.mean or any(map(_code_of, k._walk())):
-        rows = k._embed(few := _few(without_remainders(expansion.centers)))
+        rows = k._embed(few := _probe_rows(without_remainders(expansion.centers)))
         values += jax.tree.leaves((k._block(rows, rows), trend.mean_at(few, dtype)))
         at_each += jax.tree.leaves(_at_each_row(expansion._process, without_remainders(expansion.centers)))
     if isinstance(k, Observed):
         values += k.probes(rows)
     if _has_users_loss(expansion):
         Y = expansion._problem.masked().Y
-        values.append(expansion.loss._values(_few(Y), _few(Y)[::-1] / 2))
+        values.append(expansion.loss._values(_probe_rows(Y), _probe_rows(Y)[::-1] / 2))
         at_each.append(expansion.loss._values(Y, Y[::-1] / 2))
     return values + at_each
 
@@ -222,15 +227,15 @@ def _probes(expansion: Tree) -> list[jax.Array]:
 @compiled
 def _at_each_row(process: Process, X: Tree) -> tuple[jax.Array, jax.Array | None]:
     k = process.kernel
-    sums = kernel_matrix(k, k._embed(X), k._embed(_few(X))).sum(axis=1)
+    sums = kernel_matrix(k, k._embed(X), k._embed(_probe_rows(X))).sum(axis=1)
     return sums, process.trend.mean_at(X, sums.dtype)
 
 
-def _few(rows: Tree) -> Tree:
-    return take(rows, slice(None, None, -(-row_count(rows) // _PROBES)))
+def _probe_rows(rows: Tree) -> Tree:
+    return take(rows, slice(None, None, -(-row_count(rows) // _PROBE_ROWS)))
 
 
-def _bound(expansion: Tree) -> Expansion:
+def _with_code_traced(expansion: Tree) -> Expansion:
     rows, dtype = without_remainders(expansion.centers), expansion.alpha.dtype
     k = bind_kernel(expansion._kernel, rows, dtype)
     process = Process(k, bound_trend(expansion._trend, k, points_of(rows), dtype))
