@@ -1,1 +1,1 @@
-"""The door: reads what a user passes, once, into a `Problem`."""
+"""Reads and checks what a user passes, once, and makes a `Problem` of it."""

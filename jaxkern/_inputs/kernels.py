@@ -1,4 +1,4 @@
-"""Reads a kernel together with its points, and refuses a formula that is plainly no kernel."""
+"""Reads a kernel together with its points, and refuses a formula that is plainly not a kernel."""
 
 import jax
 import numpy as np
@@ -66,6 +66,7 @@ def _(k: Stationary) -> bool:
 
 
 def rows_for(k: KernelLike, X: Points, name: str) -> Tree:
+    """Returns X as rows. A sparse X stays sparse only if the kernel takes sparse rows."""
     X = on_host(X)
     return reading.as_rows(X, name, may_be_sparse=is_sparse(X) and takes_sparse(as_kernel(k)))
 
@@ -80,7 +81,7 @@ def prepare_with_rows(
     trust_lengths: bool = True,
     for_padding: bool = False,
 ) -> tuple[Kernel, Tree]:
-    """The prepared kernel, and the rows from `rows_for` checked and cast."""
+    """Checks and casts the rows from `rows_for`, and returns the kernel bound to them and the rows."""
     reading.check_finite(X, name, weights)
     rows = points_to_device(X, dtype, name, for_padding=for_padding)
     k = prepare(as_kernel(k), rows, dtype)
@@ -88,6 +89,7 @@ def prepare_with_rows(
 
 
 def check_kernel(k: Kernel, X: Tree) -> None:
+    """Raises if a user's formula is asymmetric, or breaks the Cauchy–Schwarz bound, between neighbouring rows."""
     if is_kernel(k, X):
         return
     (own, there, back), broken, lopsided = jax.device_get(with_next_rows(k, X))

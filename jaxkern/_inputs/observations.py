@@ -1,4 +1,4 @@
-"""`at`, and how its groups become rows."""
+"""Defines `at`, and turns its groups of observations into rows, targets and weights."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ from jaxkern._kernels.observed import Observed, bound_job, unobserved
 from jaxkern._kernels.vector import flatten_rows
 from jaxkern._solvers.problem import Process
 
-Builder = Callable[[Tree], ObservedRows]  # and a pytree
+Builder = Callable[[Tree], ObservedRows]  # a `Partial`, so that it is also a pytree
 
 
 def at(X: Points, operator: Callable[[Callable[[Point], jax.Array], Point], ArrayLike] | None = None) -> At:
@@ -69,7 +69,7 @@ def at(X: Points, operator: Callable[[Callable[[Point], jax.Array], Point], Arra
 
 
 class Group(NamedTuple):
-    """One `at`, with only its shapes checked."""
+    """One `at` after reading. Only its shapes have been checked."""
 
     rows: Tree
     operator: UserCode | None
@@ -109,16 +109,17 @@ def observe(
     counted: list[Tree] | None = None,
     trust_lengths: bool = True,
 ) -> tuple[Process, ObservedRows]:
-    """Returns the process, bound and with the groups' operators, and the rows.
+    """Returns the process, bound and with the groups' operators, and a row for each number observed.
 
-    With training rows `among`, the process is bound already. `counted` holds a weight for each group's points.
+    If the training rows `among` are given, the process is bound already. `counted` holds a weight for each point of
+    each group.
     """
     if is_sparse(without_remainders(among)):
         raise ValueError("This model keeps its rows sparse, so it takes no jk.at. Fit it on X.toarray().")
     parts, sources, fresh, observed = [], [], among is None, Observed.around(process.kernel)
     known = len(observed._operators)
     for group, weights in zip(groups, counted or [None] * len(groups), strict=True):
-        rows = _checked(observed, group, dtype, name, among, weights, trust_lengths)
+        rows = _checked_rows(observed, group, dtype, name, among, weights, trust_lengths)
         masked = partial(_masked, weights=weights, dtype=dtype)
         observed, build = _builder(observed, group, masked(without_remainders(rows)), dtype)
         part = build(masked(without_remainders(rows)))
@@ -157,23 +158,13 @@ def _built_exactly(sources: list[tuple[Builder, Tree]]) -> ObservedRows:
     return exactly(_joined([build(rows) for build, rows in sources], np.dtype(float)))
 
 
-def shaped(values: jax.Array, groups: list[Group], X: Tree, axis: int = 0) -> Tree:
-    """From an entry a row along `axis`, to an array for each group of X."""
-    parts = jnp.split(values, np.cumsum([group.size for group in groups])[:-1], axis)
-    arrays = [
-        part.reshape(*part.shape[:axis], *group.shape, *part.shape[axis + 1 :])
-        for part, group in zip(parts, groups, strict=True)
-    ]
-    return arrays[0] if isinstance(X, At) else arrays
-
-
 def _takes_points(group: Group) -> bool:
-    """Whether x has the form of f's points. An interval, say, has not."""
+    """Whether the operator's x has the shape of f's points. It need not: x may be an interval, for example."""
     x = jax.tree.map(lambda leaf: leaf.shape[1:], group.rows)
     return x == reading.shapes(group.form.domain)
 
 
-def _checked(
+def _checked_rows(
     k: Kernel, group: Group, dtype: np.dtype, name: str, among: Tree, weights: Tree, trust: bool
 ) -> Tree:
     if among is not None and _takes_points(group) and trust:
@@ -185,7 +176,7 @@ def _checked(
 
 
 def _builder(k: Observed, group: Group, rows: Tree, dtype: np.dtype) -> tuple[Observed, Builder]:
-    """Returns the kernel with the group's operator, and a function that makes readings of its rows."""
+    """Returns the kernel with the group's operator, and a function that turns the group's rows into `ObservedRows`."""
     code, form, one = group.operator, group.form, np.ones((), dtype)
     if code is None:
         return k, Partial(_value_rows, one)
@@ -194,7 +185,7 @@ def _builder(k: Observed, group: Group, rows: Tree, dtype: np.dtype) -> tuple[Ob
     if form.is_jet:
         job = bound_job(operators.jet, code.fn, None, one_row(rows), one)
         jets = Partial(lambda job, one, rows: _jet_rows(job, rows, one, form.order), job, one)
-        return k, Partial(_spoiled, jets, nonlinear)
+        return k, Partial(_nan_where_nonlinear, jets, nonlinear)
     same = [
         i for i, (other, x) in enumerate(k._operators) if other.fn is code.fn and one_row(rows) == _shapes(x)
     ]
@@ -203,26 +194,26 @@ def _builder(k: Observed, group: Group, rows: Tree, dtype: np.dtype) -> tuple[Ob
     slot = same[0] if same else len(k._operators) - 1
 
     def build(rows: Tree) -> ObservedRows:
-        points = rows if _takes_points(group) else _stand_ins(rows, form.domain)
+        points = rows if _takes_points(group) else _placeholder_points(rows, form.domain)
         return _operator_rows(points, rows, math.prod(form.shape), slot)
 
-    return k, Partial(_spoiled, Partial(build), nonlinear)
+    return k, Partial(_nan_where_nonlinear, Partial(build), nonlinear)
 
 
-def _spoiled(build: Builder, nonlinear: jax.Array | None, rows: Tree) -> ObservedRows:
-    """The readings, with NaN where a traced operator is not linear, since it cannot be refused."""
-    readings = build(rows)
+def _nan_where_nonlinear(build: Builder, nonlinear: jax.Array | None, rows: Tree) -> ObservedRows:
+    """Returns `build(rows)`, with NaN where the operator is not linear, since a traced call cannot raise."""
+    observed = build(rows)
     if nonlinear is None:
-        return readings
+        return observed
 
-    def spoil(leaf: jax.Array) -> jax.Array:
-        wrong = nonlinear[readings.owners].reshape(-1, *[1] * (leaf.ndim - 1))
+    def mark(leaf: jax.Array) -> jax.Array:
+        wrong = nonlinear[observed.owners].reshape(-1, *[1] * (leaf.ndim - 1))
         return jnp.where(wrong, jnp.nan, leaf) if is_float(leaf) else leaf
 
-    # The points stay as they are if they can, so that an error can tell this from NaN in X.
-    value, applied = jax.tree.map(spoil, (readings.value, readings.applied))
-    points = readings.points if floats_of((value, applied)) else jax.tree.map(spoil, readings.points)
-    return readings._replace(points=points, value=value, applied=applied)
+    # The points are left finite if possible, so that the error message can tell this case from NaN in X.
+    value, applied = jax.tree.map(mark, (observed.value, observed.applied))
+    points = observed.points if floats_of((value, applied)) else jax.tree.map(mark, observed.points)
+    return observed._replace(points=points, value=value, applied=applied)
 
 
 def _value_rows(one: jax.Array, rows: Tree) -> ObservedRows:
@@ -233,8 +224,11 @@ def _shapes(x: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), x)
 
 
-def _stand_ins(rows: Tree, domain: Tree) -> Tree:
-    """Points from which only tuning's starts are taken. x's first numbers are likely to be in their units."""
+def _placeholder_points(rows: Tree, domain: Tree) -> Tree:
+    """Returns placeholder points for an operator whose x is not a point of f. Only tuning's starts read them.
+
+    They are filled with x's first numbers, which are likely to be in the right units.
+    """
     numbers = lax.stop_gradient(flatten_rows(rows, float))
 
     def like(leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -278,8 +272,21 @@ def _joined(parts: list[ObservedRows], dtype: np.dtype) -> ObservedRows:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *aligned(parts, dtype))
 
 
+# Targets, weights and results, which users give and get as an array for each group.
+
+
+def shaped(values: jax.Array, groups: list[Group], X: Tree, axis: int = 0) -> Tree:
+    """Splits values that have an entry for each row along `axis` into an array for each group of X."""
+    parts = jnp.split(values, np.cumsum([group.size for group in groups])[:-1], axis)
+    arrays = [
+        part.reshape(*part.shape[:axis], *group.shape, *part.shape[axis + 1 :])
+        for part, group in zip(parts, groups, strict=True)
+    ]
+    return arrays[0] if isinstance(X, At) else arrays
+
+
 def flat_targets(y: Tree, groups: list[Group], X: Tree) -> Array:
-    """(rows,) or (rows, t)."""
+    """Returns all groups' targets in one array, of shape (rows,) or (rows, t)."""
     parts: list[Array] = []
     for name, value, group in _by_group(y, "y", groups, X):
         array, shape = reading.as_array(value, name), group.shape
@@ -297,7 +304,7 @@ def flat_targets(y: Tree, groups: list[Group], X: Tree) -> Array:
 
 
 def spread_over_groups(values: Tree, name: str, groups: list[Group], X: Tree) -> list[Array]:
-    """For each group, (points, outputs), from one number, one a point or one an observation."""
+    """Returns a (points, outputs) array for each group, from one number, one per point or one per observation."""
     if not isinstance(values, list | tuple) and np.shape(values) == (sum(group.size for group in groups),):
         ends = np.cumsum([group.size for group in groups])
         array = reading.as_array(values, name)

@@ -1,4 +1,4 @@
-"""Studies a user's `operator(f, x)` by applying it to functions of our own."""
+"""Analyses a user's `operator(f, x)` by applying it to test functions, and traces it on the trend."""
 
 import functools
 import math
@@ -34,8 +34,10 @@ from jaxkern._kernels.observed import (
 from jaxkern._kernels.stationary import Laplacian, Matern
 from jaxkern._solvers.problem import Trend
 
-_MARK = "jaxkern point "
-_SLACK = 1e-3
+_MARK = "jaxkern point "  # names the points at which f is called, in an operator's jaxpr
+# This is the relative error that the test of linearity allows. A linear operator should pass exactly, so the value is
+# only a margin, and a judgement.
+_LINEARITY_TOLERANCE = 1e-3
 NOT_LINEAR = (
     "is not linear in f{}. It may scale, add and differentiate f's values, but not multiply them together or add a "
     "constant: move a known term into y."
@@ -43,23 +45,26 @@ NOT_LINEAR = (
 
 
 class Form(NamedTuple):
-    shape: tuple[int, ...]  # of the result
-    order: int  # of the highest derivative
-    is_local: bool  # whether f is asked only at x
+    """What `form_of` finds out about an operator."""
+
+    shape: tuple[int, ...]  # the shape of the result
+    order: int  # the order of the highest derivative
+    is_local: bool  # whether f is called only at x
     domain: Tree  # the shapes of the point that f takes
 
     @property
     def is_jet(self) -> bool:
-        """Whether it is value · f(x) + slope · ∇f(x)."""
+        """Whether the operator has the form value · f(x) + slope · ∇f(x)."""
         return self.is_local and self.order <= 1
 
 
 def form_of(code: UserCode, x: Tree, dtype: np.dtype) -> Form:
+    """Returns the operator's `Form`, by tracing it on a function that records how it is called."""
     orders, domains = {0}, []
 
     @functools.cache
     def derivative(order: int) -> Callable[[jax.Array], jax.Array]:
-        """A function that notes when it is differentiated."""
+        """Returns a function that records in `orders` when it is differentiated."""
 
         def rule(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
             orders.add(order + 1)
@@ -98,12 +103,12 @@ def _marks(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 
 def jet(operator: LinearOperator, x: Tree, one: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-    """Each output's value and slope, for an operator of that form."""
+    """Returns each output's coefficients, for an operator of the form value · f(x) + slope · ∇f(x)."""
 
-    def on_plane(height: jax.Array, tilt: list[jax.Array]) -> jax.Array:
+    def on_plane(value: jax.Array, slope: list[jax.Array]) -> jax.Array:
         def plane(u: Tree) -> jax.Array:
-            parts = zip(tilt, floats_of(u), floats_of(x), strict=True)
-            return sum((jnp.sum(rate * (there - here)) for rate, there, here in parts), height)
+            parts = zip(slope, floats_of(u), floats_of(x), strict=True)
+            return sum((jnp.sum(rate * (at_u - at_x)) for rate, at_u, at_x in parts), value)
 
         return applied(operator, plane, x, one.dtype)
 
@@ -111,13 +116,13 @@ def jet(operator: LinearOperator, x: Tree, one: jax.Array) -> tuple[jax.Array, l
 
 
 def level(operator: LinearOperator, x: Tree, one: jax.Array) -> jax.Array:
-    """What it gives for the constant 1. Terms that cancel but for rounding, as a difference's do, give zero."""
+    """Returns the operator applied to the constant 1. Terms that cancel up to rounding give exactly zero."""
     found = applied(operator, lambda u: one, x, one.dtype)
-    uneven = applied(operator, lambda u: lax.stop_gradient(_wave(u, 1e3) * one), x, one.dtype)
+    uneven = applied(operator, lambda u: lax.stop_gradient(_test_wave(u, 1e3) * one), x, one.dtype)
     return jnp.where(jnp.abs(found) < 100 * float(jnp.finfo(one.dtype).eps) * jnp.abs(uneven), 0, found)
 
 
-def _wave(u: Tree, rate: float) -> jax.Array:
+def _test_wave(u: Tree, rate: float) -> jax.Array:
     phases = [
         jnp.sum(leaf.ravel() * jnp.linspace(0.7, 1.3, leaf.size, dtype=leaf.dtype)) for leaf in floats_of(u)
     ]
@@ -125,27 +130,34 @@ def _wave(u: Tree, rate: float) -> jax.Array:
 
 
 def _is_nonlinear(operator: LinearOperator, x: Tree, one: jax.Array) -> jax.Array:
-    """A linear operator commutes with a power of two, and has the same derivative at every function.
+    """Whether the operator fails either of two tests of linearity at x.
 
-    Both hold to the last bit, however much the operator cancels. A large multiple brings out a weak departure.
+    A linear operator commutes with scaling by a power of two, and has the same derivative at every function. Both
+    hold to the last bit, however much the operator cancels. A large multiple reveals a weak nonlinearity.
     """
 
     def at(multiples: jax.Array) -> jax.Array:
-        mixture = lambda u: multiples[0] * (_wave(u, 2.3) + 1.5) + multiples[1] * _wave(u, 1)  # noqa: E731
+        mixture = lambda u: multiples[0] * (_test_wave(u, 2.3) + 1.5) + multiples[1] * _test_wave(u, 1)  # noqa: E731
         return applied(operator, mixture, x, one.dtype)
 
     multiples = jnp.array([[1, 0], [0, 0], [-(2**16), 0], [2**-8, 0], [0, 1], [1, -3]], one.dtype)
-    # A loop, since the lanes of a vectorised one may round differently.
+    # This is a loop, since the lanes of a vectorised call may round differently.
     values, slopes = lax.map(lambda some: jax.jvp(at, (some,), (jnp.ones_like(some),)), multiples)
 
     def differs(found: jax.Array, expected: jax.Array) -> jax.Array:
-        return jnp.any(~(jnp.abs(found - expected) <= _SLACK * jnp.abs(expected)) & jnp.isfinite(values[:1]))
+        return jnp.any(
+            ~(jnp.abs(found - expected) <= _LINEARITY_TOLERANCE * jnp.abs(expected))
+            & jnp.isfinite(values[:1])
+        )
 
     return differs(values[:4], multiples[:4, :1] * values[:1]) | differs(slopes, slopes[:1])
 
 
 def nonlinear_rows(code: UserCode, rows: Tree, dtype: np.dtype) -> jax.Array | None:
-    """Refuses an operator that is not linear at some row. Where that depends on traced values, it marks those rows."""
+    """Raises if the operator is not linear at some row.
+
+    If that depends on traced values, it returns a mask of the rows where it is not linear. Otherwise it returns None.
+    """
 
     def concrete(leaf: jax.Array) -> Tree:
         if not is_traced(leaf):
@@ -177,25 +189,28 @@ def at_each(code: UserCode, rows: Tree, one: jax.Array) -> Tree:
     return jax.vmap(lambda x: code(x, one))(rows)
 
 
+# Whether the kernel is smooth enough for an operator.
+
+# `check_smooth` tests this many evenly spaced rows. It is a judgement: more would cost time, and seldom find more.
 _PROBED_ROWS = 16
 
 
 def check_smooth(k: Kernel, operator: UserCode, order: int, rows: ObservedRows) -> None:
-    """For a bound kernel, and the rows of one operator that takes so many derivatives."""
+    """Raises unless the bound kernel's functions have the `order` derivatives that the operator takes at its rows."""
     if not order:
         return
     parts = k._walk()
     is_own = any(isinstance(part, Plain) or part._traced for part in parts)
     if not (is_own or any(derivative_count(part) < order for part in parts)):
         return
-    # Where values are traced, made-up ones show as well which columns are differentiated.
+    # Traced values are replaced by made-up ones, which show just as well which columns are differentiated.
     spaced = np.linspace(0, row_count(rows) - 1, min(row_count(rows), _PROBED_ROWS)).astype(int)
     k, rows = jax.tree.map(_concrete, (k, rows))
     rows = take(rows, spaced)._replace(applied=())
     if rows.slope is None:
         rows = rows._replace(slope=[np.ones_like(leaf) for leaf in floats_of(rows.points)])
     with jax.core.eval_context():
-        for part in _moved_parts(k, _embedded(k, rows)):
+        for part in _differentiated_parts(k, _embedded_slopes(k, rows)):
             if (count := derivative_count(part)) < order:
                 raise ValueError(
                     f"The operator {operator!r} takes {order} derivative{'s' * (order > 1)} of f, but under "
@@ -216,17 +231,17 @@ def _concrete(leaf: Tree) -> np.ndarray:
     return np.random.default_rng(0).uniform(0.3, 0.9, leaf.shape).astype(leaf.dtype)
 
 
-def _moved_parts(k: Kernel, rows: Tree) -> list[Kernel]:
-    """The parts whose input the slopes change. `rows` is like the embedded points, and holds those changes."""
+def _differentiated_parts(k: Kernel, rows: Tree) -> list[Kernel]:
+    """Returns the parts of the kernel whose inputs are differentiated. `rows` holds the embedded points' tangents."""
     if isinstance(k, On):
-        return _moved_parts(k.kernel, rows)
+        return _differentiated_parts(k.kernel, rows)
     if isinstance(k, Sum | Product) and not is_users(k, "evaluate"):
-        return _moved_parts(k.left, rows[0]) + _moved_parts(k.right, rows[1])
+        return _differentiated_parts(k.left, rows[0]) + _differentiated_parts(k.right, rows[1])
     return k._walk() if any(np.any(np.nan_to_num(leaf)) for leaf in floats_of(rows)) else []
 
 
 @compiled
-def _embedded(k: Kernel, rows: ObservedRows) -> Tree:
+def _embedded_slopes(k: Kernel, rows: ObservedRows) -> Tree:
     found = embedded(rows, k._embed)
     assert found.slope is not None
     return with_floats(found.points, found.slope)
@@ -257,7 +272,7 @@ def _agrees_with_differences(k: Kernel, rows: ObservedRows) -> jax.Array:
 
 @functools.singledispatch
 def derivative_count(k: Kernel) -> float:
-    """How many derivatives the kernel's functions have, leaving aside its parts."""
+    """Returns how many derivatives the kernel's functions have, without regard to the kernels inside it."""
     return math.inf
 
 
@@ -276,8 +291,11 @@ def _(k: Laplacian) -> float:
     return 0
 
 
+# Tracing the trend: its mean, and each operator applied to the mean and to the constant.
+
+
 def bound_mean(mean: UserCode | None, points: Tree, dtype: np.dtype) -> UserCode | None:
-    """A user's mean function, traced on one of the points."""
+    """Returns a user's mean function traced on one of the points, or None if there is no mean."""
 
     def finish(value: Tree) -> jax.Array:
         array = reading.as_array(value, "The mean")
@@ -291,7 +309,7 @@ def bound_mean(mean: UserCode | None, points: Tree, dtype: np.dtype) -> UserCode
 
 
 def with_operators(trend: Trend, k: Kernel, dtype: np.dtype) -> Trend:
-    """The trend with programs for the kernel's operators. Its mean must be bound already."""
+    """Returns the trend with a program for each of the kernel's operators. Its mean must be bound already."""
     one, programs = np.ones((), dtype), {}
     for i, (code, x) in enumerate(operators_of(k)):
         programs[f"{i} level"] = bound_job(level, code.fn, None, x, one)
@@ -306,7 +324,7 @@ def with_operators(trend: Trend, k: Kernel, dtype: np.dtype) -> Trend:
 
 
 def bound_trend(trend: Trend, k: Kernel, points: Tree, dtype: np.dtype) -> Trend:
-    """With its mean and the kernel's operators traced."""
+    """Returns the trend with its mean and the kernel's operators traced afresh."""
     return with_operators(trend._replace(mean=bound_mean(trend.mean, points, dtype), programs=None), k, dtype)
 
 

@@ -55,7 +55,7 @@ def read_problem(
     trust_lengths: bool = True,
     for_padding: bool = False,
 ) -> Problem:
-    """The arguments of `fit`, checked, cast to one float type, and placed on the devices that the solver needs.
+    """Returns the arguments of `fit` as a `Problem`: checked, in one float type, and on the solver's devices.
 
     Without `trust_lengths`, the kernel is still to be tuned, so its lengthscales cannot say whether float32 holds X.
     `for_padding` leaves small arrays in NumPy, where they will be padded.
@@ -71,10 +71,10 @@ def read_problem(
     process = Process(kernel, Trend(None if mean is None else UserCode.of(mean)))
     if is_observation(X):
         dtype = reading.float_type([group.X for group in groups_of(X)], y)
-        process, *by_row = _observed(process, X, y, weights, labels, dtype, None, trust_lengths)
+        process, *by_row = _read_observations(process, X, y, weights, labels, dtype, None, trust_lengths)
     else:
         dtype, target_labels = reading.float_type(X, y), column_labels(y)
-        # A mean is written for one dense point.
+        # A user's mean takes one dense point, so with a mean the rows are made dense.
         given = (
             rows_for(kernel, cast(Points, X), "X") if mean is None else reading.as_rows(cast(Points, X), "X")
         )
@@ -97,11 +97,12 @@ def read_problem(
             Process(kernel, trend),
             [rows, to_device(y, name="y"), to_device(weights, name="weights")],
         )
-    rows, targets, counts = cast(Tree, by_row)
+    rows, targets, row_weights = cast(Tree, by_row)
 
     lam = reading.as_parameter(lam, "lam", dtype)
     return placed_for(
-        solver, Problem(*process, rows, targets, counts, lam, bool(intercept), labels, boolean, target_labels)
+        solver,
+        Problem(*process, rows, targets, row_weights, lam, bool(intercept), labels, boolean, target_labels),
     )
 
 
@@ -112,11 +113,11 @@ def read_without_targets(k: KernelLike, X: Points, lam: Scalar = 0.0) -> Problem
 def read_more_rows(
     problem: Problem, X: Tree, y: ArrayLike, weights: ArrayLike | None = None, *, name: str
 ) -> Problem:
-    """The same problem on other rows, which are checked against these."""
+    """Returns the same problem on other rows, which are checked against the problem's own."""
     dtype = np.dtype(problem.y.dtype)
     _check_same_rows(X, y, weights)
     if is_observation(X):
-        process, X, y, weights = _observed(
+        process, X, y, weights = _read_observations(
             problem.process, X, y, weights, problem.labels, dtype, problem.X, True
         )
         _check_targets(problem, y, name)
@@ -142,50 +143,7 @@ def read_more_rows(
     )
 
 
-def _check_targets(problem: Problem, y: Tree, name: str) -> None:
-    if y.size // len(y) != problem.y.size // problem.size:
-        raise ValueError(f"y has shape {y.shape} in {name}, but {problem.y.shape} in the training data.")
-
-
-def check_problem(problem: Problem) -> None:
-    """Check values that were traced when they were read."""
-    reading.as_weights(problem.weights, problem.X)
-    reading.check_finite(points_of(problem.X), "X", problem.weights)
-    if isinstance(problem.X, ObservedRows) and not all_finite(problem.masked().X):
-        raise ValueError(f"An operator gives NaN, or {NOT_LINEAR.format(' at every row')}")
-    reading.check_finite(problem.y, "y", problem.weights)
-    problem.kernel._check_parameters()
-    reading.check_range(problem.lam, "lam")
-    check_cast(problem.kernel, problem.X, "X", problem.y.dtype, problem.weights)
-    check_kernel(problem.kernel, problem.masked().X)
-
-
-def _padded(problem: Problem, size: int) -> Problem:
-    """A concrete problem with masked rows added, for passing to a compiled function."""
-    weights = np.ones(problem.size, bool) if problem.given_weights is None else problem.given_weights
-    X, y, groups = resized((problem.X, problem.y, problem.noise_groups), size)
-    return problem._replace(X=X, y=y, given_weights=resized(weights, size, 0), noise_groups=groups)
-
-
-def without_padding(problem: Problem, size: int) -> Problem:
-    """The first `size` rows of a padded problem."""
-    X, y, weights = resized(
-        (problem.X, problem.y, problem.given_weights if problem.is_weighted else None), size
-    )
-    return problem._replace(X=X, y=y, given_weights=weights)
-
-
-def _check_same_rows(X: Tree, y: Tree, weights: Tree) -> None:
-    if isinstance(X, At) or not is_observation(X):
-        check_same_rows(X=X, y=y, weights=weights)
-    elif isinstance(y, list | tuple):
-        for group, values, own in zip(
-            X, y, weights if isinstance(weights, list | tuple) else repeat(None), strict=False
-        ):
-            check_same_rows(X=group, y=values, weights=own)
-
-
-def _observed(
+def _read_observations(
     process: Process,
     X: Tree,
     y: Tree,
@@ -209,8 +167,36 @@ def _observed(
     return process, rows, reading.to_device(y, dtype, "y"), reading.to_device(weights, dtype, "weights")
 
 
+def _check_same_rows(X: Tree, y: Tree, weights: Tree) -> None:
+    if isinstance(X, At) or not is_observation(X):
+        check_same_rows(X=X, y=y, weights=weights)
+    elif isinstance(y, list | tuple):
+        for group, values, own in zip(
+            X, y, weights if isinstance(weights, list | tuple) else repeat(None), strict=False
+        ):
+            check_same_rows(X=group, y=values, weights=own)
+
+
+def _check_targets(problem: Problem, y: Tree, name: str) -> None:
+    if y.size // len(y) != problem.y.size // problem.size:
+        raise ValueError(f"y has shape {y.shape} in {name}, but {problem.y.shape} in the training data.")
+
+
+def check_problem(problem: Problem) -> None:
+    """Checks the values that were traced when they were read, and raises for the first that is invalid."""
+    reading.as_weights(problem.weights, problem.X)
+    reading.check_finite(points_of(problem.X), "X", problem.weights)
+    if isinstance(problem.X, ObservedRows) and not all_finite(problem.masked().X):
+        raise ValueError(f"An operator gives NaN, or {NOT_LINEAR.format(' at every row')}")
+    reading.check_finite(problem.y, "y", problem.weights)
+    problem.kernel._check_parameters()
+    reading.check_range(problem.lam, "lam")
+    check_cast(problem.kernel, problem.X, "X", problem.y.dtype, problem.weights)
+    check_kernel(problem.kernel, problem.masked().X)
+
+
 def _rows_placed_for(solver: Solver | None, *by_row: Tree) -> Tree:
-    """X, y and the weights, before they are read. Reading gathers a sharded array, unless the solver takes it."""
+    """Prepares X, y and the weights for reading, which gathers a sharded array unless the solver takes shards."""
     mesh = solver.mesh if isinstance(solver, Nystrom) else None
     if mesh is None:
         return by_row
@@ -227,26 +213,52 @@ def _rows_placed_for(solver: Solver | None, *by_row: Tree) -> Tree:
 
 
 def placed_for(solver: Solver | None, tree: Tree) -> Tree:
-    """A mesh refuses arrays that are committed to one device."""
+    """Returns the tree uncommitted if the solver has a mesh, which refuses arrays that are committed to one device."""
     return tree if getattr(solver, "mesh", None) is None else uncommitted(tree)
 
 
+# Padding.
+
+
 def takes_padding(solver: Solver | None) -> bool:
-    """Masked rows would shift the random draws of `CG` and `Nystrom`. A small problem's default solver is `Cholesky`."""
+    """Whether this solver's problem may be padded.
+
+    Masked rows would shift the random draws of `CG` and `Nystrom`. None counts as `Cholesky`, the default for a small
+    problem.
+    """
     return solver is None or isinstance(solver, Cholesky)
 
 
 def padded_for(solver: Solver | None, problem: Problem) -> Problem:
-    """A small concrete problem at the next of a few sizes, so that one more row seldom compiles."""
+    """Pads a small concrete problem to the next of a few sizes, so that one more row seldom needs a new program."""
     size = padded_size((problem.X, problem.y)) if takes_padding(solver) else None
     return problem if size is None else _padded(problem, size)
 
 
-_VALUES_A_CLASS = 4  # that any solver holds for each row
+def _padded(problem: Problem, size: int) -> Problem:
+    """Returns a concrete problem with masked rows added, up to `size` rows."""
+    weights = np.ones(problem.size, bool) if problem.given_weights is None else problem.given_weights
+    X, y, groups = resized((problem.X, problem.y, problem.noise_groups), size)
+    return problem._replace(X=X, y=y, given_weights=resized(weights, size, 0), noise_groups=groups)
+
+
+def without_padding(problem: Problem, size: int) -> Problem:
+    """Returns the first `size` rows of a padded problem."""
+    X, y, weights = resized(
+        (problem.X, problem.y, problem.given_weights if problem.is_weighted else None), size
+    )
+    return problem._replace(X=X, y=y, given_weights=weights)
+
+
+# Checking a loss against the problem.
+
+# Any solver holds at least about this many values for each row and class. It is a low estimate, so that the check on
+# memory refuses only what could not fit.
+_VALUES_PER_CLASS = 4
 
 
 def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
-    """The loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
+    """Returns the loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
     if loss._is_quadratic:  # it has no parameters and no rules
         return loss
     if problem.intercept and isinstance(problem.X, ObservedRows):
@@ -254,7 +266,7 @@ def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
             f"With jk.at, the intercept is for the squared loss, not {loss!r}. Use intercept=False, and add a "
             "constant to the kernel, as in k + 1.0."
         )
-    loss = _with_classes(loss, problem) if isinstance(loss, Classifier) else loss  # before any padding
+    loss = _with_classes(loss, problem) if isinstance(loss, Classifier) else loss  # counted before padding
     problem = placed(padded_for(solver, problem))
     loss = cast_floats(loss, problem.y.dtype)._bind(problem)
     check_rules(loss, problem)
@@ -262,6 +274,7 @@ def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
 
 
 def check_rules(loss: Loss, problem: Problem) -> None:
+    """Raises if concrete parameters or targets break one of the loss's rules."""
     loss._check_parameters()
     problem = problem.masked()
     for holds, message in loss._rules(problem):
@@ -273,7 +286,7 @@ def check_rules(loss: Loss, problem: Problem) -> None:
 
 def _with_classes(loss: Classifier, problem: Problem) -> Classifier:
     loss = loss._replace(classes=loss.classes or _count_classes(problem), _boolean=problem.boolean)
-    needed = _VALUES_A_CLASS * (loss.classes or 2) * problem.size * problem.y.itemsize
+    needed = _VALUES_PER_CLASS * (loss.classes or 2) * problem.size * problem.y.itemsize
     check_size(f"classes={loss.classes:,} on {problem.size:,} rows", needed, problem.X, "Use fewer classes.")
     if not loss._binary and problem.y.size > problem.size:
         raise ValueError(
@@ -283,7 +296,7 @@ def _with_classes(loss: Classifier, problem: Problem) -> Classifier:
 
 
 def _count_classes(problem: Problem) -> int:
-    """Two, if the labels are traced. If only the weights are, every label counts."""
+    """Returns the number of classes, or 2 if the labels are traced. With traced weights, masked labels count too."""
     y, weights = jax.tree.map(
         lambda part: jax.lax.stop_gradient(part) if is_traced(part) else part,
         (problem.y, problem.given_weights),

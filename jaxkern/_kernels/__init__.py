@@ -1,1 +1,1 @@
-"""Functions of two points, with faster forms for a tile."""
+"""The kernels: functions of two points, with faster forms that compute a whole tile of K."""

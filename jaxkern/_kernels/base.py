@@ -1,4 +1,4 @@
-"""What a kernel is, and the sums, products and maps that make new kernels from old."""
+"""The `Kernel` base class, and the sums, products and maps that make new kernels from old."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _ONE_NUMBER = "A kernel must give one number for two points"
+# `Kernel.named` refuses these names, since they would be mistaken for fields or parameters.
 _RESERVED = {"left", "right", "kernel", "lam", "gamma", "lengthscale", "variance", "period"}
 
 
@@ -47,12 +48,12 @@ class Kernel(Parametrised, built_in=True):
     """
 
     _given_name: str | None = derived(None, static=True)
-    _point_axes: ClassVar[int] = 1  # of a point, for a built-in kernel
+    _point_axes: ClassVar[int] = 1  # the number of axes that one point has, for a built-in kernel
     __array_ufunc__: ClassVar[None] = None  # so that a NumPy number times a kernel is a kernel
 
     def __init_subclass__(cls, built_in: bool = False) -> None:
         super().__init_subclass__(built_in)
-        # These are faster forms of one class's formula, so a user's subclass with another formula must not inherit them.
+        # These are faster forms of the parent's formula, so a user's subclass with a new formula must not inherit them.
         for name in ("_pair", "_block", "_diagonal") if is_users(cls._assembled(), "evaluate") else ():
             setattr(cls, name, getattr(Kernel, name))
 
@@ -94,8 +95,8 @@ class Kernel(Parametrised, built_in=True):
         """Apply the kernel to a function of the points.
 
         Args:
-            fn: takes one point and gives another. It runs once a row. If it is a pytree, such as an Equinox
-                module, its arrays are parameters of the kernel.
+            fn: takes one point and gives another. It runs once for each row. If it is a pytree, such as an
+                Equinox module, its arrays are parameters of the kernel.
 
         Returns:
             The kernel k(fn(x), fn(z)).
@@ -169,21 +170,23 @@ class Kernel(Parametrised, built_in=True):
     def __rmul__(self, other: KernelLike | ArrayLike) -> Kernel:
         return Product(_as_term(other), self)
 
-    # A built-in kernel may override the next four for speed. Its other abilities are functions that dispatch on its class.
+    # A built-in kernel may override the next four methods for speed. Its other abilities are functions that dispatch
+    # on its class.
 
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
-        """The formula, at two embedded rows."""
+        """Returns the kernel's value at two embedded rows."""
         return self._traced(self, a, b) if self._traced else self.evaluate(a, b)
 
     def _embed(self, X: Tree) -> Tree:
-        """The work that is done once a row."""
+        """Returns the embedded rows: the result of whatever work is done once for each row."""
         return X
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
-        """A tile: `_pair` at all pairs. An override must not let one row of A affect another's values."""
+        """Returns a tile: `_pair` at all pairs. An override must not let one row of A affect another's values."""
         return jax.vmap(lambda a: jax.vmap(lambda b: self._pair(a, b))(B))(A)
 
     def _diagonal(self, A: Tree) -> jax.Array:
+        """Returns k(a, a) for each embedded row."""
         return jax.vmap(lambda a: self._pair(a, a))(A)
 
 
@@ -193,7 +196,7 @@ KernelLike: TypeAlias = Kernel | Callable[[Point, Point], ArrayLike]
 
 
 class formula_dispatch(Generic[Arguments, Result]):
-    """`functools.singledispatch`, for an ability that rests on a built-in kernel's formula.
+    """A `functools.singledispatch` for a function that relies on a built-in kernel's formula.
 
     A user's subclass with another `evaluate` gets the default, and not what its parent registered.
     """
@@ -208,7 +211,7 @@ class formula_dispatch(Generic[Arguments, Result]):
 
 @bind_kernel.register(Kernel)
 def bind_formula(k: SomeKernel, X: Tree, dtype: np.dtype) -> SomeKernel:
-    """Checks the shapes of the parameters, and traces a user's `evaluate`."""
+    """Checks the parameters' shapes against X, and returns the kernel with a user's `evaluate` traced."""
     features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(X))
     for name, rule in k._positive.items():
         shape = getattr(k, name).shape
@@ -225,13 +228,13 @@ def bind_formula(k: SomeKernel, X: Tree, dtype: np.dtype) -> SomeKernel:
 
 @functools.singledispatch
 def describe(k: Kernel) -> str:
-    """The printed form, without the kernel's name."""
+    """Returns the kernel's printed form, without its name."""
     return Node.__repr__(k)
 
 
 @functools.singledispatch
 def has_own_formula(k: Kernel) -> bool:
-    """Whether a user wrote the formula, so that it may be no kernel at all."""
+    """Whether a user wrote the formula, so that it may not be symmetric and positive semi-definite."""
     return is_users(k, "evaluate")
 
 
@@ -241,7 +244,7 @@ def takes_vectors(k: Kernel) -> bool:
 
 
 def mean_diagonal(k: Kernel, A: Tree, share: jax.Array) -> jax.Array:
-    """The weighted mean of k(a, a) over embedded rows, or 1 if that is not positive."""
+    """Returns the mean of k(a, a) over embedded rows, weighted by `share`, or 1 if that is not positive."""
     mean = jnp.sum(share * k._diagonal(A))
     return jnp.where(mean > 0, mean, 1)
 
@@ -269,6 +272,8 @@ class Constant(Kernel, built_in=True):
 
 
 class Combination(Kernel, built_in=True):
+    """The base of `Sum` and `Product`. An embedded row is the pair of the two kernels' embedded rows."""
+
     left: Kernel
     right: Kernel
     _symbol: ClassVar[str]
@@ -323,6 +328,8 @@ class Product(Combination, built_in=True):
 
 
 class On(Kernel, built_in=True):
+    """The kernel k(fn(x), fn(z)), which `Kernel.on` returns."""
+
     kernel: Kernel
     _code: UserCode
     _maps_points = True
@@ -369,7 +376,7 @@ def _(k: On, X: Tree, dtype: np.dtype) -> Kernel:
 
 
 class Plain(Kernel, built_in=True):
-    """A user's function of (x, z)."""
+    """A kernel that wraps a user's function of (x, z)."""
 
     _code: UserCode
 
@@ -378,7 +385,7 @@ class Plain(Kernel, built_in=True):
         return self._code.fn
 
     def _parameters(self) -> tuple[Tree, ...]:
-        """What `fn` takes before the two points."""
+        """Returns the arguments that `fn` takes before the two points."""
         return ()
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
@@ -405,13 +412,14 @@ def _(k: Plain, X: Tree, dtype: np.dtype) -> Kernel:
 
 
 def as_kernel(k: KernelLike) -> Kernel:
+    """Returns a `Kernel` as it is, and wraps a plain function of two points in one."""
     if isinstance(k, type):
         raise TypeError(f"The kernel is the class {k.__name__}. Call it first: {k.__name__}().")
     return k if isinstance(k, Kernel) else Plain(UserCode.of(k))
 
 
 def as_given(k: Kernel) -> KernelLike:
-    """Undo `as_kernel` and `prepare`, for handing a kernel back."""
+    """Returns the kernel in the form that the user gave it, by undoing `as_kernel` and `prepare`."""
     k = unbound(k)
     return k.fn if type(k) is Plain else k
 

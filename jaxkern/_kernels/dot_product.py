@@ -147,8 +147,8 @@ class Tanimoto(VectorKernel, built_in=True):
         x, z = as_vector(x, self.variance), as_vector(z, self.variance)
         return self._at(jnp.sum(x * z), jnp.sum(x * x) + jnp.sum(z * z))
 
-    def _at(self, shared: jax.Array, total: jax.Array) -> jax.Array:
-        return self.variance * jnp.where(total == 0, 1, shared / jnp.where(total == 0, 1, total - shared))
+    def _at(self, product: jax.Array, norms: jax.Array) -> jax.Array:
+        return self.variance * jnp.where(norms == 0, 1, product / jnp.where(norms == 0, 1, norms - product))
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         return self._at(inner_products(A, B), squared_norms(A)[:, None] + squared_norms(B)[None])
@@ -157,11 +157,18 @@ class Tanimoto(VectorKernel, built_in=True):
         return jnp.broadcast_to(self.variance, row_count(A))
 
 
+# The monomials of a polynomial feature map.
+
+# This is the most monomials that are built. Python lists them one by one, so the limit is a judgement of how long a
+# user will wait. Memory is checked separately.
 _MOST_FEATURES = 2_000_000
 
 
 def monomial_factors(columns: int, degree: int, A: jax.Array | None = None) -> np.ndarray:
-    """Each monomial's column numbers, in rising order. A holds the rows that will be expanded."""
+    """Returns a (monomials, degree) table that lists each monomial's columns in rising order.
+
+    A holds the rows that will be expanded, and serves only to check that their features fit in memory.
+    """
     count = math.comb(columns + degree - 1, degree)
     rows, itemsize = (1, 4) if A is None else (len(A), A.itemsize)
     if count > _MOST_FEATURES:
@@ -182,7 +189,10 @@ def monomial_factors(columns: int, degree: int, A: jax.Array | None = None) -> n
 
 
 def monomial_repeats(table: np.ndarray, first: int = 0) -> np.ndarray:
-    """How often each factor has come so far in its monomial, for columns from `first` on. A row's product is Π aⱼ!."""
+    """Returns, for each entry of the table, how often its column has occurred so far in its monomial.
+
+    Columns below `first` always count 1. The product along a row is Π aⱼ!, where aⱼ are the other columns' powers.
+    """
     counts = np.ones(table.shape)
     for place in range(1, table.shape[1]):
         again = (table[:, place] == table[:, place - 1]) & (table[:, place] >= first)
@@ -191,7 +201,7 @@ def monomial_repeats(table: np.ndarray, first: int = 0) -> np.ndarray:
 
 
 def monomial_products(columns: jax.Array, table: np.ndarray, weights: np.ndarray) -> jax.Array:
-    """The monomials, with a weight on each factor."""
+    """Returns each monomial's value at each row. `weights` has a multiplier for each entry of the table."""
 
     def multiply(total: jax.Array, factor: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         return total * columns[:, factor[0]] * factor[1][None], None
@@ -201,7 +211,7 @@ def monomial_products(columns: jax.Array, table: np.ndarray, weights: np.ndarray
 
 
 def monomial_names(table: np.ndarray, labels: list[str]) -> list[str]:
-    """Column 0 is the constant."""
+    """Returns a name such as "a^2 b" for each monomial. Column 0 is the constant, and `labels` names the rest."""
 
     def name(row: list[int]) -> str:
         powers = Counter(column for column in row if column)

@@ -19,10 +19,10 @@ Params = TypeVar("Params")
 
 
 class Function(Plain, built_in=True):
-    """A user's function of (params, x, z)."""
+    """A kernel that wraps a user's function of (params, x, z). It is what `kernel` returns."""
 
     params: Tree
-    positive: bool | tuple[bool, ...] = static()  # for all leaves of `params`, or for each
+    positive: bool | tuple[bool, ...] = static()  # one flag for all leaves of `params`, or one for each
 
     def _construct(self, values: dict[str, Tree]) -> None:
         self._set(**values)  # `params` keeps the user's own structure
@@ -89,7 +89,7 @@ def _flatten(tree: Tree) -> tuple[list[Tree], Tree]:
 
 
 def _flags_for(params: Tree, positive: Flags) -> Tree:
-    """A boolean for each leaf of `params`."""
+    """Returns `positive`, checked and broadcast to one boolean for each leaf of `params`."""
     for flag in jax.tree.leaves(positive):
         if np.ndim(flag) or flag not in (True, False):
             raise ValueError(f"positive must hold one boolean for each array of params, not {flag!r}.")

@@ -1,4 +1,4 @@
-"""Kernels whose points are numbers of rows in a table: a covariance between tasks, and a precomputed matrix."""
+"""Kernels whose points are indices into a table: a covariance between tasks, and a precomputed matrix."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ class Tasks(Kernel, built_in=True):
         count: how many tasks there are. They are numbered from 0.
         rank: how many columns `factor` has. By default it has `count`, which allows any covariance.
         factor: (count, rank). By default the tasks have variance 1 and are mildly correlated.
-        variance: what each task has of its own: one number or (count,), not negative.
+        variance: the variance that each task does not share: one number or (count,), not negative.
 
     Raises:
-        ValueError: for a parameter that is out of range or has another shape, and in use for a number of no task.
+        ValueError: for a parameter that is out of range or has another shape, and when the kernel is used, for a
+            number that names no task.
 
     >>> k = jk.Tasks(2, factor=[[1.0], [-2.0]], variance=0.5)
     >>> k.covariance.tolist()
@@ -63,7 +64,8 @@ class Tasks(Kernel, built_in=True):
             None,
             "Use fewer tasks.",
         )
-        if given is None:  # with no two columns alike, and no row zero, or tuning could not part or move them
+        if given is None:
+            # Tuning could not separate two equal columns or move a row of zeros, so the default has neither.
             uneven = 0.25 + np.eye(count, rank)
             given = uneven / np.sqrt(2 * np.sum(uneven**2, axis=1, keepdims=True))
         own = reading.as_parameter(variance, "variance", shape="any")
@@ -82,7 +84,7 @@ class Tasks(Kernel, built_in=True):
 
     @property
     def covariance(self) -> jax.Array:
-        """(count, count)."""
+        """The covariance between the tasks, of shape (count, count)."""
         return matmul(self.factor, self.factor.T) + jnp.diag(self.variance)
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
@@ -91,7 +93,7 @@ class Tasks(Kernel, built_in=True):
         )
 
     def _embed(self, X: Tree) -> jax.Array:
-        """One-hot rows, or NaN for a number of no task."""
+        """Returns one-hot rows, with NaN for a number that names no task."""
         numbers = lax.stop_gradient(jax.tree.leaves(X)[0].reshape(-1, 1).astype(self.variance.dtype))
         hot = numbers == jnp.arange(self.count, dtype=numbers.dtype)[None]
         return jnp.where(hot.any(axis=1, keepdims=True), hot.astype(numbers.dtype), jnp.nan)
@@ -131,7 +133,7 @@ class Precomputed(Kernel, built_in=True):
 
     Raises:
         ValueError: for a K that is not square, finite and symmetric, or has some K[i, j]² > K[i, i] K[j, j], as
-            distances have; and in use for a number of no row.
+            distances have; and when the kernel is used, for a number that names no row.
 
     >>> K = [[2.0, 1.0, 1.0], [1.0, 2.0, 0.0], [1.0, 0.0, 2.0]]
     >>> print(f"{jk.fit(jk.Precomputed(K), [0, 1], [3.0, 0.0], lam=0.0)([2])[0]:.2f}")
@@ -148,14 +150,14 @@ class Precomputed(Kernel, built_in=True):
 
     @property
     def K(self) -> jax.Array:
-        """(N, N)."""
+        """The matrix, of shape (N, N)."""
         return self._matrix
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
         return self._pair(*(self._embed(jnp.asarray(number)[None])[0] for number in (x, z)))
 
     def _embed(self, X: Tree) -> jax.Array:
-        """The numbers, or NaN for one of no row. JAX would read some other row for it."""
+        """Returns the row numbers, with NaN for an invalid one, for which JAX would silently read another row."""
         numbers = lax.stop_gradient(jax.tree.leaves(X)[0].reshape(-1).astype(self.variance.dtype))
         return jnp.where((numbers >= 0) & (numbers < len(self.K)) & (numbers % 1 == 0), numbers, jnp.nan)
 

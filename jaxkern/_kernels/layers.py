@@ -1,4 +1,4 @@
-"""What one layer of an infinitely wide network does to the covariance of two inputs."""
+"""Computes how one layer of an infinitely wide network changes the covariance of two inputs."""
 
 import functools
 import math
@@ -18,31 +18,36 @@ from jaxkern._base.rows import SparseRows
 from jaxkern._kernels import distances
 from jaxkern._kernels.vector import inner_products, squared_norms
 
-# Angles from 1 − cos θ and 1 + cos θ, with values and derivatives that hold at θ = 0 and π.
-#
-# The rules only save time. A second derivative in a loop differentiates the bodies, so those are safe too.
+# Angles are computed from 1 − cos θ and 1 + cos θ, so that values and derivatives stay accurate at θ = 0 and π.
+# The derivative rules only save time. JAX may drop them in a loop, so the bodies are safe to differentiate too.
 
-
+# These are the degrees of `_series`. Its function is singular at x = 3, so each Chebyshev term divides the error by
+# 3 + √8 ≈ 5.8, and these degrees bring it down to about each type's ε.
 _DEGREES = {"float32": 8, "float64": 20}
-_KINK = 16  # an angle of so many units in the last place is rounding
+# An angle below this many ε counts as zero. The value is a judgement: above a few operations' rounding, but tiny.
+_KINK = 16
 
 
 def inverse_root(value: jax.Array) -> jax.Array:
-    """Zero at zero, where its derivative is zero too."""
+    """Returns 1/√value, except that at zero the result and its derivative are zero."""
     return jnp.where(value == 0, 0, lax.rsqrt(jnp.where(value == 0, 1, value)))
 
 
 def root(value: jax.Array) -> jax.Array:
+    """Returns √value, with derivative zero at zero."""
     return jnp.where(value == 0, 0, jnp.sqrt(jnp.where(value == 0, 1, value)))
 
 
-def _kink(like: jax.Array) -> float:
+def _least_squared_angle(like: jax.Array) -> float:
     return (_KINK * float(jnp.finfo(like.dtype).eps)) ** 2
 
 
 @functools.cache
 def _series(degree: int) -> list[float]:
-    """Of arccos(1 − t)/√t in 2t − 1, highest power first. On a CPU, XLA's own arccos is several times slower."""
+    """Returns the coefficients, highest power first, of a polynomial in 2t − 1 for arccos(1 − t)/√t.
+
+    On a CPU, XLA's own arccos is several times slower.
+    """
 
     def quotient(x: np.ndarray) -> np.ndarray:
         return 2 * np.arcsin(np.sqrt((x + 1) / 4)) / np.sqrt((x + 1) / 2)
@@ -52,9 +57,9 @@ def _series(degree: int) -> list[float]:
 
 @jax.custom_jvp
 def angle(gap: jax.Array, rest: jax.Array) -> jax.Array:
-    """θ, where `gap` is 1 − cos θ and `rest` is 1 + cos θ."""
+    """Returns θ, where `gap` is 1 − cos θ and `rest` is 1 + cos θ."""
     t = jnp.where(gap <= rest, gap, rest)
-    t = jnp.where(2 * t < _kink(t), 0, t)
+    t = jnp.where(2 * t < _least_squared_angle(t), 0, t)
     x, (highest, *lower) = 2 * t - 1, _series(_DEGREES[t.dtype.name])
     acute = root(t) * functools.reduce(lambda total, c: total * x + c, lower, jnp.full_like(x, highest))
     return jnp.where(gap <= rest, acute, math.pi - acute)
@@ -62,17 +67,17 @@ def angle(gap: jax.Array, rest: jax.Array) -> jax.Array:
 
 @angle.defjvp
 def _angle_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """At 0 and π the angle is a cone in the points, and zero is the mean of its slopes."""
+    """At 0 and π the angle has a kink as a function of the points. The rule gives zero, the mean of its slopes."""
     squared_sine = primals[0] * primals[1]
-    at_kink = squared_sine < _kink(squared_sine)
+    at_kink = squared_sine < _least_squared_angle(squared_sine)
     return angle(*primals), inverse_root(jnp.where(at_kink, 0, squared_sine)) * tangents[0]
 
 
 @jax.custom_jvp
 def relu_gap(gap: jax.Array, rest: jax.Array) -> jax.Array:
-    """1 − E relu(u) relu(v) / √(E relu(u)² E relu(v)²)."""
+    """Returns 1 − E relu(u) relu(v) / √(E relu(u)² E relu(v)²), which is `gap` after the activation."""
     theta = angle(gap, rest)
-    # sin θ − θ cos θ, whose terms cancel at small angles.
+    # The terms of sin θ − θ cos θ cancel at small angles, so there it comes from its Taylor series.
     squared = theta * theta
     series = theta * squared * (1 / 3 - squared * (1 / 30 - squared * (1 / 840 - squared / 45360)))
     is_small = theta < (4e6 * float(jnp.finfo(theta.dtype).eps)) ** 0.1 / 2
@@ -84,21 +89,27 @@ def _relu_gap_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array
     return relu_gap(*primals), (1 - angle(*primals) / math.pi) * tangents[0]
 
 
-_ROUNDING = 16  # of a correlation that was summed from a few terms, in units of the last place
+# An activation φ maps two jointly Gaussian variables u and v to the moments E φ(u) φ(v) and E φ′(u) φ′(v).
+
+# A correlation within this many ε of ±1 counts as ±1. The value is a judgement of the rounding in a sum of a few terms.
+_ROUNDING = 16
 
 
 class Pair(NamedTuple):
-    """The fields broadcast. The correlation is held as its distances from ±1, which keep their digits near there."""
+    """The joint distribution of two centred Gaussian variables, u and v. The fields broadcast against each other.
+
+    The correlation is held as its distances from 1 and −1, which keep their digits where it is near either.
+    """
 
     first: jax.Array  # u's variance
-    second: jax.Array
+    second: jax.Array  # v's variance
     covariance: jax.Array
     gap: jax.Array  # 1 − correlation
     rest: jax.Array  # 1 + correlation
 
     @classmethod
     def of(cls, first: jax.Array, second: jax.Array, covariance: jax.Array) -> "Pair":
-        """A correlation within rounding of ±1 counts as that, since the angle would magnify the rounding."""
+        """Makes a pair. A correlation within rounding of ±1 counts as ±1, since the angle would magnify the error."""
         correlation = covariance * inverse_root(first) * inverse_root(second)
         rounding = _ROUNDING * float(jnp.finfo(covariance.dtype).eps)
         sides = (1 - correlation, 1 + correlation)
@@ -106,7 +117,7 @@ class Pair(NamedTuple):
 
     @classmethod
     def of_one(cls, variance: jax.Array) -> "Pair":
-        """A variable with itself."""
+        """Makes the pair of a variable with itself."""
         return cls(variance, variance, variance, jnp.zeros_like(variance), jnp.full_like(variance, 2))
 
     @property
@@ -116,6 +127,8 @@ class Pair(NamedTuple):
 
 
 class Moments(NamedTuple):
+    """The moments of an activation φ: `values` is E φ(u) φ(v), and `slopes` is E φ′(u) φ′(v)."""
+
     values: jax.Array
     slopes: jax.Array
 
@@ -133,7 +146,7 @@ def erf(pair: Pair) -> Moments:
 
 
 def gelu(pair: Pair) -> Moments:
-    """Of the exact form, u Φ(u)."""
+    """Returns the moments of the exact GELU, u Φ(u)."""
     spread = 1 + pair.first + pair.second + pair.determinant
     tangent = pair.covariance * jax.lax.rsqrt(spread)
     both_positive = 0.25 + jnp.arctan(tangent) / (2 * math.pi)
@@ -149,8 +162,13 @@ def gelu(pair: Pair) -> Moments:
 ACTIVATIONS: dict[str, Callable[[Pair], Moments]] = {"relu": relu, "erf": erf, "gelu": gelu}
 
 
-_FEW_FEATURES = 8  # up to here, differences cost little beside the layers that follow
-_SKETCH_ROUNDING = 16  # in units of the last place, and times the root of the number of terms
+# The first layer has the covariance scale · x·z + bias. Its angles must be exactly zero for parallel rows.
+
+# Up to this many features, angles come from differences, which are judged to cost little beside the later layers.
+_FEW_FEATURES = 8
+# Two rows' sketches count as equal within this many ε, times the root of the number of terms, as a sum's rounding
+# grows. The value is a judgement: less would miss parallel rows, and more would merge distinct ones.
+_SKETCH_ROUNDING = 16
 
 
 def layer_variances(scale: jax.Array, bias: jax.Array, A: Tree) -> jax.Array:
@@ -158,6 +176,7 @@ def layer_variances(scale: jax.Array, bias: jax.Array, A: Tree) -> jax.Array:
 
 
 def layer_at_points(scale: jax.Array, bias: jax.Array, x: jax.Array, z: jax.Array) -> Pair:
+    """Returns the `Pair` of the first layer's outputs at two points."""
     first, second = layer_variances(scale, bias, x), layer_variances(scale, bias, z)
     r, s = inverse_root(first), inverse_root(second)
     sides = [(scale * jnp.sum((r * x - t * z) ** 2) + bias * (r - t) ** 2) / 2 for t in (s, -s)]
@@ -165,6 +184,7 @@ def layer_at_points(scale: jax.Array, bias: jax.Array, x: jax.Array, z: jax.Arra
 
 
 def layer_at_all_pairs(scale: jax.Array, bias: jax.Array, A: Tree, B: Tree) -> Pair:
+    """Returns the `Pair` of the first layer's outputs at all pairs of rows of two tiles."""
     first, second = layer_variances(scale, bias, A)[:, None], layer_variances(scale, bias, B)[None]
     r, s = inverse_root(first), inverse_root(second)
     is_narrow = not isinstance(A, SparseRows) and A.shape[1] <= _FEW_FEATURES
@@ -191,7 +211,7 @@ def _by_differences(
 
 
 def _with_sketches(A: Tree, B: Tree) -> tuple[jax.Array, list[jax.Array]]:
-    """A Bᵀ, and each side's projections on two random directions."""
+    """Returns A Bᵀ, and the sketches of A and B, which are their rows' projections on two random directions."""
     directions = jnp.asarray(np.random.default_rng(0).normal(size=(2, A.shape[-1])).astype(A.dtype))
     if isinstance(A, SparseRows):
         chosen = (directions.T.at[rows.indices].get(mode="fill", fill_value=0) for rows in (A, B))
@@ -202,14 +222,17 @@ def _with_sketches(A: Tree, B: Tree) -> tuple[jax.Array, list[jax.Array]]:
     if len(A) < len(B):
         products, sketches = _with_sketches(B, A)
         return products.T, sketches[::-1]
-    both = matmul(A, jnp.vstack([B, directions]).T)  # one pass over the longer side
+    both = matmul(A, jnp.vstack([B, directions]).T)  # this reads the longer side only once
     return both[:, :-2], [both[:, -2:], matmul(B, directions.T)]
 
 
 def _snapped(
     terms: int, scale: jax.Array, bias: jax.Array, sketches: Tree, r: jax.Array, s: jax.Array, sides: Tree
 ) -> list[jax.Array]:
-    """A product's rounding ε would be an angle of √ε. The sketches show which rows are truly parallel."""
+    """Returns `sides`, which are 1 ∓ correlation, set to zero where the sketches show that two rows are parallel.
+
+    Otherwise a matrix product's rounding of ε would become an angle of √ε.
+    """
     eps = float(jnp.finfo(r.dtype).eps)
     a, b = (jnp.sqrt(scale) * sketch + jnp.sqrt(bias) for sketch in sketches)
     a, b = r * a, s * b.T

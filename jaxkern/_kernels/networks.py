@@ -30,11 +30,13 @@ from jaxkern._kernels.layers import (
 )
 from jaxkern._kernels.vector import VectorKernel, as_vector
 
-_SHORT = 64
+# A CPU vectorises along the last axis, so a tile with fewer columns than this, and more rows, is computed transposed.
+# The value is a judgement of when a row is too short to fill the vector units.
+_FEW_COLUMNS = 64
 
 
 class WideNetwork(VectorKernel, built_in=True):
-    """What the fully connected and the convolutional kernels share."""
+    """The base of the fully connected and the convolutional kernels."""
 
     depth: int = static()
     weight_variance: jax.Array = positive(2.0, shape="scalar")
@@ -51,19 +53,19 @@ class WideNetwork(VectorKernel, built_in=True):
         return ACTIVATIONS[self.activation](pair)
 
     def _squares(self, variance: jax.Array) -> jax.Array:
-        """E φ(u)²."""
+        """Returns E φ(u)², for the activation φ and a Gaussian u of this variance."""
         return variance / 2 if self.activation == "relu" else self._moments(Pair.of_one(variance)).values
 
     def _affine(self, moment: jax.Array) -> jax.Array:
         return self.weight_variance * moment + self.bias_variance
 
     def _input_sizes(self, A: Tree) -> jax.Array:
-        """Each row's mean square."""
+        """Returns each row's mean square."""
         raise NotImplementedError
 
 
 def through_layers(layer: Callable[[Tree], Tree], state: Tree, count: int) -> Tree:
-    """A loop, so that compile time does not grow with the depth."""
+    """Applies `layer` to the state `count` times, in a loop, so that compile time does not grow with the depth."""
     if count < 2:
         return layer(state) if count else state
     return lax.scan(
@@ -72,12 +74,14 @@ def through_layers(layer: Callable[[Tree], Tree], state: Tree, count: int) -> Tr
 
 
 class DenseNetwork(WideNetwork, built_in=True):
+    """The base of `NNGP` and `NTK`."""
+
     def evaluate(self, x: Point, z: Point) -> jax.Array:
         x, z = as_vector(x, self.weight_variance), as_vector(z, self.weight_variance)
         return self._output(layer_at_points(*self._first(x), x, z))
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
-        if row_count(B) < min(row_count(A), _SHORT):  # a CPU vectorises along the last axis
+        if row_count(B) < min(row_count(A), _FEW_COLUMNS):
             return self._block(B, A).T
         return self._output(layer_at_all_pairs(*self._first(A), A, B))
 
@@ -88,6 +92,7 @@ class DenseNetwork(WideNetwork, built_in=True):
         return layer_variances(self._first(A)[0], jnp.zeros_like(self.bias_variance), A)
 
     def _first(self, A: Tree) -> tuple[jax.Array, jax.Array]:
+        """Returns the scale and the bias of the first layer's covariance."""
         return self.weight_variance / A.shape[-1], self.bias_variance
 
     def _output(self, pair: Pair) -> jax.Array:
@@ -100,7 +105,7 @@ class DenseNetwork(WideNetwork, built_in=True):
         moments, squares = self._moments(pair), (self._squares(pair.first), self._squares(pair.second))
         after = Pair.of(*map(self._affine, (*squares, moments.values)))
         if self.activation == "relu":
-            # Its kernels depend on the angle itself, so no digit of that may be lost.
+            # ReLU's kernels depend on the angle itself, so 1 − correlation is updated without cancellation.
             r, s = inverse_root(after.first), inverse_root(after.second)
             u, v = root(self.weight_variance * squares[0]) * r, root(self.weight_variance * squares[1]) * s
             gap = ((u - v) ** 2 + self.bias_variance * (r - s) ** 2) / 2
@@ -149,24 +154,25 @@ class NTK(DenseNetwork, built_in=True):
     _is_tangent = True
 
 
-# The kernels of infinitely wide stacks of 3 × 3 convolutions.
-#
-# A layer mixes the covariance of two positions only with those of pairs that are displaced alike. So each
-# displacement passes through the network alone, in the memory of one image.
-
+# Convolutional networks.
 
 _READOUTS = "flatten", "average"
 
 
 class _Grid(NamedTuple):
-    """Pairs of positions, along one axis, which a CPU vectorises well. The first runs over the image in rows."""
+    """All pairs of positions in two images that have one displacement.
+
+    The pairs lie along one axis, which a CPU vectorises well. The first position runs over its image row by row.
+    """
 
     height: int
     width: int
-    shift: jax.Array | int = 0  # of the second, down and right and around the edges, as a position
+    shift: jax.Array | int = (
+        0  # the second's offset, as rows down · width + columns right, wrapping at the edges
+    )
 
     def _coordinates(self) -> list[tuple[Array, Array]]:
-        """The rows of the two positions, and their columns."""
+        """Returns the row numbers of the two positions, and then their column numbers."""
         firsts = np.divmod(np.arange(self.height * self.width, dtype=np.int32), self.width)
         moves = self.shift // self.width, self.shift % self.width
         return [(at, (at + move) % size) for at, move, size in zip(firsts, moves, self[:2], strict=True)]
@@ -176,7 +182,7 @@ class _Grid(NamedTuple):
         return values if isinstance(self.shift, int) else values[..., row * self.width + column]
 
     def window_means(self, values: jax.Array) -> jax.Array:
-        """Over 3 × 3 windows, with zero wherever either position leaves its image."""
+        """Returns the means over 3 × 3 windows, counting zero wherever either position leaves its image."""
         for (first, second), size, step in zip(self._coordinates(), self[:2], (self.width, 1), strict=True):
             padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(step, step)])
             for edge, start in ((0, 0), (size - 1, 2 * step)):
@@ -186,6 +192,12 @@ class _Grid(NamedTuple):
 
 
 class ConvolutionalNetwork(WideNetwork, built_in=True):
+    """The base of `ConvNNGP` and `ConvNTK`, which stack 3 × 3 convolutions.
+
+    A layer mixes the covariance of two positions only with those of pairs that have the same displacement. So each
+    displacement passes through the network separately, in the memory of one image.
+    """
+
     readout: str = "flatten"
     _point_axes = 3
 
@@ -221,7 +233,7 @@ class ConvolutionalNetwork(WideNetwork, built_in=True):
         return lax.scan(lambda total, shift: (total + term(shift), None), start, shifts)[0] / count
 
     def _variances(self, A: jax.Array, grid: _Grid) -> jax.Array:
-        """Before each activation, (depth, rows, positions), from (channels, rows, positions)."""
+        """Returns the variances before each activation, (depth, rows, positions). A is (channels, rows, positions)."""
 
         def layer(squares: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
             variance = self._affine(grid.window_means(squares))
@@ -230,7 +242,7 @@ class ConvolutionalNetwork(WideNetwork, built_in=True):
         return lax.scan(layer, jnp.mean(A * A, axis=0), length=self.depth)[1]
 
     def _readout(self, products: jax.Array, first: jax.Array, second: jax.Array, grid: _Grid) -> jax.Array:
-        """The output's mean over positions, for each pair of images."""
+        """Returns the output's mean over positions, for each pair of images."""
 
         @partial(jax.checkpoint, prevent_cse=False)
         def layer(state: Tree, variances: Tree) -> tuple[Tree, None]:
@@ -270,7 +282,8 @@ class ConvNNGP(ConvolutionalNetwork, built_in=True):
             value costs about p · depth operations under the first, and p² · depth under the second.
 
     Raises:
-        ValueError: for a parameter that is out of range or has another shape, and in use for points that are no images.
+        ValueError: for a parameter that is out of range or has another shape, and when the kernel is used, for
+            points that are not images.
 
     >>> jk.gram(jk.ConvNNGP(2), np.ones((5, 8, 8, 3))).shape
     (5, 5)
@@ -284,7 +297,8 @@ class ConvNTK(ConvolutionalNetwork, built_in=True):
         depth, weight_variance, bias_variance, activation, readout: as for `ConvNNGP`.
 
     Raises:
-        ValueError: for a parameter that is out of range or has another shape, and in use for points that are no images.
+        ValueError: for a parameter that is out of range or has another shape, and when the kernel is used, for
+            points that are not images.
 
     >>> jk.gram(jk.ConvNTK(2, readout="average"), np.ones((5, 8, 8))).shape
     (5, 5)

@@ -1,4 +1,4 @@
-"""A kernel between observations: the user's, with linear operators applied to both its arguments."""
+"""The kernel between observations, which is the user's kernel with linear operators applied to both arguments."""
 
 import itertools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ LinearOperator = Callable[..., Tree]
 
 
 class Job(Pytree):
-    """`job(operator, other, …)` as user code, so that all that the operators close over is found."""
+    """A call of `job(func, other, …)`, held as a pytree so that tracing finds all that the operators close over."""
 
     func: LinearOperator
     other: LinearOperator | None
@@ -32,15 +32,17 @@ class Job(Pytree):
 def bound_job(
     job: Callable[..., Tree], operator: LinearOperator, other: LinearOperator | None, *arguments: Tree
 ) -> UserCode:
+    """Traces `job(operator, other, *arguments)`, without `other` if it is None, and returns the traced code."""
     return UserCode.of(Job(operator, other, job)).bind(lambda result: result, *arguments)[0]
 
 
 def applied(operator: LinearOperator, f: Callable[[Tree], jax.Array], x: Tree, dtype: np.dtype) -> jax.Array:
-    """The outputs as a vector."""
+    """Returns the outputs of `operator(f, x)` as a vector."""
     return jnp.asarray(operator(lambda u: f(as_argument(u, dtype)), x), dtype).ravel()
 
 
 def as_argument(u: Tree, dtype: np.dtype) -> Tree:
+    """Returns a point at which an operator calls f, in the form and float type that a kernel takes."""
     if isinstance(u, dict | tuple):
         return cast_floats(jax.tree.map(jnp.asarray, u), dtype)
     point = jnp.asarray(u, dtype)
@@ -48,22 +50,24 @@ def as_argument(u: Tree, dtype: np.dtype) -> Tree:
 
 
 class Observed(Kernel, built_in=True):
-    """Its rows are `ObservedRows`, or plain points, which observe f's values.
+    """The covariance between rows that are `ObservedRows`, or plain points, which observe f's values.
 
-    Values and slopes take derivatives of the kernel's own tiles. Any other operator is traced through the kernel.
+    Rows that observe value · f(x) + slope · ∇f(x), called jets, take derivatives of the inner kernel's own tiles. Any
+    other operator is traced through the kernel.
     """
 
     kernel: Kernel
-    _operators: tuple[tuple[UserCode, Tree], ...] = derived(())  # each with an x that it takes
+    _operators: tuple[tuple[UserCode, Tree], ...] = derived(())  # each operator, with an example of its x
     _dtype: np.dtype | None = derived(None, static=True)
     _programs: dict[str, UserCode] | None = derived(None)
 
     @staticmethod
     def around(k: Kernel, **changes: Tree) -> "Observed":
+        """Returns k as an `Observed`, with the given fields replaced."""
         return (k if isinstance(k, Observed) else Observed._assembled(kernel=k))._replace(**changes)
 
     def traced(self, points: Tree, dtype: np.dtype) -> Self:
-        """With a program for each operator, and for each pair of them. The inner kernel must be bound already."""
+        """Returns a copy with a program for each operator and each pair of them. The inner kernel must be bound."""
         k, one, programs = self.kernel, np.ones((), dtype), {}
         for i, (code, x) in enumerate(self._operators):
             b = one_row(jax.eval_shape(k._embed, points))
@@ -76,7 +80,7 @@ class Observed(Kernel, built_in=True):
         return embedded(X, self.kernel._embed) if isinstance(X, ObservedRows) else self.kernel._embed(X)
 
     def probes(self, rows: Tree) -> list[jax.Array]:
-        """A few values of each operator, which these embedded rows may not hold."""
+        """Returns a few kernel values under each operator, even one that these embedded rows do not use."""
         b = take(points_of(rows), 0)
         return [self._run(f"{i} point", self.kernel, x, b) for i, (_, x) in enumerate(self._operators)]
 
@@ -100,7 +104,11 @@ class Observed(Kernel, built_in=True):
     def _sum(
         self, A: Tree, B: Tree, values: Callable[..., jax.Array], over: Callable[..., Tree], axis: int
     ) -> Tree:
-        """`over` maps a function of two rows as `values` does. B's rows run along `axis` of the result."""
+        """Returns the covariance of A and B, as a sum over each pairing of their jets and operators.
+
+        `values` gives the inner kernel's tile or diagonal, and `over` maps a function of two rows over the same
+        pairs. B's rows run along `axis` of the result.
+        """
         k, parts = self.kernel, []
 
         def against_point(i: int) -> Callable[[Tree, Tree], jax.Array]:
@@ -139,7 +147,7 @@ def _(k: Observed, X: Tree, dtype: np.dtype) -> Kernel:
 
 
 def unobserved(k: Kernel) -> Kernel:
-    """The user's kernel, without the operators that observations have added to it."""
+    """Returns the user's kernel, without the operators that observations have added to it."""
     return k.kernel if isinstance(k, Observed) else k
 
 
@@ -148,6 +156,7 @@ def operators_of(k: Kernel) -> tuple[tuple[UserCode, Tree], ...]:
 
 
 def operator_rows(rows: Tree) -> list[tuple[int, tuple[Tree, jax.Array]]]:
+    """Returns (i, (x, output)) for each operator i in the rows: each row's x, and which output it observes."""
     return [(i, one) for i, one in enumerate(rows.applied) if one] if isinstance(rows, ObservedRows) else []
 
 
@@ -164,7 +173,7 @@ def _all_pairs(fn: Callable[[Tree, Tree], jax.Array]) -> Callable[[Tree, Tree], 
 
 
 def chosen_output(outputs: jax.Array, index: jax.Array) -> jax.Array:
-    """`outputs[index]`, or zero for −1. Unlike a gather, this fuses with the work before it."""
+    """Returns `outputs[index]`, or zero for an index of −1. Unlike a gather, this fuses with the work before it."""
     chosen = jnp.arange(len(outputs), dtype=index.dtype) == index
     return jnp.where(chosen.reshape(-1, *[1] * (outputs.ndim - 1)), outputs, 0).sum(axis=0)
 
@@ -180,7 +189,7 @@ def _against_point(operator: LinearOperator, k: Kernel, x: Tree, b: Tree, one: j
 def _against_operator(
     operator: LinearOperator, other: LinearOperator, k: Kernel, x: Tree, z: Tree, one: jax.Array
 ) -> jax.Array:
-    """(the first's outputs, the second's)."""
+    """Returns the covariances between two operators' outputs, with a row for each output of the first."""
 
     def at(u: Tree) -> jax.Array:
         return _against_point(other, k, z, _embed_one(k, u), one)
@@ -193,7 +202,7 @@ def _against_operator(
 def applied_to_columns(
     operator: LinearOperator, f: Callable[[Tree], jax.Array], count: int, x: Tree, one: jax.Array
 ) -> jax.Array:
-    """For an f that gives `count` numbers, the operator on each."""
+    """Applies the operator to each of the `count` numbers that f gives, and returns (outputs, count)."""
     columns = jnp.arange(count, dtype=jnp.int32)
     return jax.vmap(
         lambda column: applied(operator, lambda u: chosen_output(f(u), column), x, one.dtype), out_axes=1

@@ -24,6 +24,18 @@ from jaxkern._kernels.stationary import Stationary
 from jaxkern._kernels.vector import VectorKernel, as_vector, by_feature, flatten_rows
 
 
+def phases(
+    A: jax.Array, frequency: jax.Array, origin: jax.Array, period: jax.Array | None = None
+) -> jax.Array:
+    """Returns 2π · frequency · A, less whole turns.
+
+    The remainder is exact however large A is. The derivative is taken about `origin`, which should be near the rows.
+    """
+    period = lax.stop_gradient(1 / frequency if period is None else period)
+    smooth = (A - lax.stop_gradient(origin)) * frequency
+    return 2 * jnp.pi * with_value(smooth, jnp.fmod(lax.stop_gradient(A), period) / period)
+
+
 class Cosine(VectorKernel, built_in=True):
     """variance · cos(2π Σⱼ (xⱼ − zⱼ) / periodⱼ). Times a `Matern`, it is a season that may drift.
 
@@ -46,12 +58,12 @@ class Cosine(VectorKernel, built_in=True):
         return self.variance * jnp.cos(self._angles(x, z) - self._angles(z, z))[0, 0]
 
     def _angles(self, A: jax.Array, origin: jax.Array) -> jax.Array:
-        """(rows, 1)."""
+        """Returns each row's phase, of shape (rows, 1)."""
         period = by_feature(self.period, A)[None]
         return phases(A, 1 / period, origin, period).sum(axis=1, keepdims=True)
 
     def _waves(self, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """F and G for which a tile is F Gᵀ."""
+        """Returns factors F and G for which the tile is F Gᵀ."""
         F, G = (
             jnp.hstack([jnp.cos(a), jnp.sin(a)]) for a in (self._angles(A, B[:1]), self._angles(B, B[:1]))
         )
@@ -94,7 +106,7 @@ class Periodic(Stationary, built_in=True):
         return jnp.exp(-s)
 
     def _on_circle(self, A: jax.Array, origin: jax.Array) -> jax.Array:
-        """Points whose squared distances are 4 sin²(π (x − z) / period)."""
+        """Maps each feature to the unit circle, where squared distances are 4 sin²(π (x − z) / period)."""
         period = by_feature(self.period, A)[None]
         angle = phases(A, 1 / period, origin, period)
         return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
@@ -113,21 +125,12 @@ def _(k: Periodic) -> np.ndarray | None:
     return None if length is None or period is None else length * period / (2 * np.pi)
 
 
-def phases(
-    A: jax.Array, frequency: jax.Array, origin: jax.Array, period: jax.Array | None = None
-) -> jax.Array:
-    """2π · frequency · A. The remainder is exact however large A is. The derivative is taken from a nearby origin."""
-    period = lax.stop_gradient(1 / frequency if period is None else period)
-    smooth = (A - lax.stop_gradient(origin)) * frequency
-    return 2 * jnp.pi * with_value(smooth, jnp.fmod(lax.stop_gradient(A), period) / period)
-
-
 class SpectralMixture(VectorKernel, built_in=True):
     """Σ_q variance_q Πⱼ exp(−γ_qj τⱼ²) cos(2π frequency_qj τⱼ), for τ = x − z. `tune` starts from y's spectrum.
 
     Args:
         count: the fixed number of components.
-        frequency: in cycles a unit of x, and not negative. By default 1, 2, … over `count`.
+        frequency: in cycles per unit of x, and not negative. By default 1, 2, … over `count`.
         gamma: the inverse of twice the squared distance over which a wave keeps its phase. This and `frequency` may
             each be one number, (count,) or (count, d). A fit's kernel has one for each component and feature.
         variance: one number or (count,), not negative. By default the components share a variance of 1.
@@ -168,7 +171,7 @@ class SpectralMixture(VectorKernel, built_in=True):
         self._keep_labels(given)
 
     def _tables(self, features: int) -> list[jax.Array]:
-        """The frequencies and γ, each (count, d)."""
+        """Returns the frequencies and γ, each of shape (count, d)."""
         pairs = self.frequency, self.gamma
         return [jnp.broadcast_to(one.reshape(self.count, -1), (self.count, features)) for one in pairs]
 
@@ -181,7 +184,8 @@ class SpectralMixture(VectorKernel, built_in=True):
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         @partial(jax.checkpoint, prevent_cse=False)
         def times_wave(product: jax.Array, both: Tree) -> tuple[jax.Array, None]:
-            a, b = both  # a cosine of a difference, from each row's own, so that no pair takes one
+            # cos(a − b) = cos a cos b + sin a sin b, so no cosine is computed for each pair.
+            a, b = both
             return product * (a[0][:, None] * b[0][None] + a[1][:, None] * b[1][None]), None
 
         @partial(jax.checkpoint, prevent_cse=False)

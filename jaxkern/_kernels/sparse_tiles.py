@@ -20,9 +20,13 @@ from jaxkern._kernels.distances import Term, is_product_accurate, square
 
 Pairwise = Callable[[jax.Array, jax.Array], jax.Array]
 
-_TABLE_VALUES, _MOST_TABLE_ROWS = 2**21, 32  # so many of one tile's rows are held dense at once
-_READ, _WRITTEN = 512, 64  # segments in a batch
-_TRUSTED = "promise_in_bounds"
+# A `_Table` holds a few of one tile's rows in dense form. The first limit is on its values, 8 MiB in float32, and the
+# second on its rows. Both are judgements: a larger table takes fewer passes over the other tile, but leaves the cache.
+_TABLE_VALUES, _MOST_TABLE_ROWS = 2**21, 32
+# These are the segments in a batch that reads from the table, and in one that writes its few rows. Both are judgements:
+# larger batches take fewer turns of the loop, but skip less padding.
+_READ_BATCH, _WRITE_BATCH = 512, 64
+_IN_BOUNDS = "promise_in_bounds"
 
 
 def sparse_inner_products(A: SparseRows, B: SparseRows) -> jax.Array:
@@ -34,7 +38,7 @@ def sparse_squared_norms(A: SparseRows) -> jax.Array:
 
 
 def sparse_differences(term: Term, A: SparseRows, B: SparseRows) -> jax.Array:
-    """Σⱼ term(1, aⱼ − bⱼ), over a's entries and then over those that only b has."""
+    """Returns Σⱼ term(1, aⱼ − bⱼ), summed over a's entries and then over those that only b has."""
     one: Tree = np.ones((), A.dtype)
     in_a = _over_entries(lambda a, b: term(one, a - b), A, B)
     marks = A._replace(values=jnp.ones_like(A.values))
@@ -42,7 +46,7 @@ def sparse_differences(term: Term, A: SparseRows, B: SparseRows) -> jax.Array:
 
 
 def sparse_by_product(A: SparseRows, B: SparseRows) -> jax.Array:
-    """‖a − b‖², in one pass where differences take two."""
+    """Returns ‖a − b‖² from inner products, which take one pass over the entries where differences take two."""
     return sparse_squared_norms(A)[:, None] + sparse_squared_norms(B)[None] - 2 * sparse_inner_products(A, B)
 
 
@@ -54,7 +58,10 @@ def sparse_product_is_accurate(gamma: jax.Array, B: SparseRows, allowed: jax.Arr
 def sparse_squared_distances(
     gamma: jax.Array, A: SparseRows, B: SparseRows, allowed: jax.Array | bool
 ) -> jax.Array:
-    """γ ‖a − b‖², by a product where that is safe. An accelerator chooses once for all tiles instead, in `routes`."""
+    """Returns γ ‖a − b‖², by a product where that is accurate.
+
+    An accelerator instead chooses once for all tiles, in `on_one_route` in `_linalg/routes.py`.
+    """
     differences = partial(sparse_differences, square)
     if plan().avoid_waits:
         return gamma * differences(A, B)
@@ -64,11 +71,14 @@ def sparse_squared_distances(
 
 
 class _Batches(NamedTuple):
-    """One long row makes most of the others padding. So segments of padding go last, where they can be skipped."""
+    """The rows' entries, cut into segments and grouped in batches.
+
+    One long row makes the others mostly padding. So segments of padding go last, where they can be skipped.
+    """
 
     indices: jax.Array  # (batches, size, SEGMENT)
     values: jax.Array
-    owners: jax.Array  # each segment's row
+    owners: jax.Array  # the row that each segment belongs to
     needed: jax.Array | int  # how many batches hold entries
 
     @classmethod
@@ -89,7 +99,7 @@ class _Batches(NamedTuple):
         )
 
     def fold(self, step: Callable[..., jax.Array], start: jax.Array) -> jax.Array:
-        """`step(state, indices, values, owners)` for each batch."""
+        """Applies `step(state, indices, values, owners)` to each batch in turn, and returns the last state."""
         return lax.fori_loop(
             0 * self.needed, self.needed, lambda i, state: step(state, *(part[i] for part in self[:3])), start
         )
@@ -101,16 +111,16 @@ def _in_groups(array: jax.Array, size: int, fill: int) -> jax.Array:
 
 
 class _Table(NamedTuple):
-    """A few rows, dense in the features that they store. That leaves it small enough for the cache."""
+    """A few rows, held dense in only the features that they store, so that they fit in the cache."""
 
     slots: jax.Array  # each feature's row of `values`, or 0, which stays empty
     values: jax.Array  # (1 + entries, rows)
 
     def __call__(self, indices: jax.Array) -> jax.Array:
-        return self.values.at[self.slots.at[indices].get(mode=_TRUSTED)].get(mode=_TRUSTED)
+        return self.values.at[self.slots.at[indices].get(mode=_IN_BOUNDS)].get(mode=_IN_BOUNDS)
 
     def holding(self, rows: _Batches) -> "_Table":
-        """A feature's slot is the place of any one of its entries."""
+        """Returns the table with these rows written in. A feature's slot is the position of any one of its entries."""
         places = 1 + jnp.arange(rows.indices.size, dtype=jnp.int32).reshape(rows.indices.shape)
         slots = rows._replace(values=places).fold(lambda slots, at, new, _: slots.at[at].set(new), self.slots)
         return _Table(slots, self.values)._written(rows)
@@ -128,10 +138,10 @@ class _Table(NamedTuple):
 
 def _sums(fn: Pairwise, skip: bool, A: SparseRows, B: SparseRows) -> jax.Array:
     size = min(max(math.isqrt(_TABLE_VALUES // B.values.shape[1]), 1), _MOST_TABLE_ROWS, len(B))
-    read = _Batches.of(A, _READ, skip)
+    read = _Batches.of(A, _READ_BATCH, skip)
 
     def batches(group: tuple[jax.Array, jax.Array]) -> _Batches:
-        return _Batches.of(SparseRows(*group, A.features), _WRITTEN, skip)
+        return _Batches.of(SparseRows(*group, A.features), _WRITE_BATCH, skip)
 
     def against(table: _Table, number: jax.Array) -> tuple[_Table, jax.Array]:
         def add(total: jax.Array, indices: jax.Array, values: jax.Array, owners: jax.Array) -> jax.Array:
@@ -152,11 +162,11 @@ def _sums(fn: Pairwise, skip: bool, A: SparseRows, B: SparseRows) -> jax.Array:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _over_entries(fn: Pairwise, A: SparseRows, B: SparseRows) -> jax.Array:
-    """For each pair of rows, Σ fn(aⱼ, bⱼ) over the j that a stores. fn(0, 0) must be 0."""
+    """Returns, for each pair of rows, Σ fn(aⱼ, bⱼ) over the j that a stores. fn(0, 0) must be 0."""
     return _sums(fn, True, A, B) if len(A) and len(B) else jnp.zeros((len(A), len(B)), A.dtype)
 
 
 @partial(_over_entries.defjvp, symbolic_zeros=True)
 def _over_entries_jvp(fn: Pairwise, primals: Tree, tangents: Tree) -> tuple[jax.Array, jax.Array]:
-    """JAX cannot reverse a loop of unknown length."""
+    """The tangent does not skip padding, since JAX cannot reverse a loop of unknown length."""
     return _over_entries(fn, *primals), push_forward(partial(_sums, fn, False), primals, tangents)

@@ -31,7 +31,8 @@ from jaxkern._kernels.vector import (
 
 Profile = Callable[[jax.Array], jax.Array]
 
-_CAST_LIMIT = 3e-3  # in lengthscales. A cast that moves points this far changes a fit by about 1%
+# This is the furthest that a cast may move a point, in lengthscales. A move this large changes a fit by about 1%.
+_CAST_LIMIT = 3e-3
 
 
 class Stationary(VectorKernel, built_in=True):
@@ -100,23 +101,23 @@ class Stationary(VectorKernel, built_in=True):
             self._keep_labels(values | {"gamma": lengthscale})
 
     def _embed(self, X: Tree) -> Tree:
-        """An integer that the cast moves by a telling share of a lengthscale becomes NaN."""
+        """Returns the rows as floats. An integer that the cast moves by more than `_CAST_LIMIT` becomes NaN."""
         A = super()._embed(X)
         if isinstance(X, SparseRows) or all(
             is_float(leaf) or leaf.dtype == bool for leaf in jax.tree.leaves(X)
         ):
             return A
 
-        def move(leaf: jax.Array) -> jax.Array:
+        def cast_error(leaf: jax.Array) -> jax.Array:
             exact = is_float(leaf) or leaf.dtype == bool
             back = leaf if exact else leaf.astype(A.dtype).astype(leaf.dtype)
             return (
                 jnp.zeros(leaf.shape, A.dtype) if exact else jnp.maximum(leaf, back) - jnp.minimum(leaf, back)
             )
 
-        moves = flatten_rows(jax.tree.map(move, X), A.dtype)
+        errors = flatten_rows(jax.tree.map(cast_error, X), A.dtype)
         return jnp.where(
-            by_feature(self.gamma, A)[None] * moves**self._power > _CAST_LIMIT**self._power, jnp.nan, A
+            by_feature(self.gamma, A)[None] * errors**self._power > _CAST_LIMIT**self._power, jnp.nan, A
         )
 
     def _pair(self, a: Tree, b: Tree) -> jax.Array:
@@ -126,12 +127,12 @@ class Stationary(VectorKernel, built_in=True):
         return self._traced(self, s) if self._traced else jnp.asarray(self.profile(s), s.dtype)
 
     def _at(self, s: jax.Array) -> jax.Array:
-        """The kernel at an array of scaled squared distances."""
+        """Returns the kernel's values at an array of scaled squared distances."""
         shape = guarded_profile(self._own_profile, s) if is_users(self, "profile") else self.profile(s)
         return self.variance * shape
 
     def _measured(self, A: Tree, B: Tree) -> tuple[Tree, Tree, jax.Array]:
-        """The two sets of points between which `_term` is summed, and γ."""
+        """Returns the two sets of points between which `_term` is summed, and γ."""
         return A, B, self.gamma
 
     def _allows_products(self) -> bool:
@@ -139,7 +140,7 @@ class Stationary(VectorKernel, built_in=True):
         return self._power == 2
 
     def _is_gentle(self) -> jax.Array | bool:
-        """Whether the profile leaves such a product's rounding small. A user's is judged by its values."""
+        """Whether the profile keeps a matrix product's rounding small. A user's is tested by its values."""
         return is_gentle(self._own_profile, self.gamma.dtype) if is_users(self, "profile") else True
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
@@ -271,13 +272,14 @@ class Laplacian(Stationary, built_in=True):
         return jnp.exp(-s)
 
 
-# The Matérn profiles as functions of s = r².
+# The Matérn profiles, as functions of s = r².
 #
 # Autodiff through √s fails at coincident points. Each profile's derivative in s is written in terms of the
 # next rougher profile instead, which is exact there to every order that exists.
 
 
 def matern_profile(nu: float, s: jax.Array) -> jax.Array:
+    """Returns p(r) exp(−r) at r = √s. Its derivative fails at s = 0, where those of `MATERN_PROFILES` hold."""
     # Past the cap exp(−r) is zero, and an infinite r would make the product NaN.
     r = jnp.sqrt(jnp.clip(s, 0, 1e6))
     if nu == 0.5:
@@ -285,38 +287,42 @@ def matern_profile(nu: float, s: jax.Array) -> jax.Array:
     return (1 + r if nu == 1.5 else 1 + r + r * r * (1 / 3)) * jnp.exp(-r)
 
 
-def _half(s: jax.Array) -> jax.Array:
+def _matern12(s: jax.Array) -> jax.Array:
     coincident = s <= 0
     return jnp.where(coincident, 1, matern_profile(0.5, jnp.where(coincident, 1, s)))
 
 
 @jax.custom_jvp
-def _three_halves(s: jax.Array) -> jax.Array:
+def _matern32(s: jax.Array) -> jax.Array:
     return matern_profile(1.5, s)
 
 
 @jax.custom_jvp
-def _five_halves(s: jax.Array) -> jax.Array:
+def _matern52(s: jax.Array) -> jax.Array:
     return matern_profile(2.5, s)
 
 
-_three_halves.defjvps(lambda ds, _, s: -_half(s) / 2 * ds)
-_five_halves.defjvps(lambda ds, _, s: -_three_halves(s) / 6 * ds)
+_matern32.defjvps(lambda ds, _, s: -_matern12(s) / 2 * ds)
+_matern52.defjvps(lambda ds, _, s: -_matern32(s) / 6 * ds)
 
 MATERN_PROFILES: dict[float, Callable[[jax.Array], jax.Array]] = {
-    0.5: _half,
-    1.5: _three_halves,
-    2.5: _five_halves,
+    0.5: _matern12,
+    1.5: _matern32,
+    2.5: _matern52,
 }
 
 
-_NEXT_TO_ZERO = 1e-30  # float32 holds it, and the derivative of its root
-# Over a step the size of a matrix product's rounding in s, a gentle profile changes by at most so many steps.
+# A user's profile may take a root of s, and so have no derivative at s = 0.
+
+# This stands for a point just beside zero. float32 holds both it and the derivative of its root, 5e14.
+_NEXT_TO_ZERO = 1e-30
+# This is the greatest relative slope at zero that `is_gentle` accepts. It is a judgement, which lies between the slope
+# of 1 for exp(−s) and that of about 290 for exp(−√s), over the test's step in float32.
 _STEEPEST = 30
 
 
 def guarded_profile(profile: Profile, s: jax.Array) -> jax.Array:
-    """`profile` at each entry of s. If its slope at zero is not finite, the slope just beside zero stands in.
+    """Returns `profile` at each entry of s. If its slope at zero is not finite, a slope just beside zero is used.
 
     At coincident points s itself has slope zero, so the chain rule needs only a finite number there.
     """
@@ -329,7 +335,7 @@ def guarded_profile(profile: Profile, s: jax.Array) -> jax.Array:
 
 
 def is_gentle(profile: Profile, dtype: DTypeLike) -> jax.Array:
-    """False for a profile such as exp(−√s), which would turn an error of ε in s into √ε."""
+    """Whether the profile is not steep at zero. One such as exp(−√s) would turn an error of ε in s into √ε."""
     step = 100 * jnp.asarray(jnp.finfo(dtype).eps, dtype)
     top, below = lax.stop_gradient((profile(0 * step), profile(step)))
     return jnp.abs(top - below) <= _STEEPEST * step * jnp.abs(top)

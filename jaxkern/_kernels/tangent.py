@@ -29,67 +29,60 @@ from jaxkern._host.points import bind_kernel
 from jaxkern._host.user_code import TracedMethod, UserCode, call_stateless, map_code
 from jaxkern._kernels.base import Kernel, Plain, Point, describe, has_own_formula
 
+Params = TypeVar("Params")
 Factors = tuple[jax.Array, ...]  # vectors whose outer product holds an array's entries, in some fixed order
+# These primitives at most reorder an array's entries, so its factors still hold.
 _REORDERS = "transpose", "reshape", "squeeze", "copy"
 
 
-class _Value(NamedTuple):
-    array: jax.Array
-    factors: Factors | None = None
+def tangent_kernel(
+    apply: Callable[[Params, Point], ArrayLike], params: Params, *, variance: Scalar = 1.0
+) -> Kernel:
+    """The kernel of a real network: variance · ∇apply(params, x) · ∇apply(params, z), with gradients in `params`.
 
+    Its product with a vector takes one backward and one forward pass over the rows, and holds no Jacobian.
 
-def factored(fn: Callable[[Tree], list[jax.Array]], x: Tree) -> list[Factors]:
-    """For each array of `fn(x)`. Under `jit`, an array that its factors replace is never computed."""
-    results = _run(jax.make_jaxpr(fn)(x), list(map(_Value, jax.tree.leaves(x))))
-    return [factors or (jax.numpy.ravel(array),) for array, factors in results]
+    Args:
+        apply: `apply(params, x)` gives one number for one point, in JAX operations.
+        params: any pytree, such as Flax's parameters or an Equinox module. The gradient is in its arrays of floats.
+            They are leaves of the kernel, so gradients reach them, but `tune` leaves them as they are.
+        variance: one number, not negative: that of each parameter under the prior.
 
+    Returns:
+        The kernel, with `.params` and `.variance`.
 
-def _run(closed: ClosedJaxpr, arguments: list[_Value]) -> list[_Value]:
-    jaxpr = closed.jaxpr
-    known = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, closed.consts), *arguments], strict=True)
+    Raises:
+        ValueError: if `params` holds no floats or holds NaN, and when the kernel is used, if `apply` gives more than
+            one number.
+
+    >>> k = jk.tangent_kernel(lambda p, x: p["w"] @ x + p["b"], {"w": np.zeros(2), "b": 0.0})
+    >>> float(k([1.0, 2.0], [3.0, 4.0]))
+    12.0
+    """
+
+    def is_array(leaf: object) -> bool:
+        return isinstance(leaf, jax.Array | np.ndarray)
+
+    def is_code(node: object) -> bool:
+        return callable(node) and not all(map(is_array, jax.tree.leaves(node)))
+
+    def held(path: tuple[object, ...], node: Tree) -> Tree:
+        if is_code(node):
+            return UserCode.of(node)
+        name = "params" + jax.tree_util.keystr(path)
+        return node if isinstance(node, jax.Array) else reading.as_known(reading.as_array(node, name))
+
+    k = Tangent(UserCode.of(apply), jax.tree.map_with_path(held, params, is_leaf=is_code), variance)
+    if not _size(k._weights()):
+        raise ValueError("params holds no floats, so the network has no gradient. Write 1.0 for 1.")
+    reading.check_finite(
+        [weight.reshape(-1) if not weight.ndim else weight for weight in k._weights()], "params"
     )
-
-    def read(variable: Tree) -> _Value:
-        return _Value(variable.val) if isinstance(variable, Literal) else known[variable]
-
-    for eqn in jaxpr.eqns:
-        inputs = list(map(read, eqn.invars))
-        if eqn.primitive.name == "jit":
-            outputs = _run(eqn.params["jaxpr"], inputs)
-        else:
-            alone = jaxpr.replace(
-                constvars=[],
-                invars=[variable for variable in eqn.invars if not isinstance(variable, Literal)],
-                outvars=eqn.outvars,
-                eqns=[eqn],
-            )
-            arrays = jax.core.eval_jaxpr(alone, [], *(known[variable].array for variable in alone.invars))
-            outputs = [_Value(array, _outer_factors(eqn, inputs)) for array in arrays]
-        known.update(zip(eqn.outvars, outputs, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _outer_factors(eqn: JaxprEqn, inputs: list[_Value]) -> Factors | None:
-    name, arrays = eqn.primitive.name, [value.array for value in inputs]
-    if name in _REORDERS:
-        return inputs[0].factors
-    if name == "dot_general":
-        (summed, _), (batch, _) = eqn.params["dimension_numbers"]
-        if math.prod(arrays[0].shape[axis] for axis in (*summed, *batch)) == 1:
-            return tuple(map(jax.numpy.ravel, arrays))
-    if name == "mul":  # by one number, as where a weight is scaled before its product
-        for value, other in (inputs, inputs[::-1]):
-            if value.factors and not jax.numpy.ndim(other.array):
-                return value.factors[0] * other.array, *value.factors[1:]
-    return None
-
-
-Params = TypeVar("Params")
+    return k
 
 
 class Tangent(Plain, built_in=True):
-    """`_code` is the user's `apply`."""
+    """The kernel that `tangent_kernel` returns. Its `_code` is the user's `apply`."""
 
     _params: Tree  # a part that holds more than arrays, as an Equinox module does, is `UserCode`
     variance: jax.Array = positive(1.0, allow_zero=True, shape="scalar")
@@ -125,7 +118,7 @@ class Tangent(Plain, built_in=True):
         return factored(functools.partial(jax.grad(self._network), self._weights()), x)
 
     def _sizes(self, A: Tree) -> tuple[int, int]:
-        """How many values a row's features hold, and how many its backward pass does."""
+        """Returns the number of values in one row's features, and the number that its backward pass saves."""
 
         def saved(count: int) -> int:
             rows = jax.tree.map(lambda leaf: jnp.zeros((count, *leaf.shape[1:]), leaf.dtype), A)
@@ -161,10 +154,13 @@ class Tangent(Plain, built_in=True):
         return map_rows(strip, A, most)
 
     def jacobian_product(self, A: Tree, B: Tree, columns: int) -> Callable[[jax.Array], jax.Array] | None:
-        """J(A) (J(B)ᵀ V), by a backward pass over B and a forward one over A, unless tiles serve the columns sooner."""
+        """Returns the map from V to variance · J(A) J(B)ᵀ V, or None if tiles are quicker for so many columns.
+
+        J is the network's Jacobian. Each column takes a backward pass over B and a forward pass over A.
+        """
         (features, activations), n, m = self._sizes(A), row_count(A), row_count(B)
         most, weights = _rows_for(activations), self._weights()
-        work = 3 * max(_size(weights), activations)  # of a row's pass, in multiplications
+        work = 3 * max(_size(weights), activations)  # multiplications in one row's pass
         side = min(_rows_for(features + activations), plan().kernel_entries ** 0.5)
         tiles = n * m * features + work * (n * -(-m // side) + m * -(-n // side))
         if not n or (columns > 2 and tiles < columns * (n + m) * work):
@@ -180,8 +176,10 @@ class Tangent(Plain, built_in=True):
             return sum_tiles(part, (split(B, size), split(v, size, zeros=True)))
 
         def column(v: jax.Array) -> jax.Array:
-            move = pulled_back(v)
-            return map_rows(lambda a: jax.jvp(lambda w: self._outputs(w, a), (weights,), (move,))[1], A, most)
+            direction = pulled_back(v)
+            return map_rows(
+                lambda a: jax.jvp(lambda w: self._outputs(w, a), (weights,), (direction,))[1], A, most
+            )
 
         return lambda V: self.variance * lax.map(jax.checkpoint(column, prevent_cse=False), V.T).T
 
@@ -216,50 +214,61 @@ def _size(tree: Tree) -> int:
 
 
 def _rows_for(values: int) -> int:
-    """How many rows of so many values to hold at once."""
+    """Returns how many rows to hold at once, if each holds this many values."""
     return max(1, min(plan().factor_tile[1], plan().network_values // values))
 
 
-def tangent_kernel(
-    apply: Callable[[Params, Point], ArrayLike], params: Params, *, variance: Scalar = 1.0
-) -> Kernel:
-    """The kernel of a real network: variance · ∇apply(params, x) · ∇apply(params, z), with gradients in `params`.
+# Finding the gradients that are outer products.
 
-    Its product with a vector takes one backward and one forward pass over the rows, and holds no Jacobian.
 
-    Args:
-        apply: `apply(params, x)` gives one number for one point, in JAX operations.
-        params: any pytree, such as Flax's parameters or an Equinox module. The gradient is in its arrays of floats.
-            They are leaves of the kernel, so gradients reach them, but `tune` leaves them as they are.
-        variance: one number, not negative: that of each parameter under the prior.
+class _Value(NamedTuple):
+    array: jax.Array
+    factors: Factors | None = None
 
-    Returns:
-        The kernel, with `.params` and `.variance`.
 
-    Raises:
-        ValueError: if `params` holds no floats or holds NaN, and in use if `apply` gives more than one number.
+def factored(fn: Callable[[Tree], list[jax.Array]], x: Tree) -> list[Factors]:
+    """Returns the factors of each array of `fn(x)`. Under `jit`, an array that its factors replace is not computed."""
+    results = _run(jax.make_jaxpr(fn)(x), list(map(_Value, jax.tree.leaves(x))))
+    return [factors or (jax.numpy.ravel(array),) for array, factors in results]
 
-    >>> k = jk.tangent_kernel(lambda p, x: p["w"] @ x + p["b"], {"w": np.zeros(2), "b": 0.0})
-    >>> float(k([1.0, 2.0], [3.0, 4.0]))
-    12.0
-    """
 
-    def is_array(leaf: object) -> bool:
-        return isinstance(leaf, jax.Array | np.ndarray)
-
-    def is_code(node: object) -> bool:
-        return callable(node) and not all(map(is_array, jax.tree.leaves(node)))
-
-    def held(path: tuple[object, ...], node: Tree) -> Tree:
-        if is_code(node):
-            return UserCode.of(node)
-        name = "params" + jax.tree_util.keystr(path)
-        return node if isinstance(node, jax.Array) else reading.as_known(reading.as_array(node, name))
-
-    k = Tangent(UserCode.of(apply), jax.tree.map_with_path(held, params, is_leaf=is_code), variance)
-    if not _size(k._weights()):
-        raise ValueError("params holds no floats, so the network has no gradient. Write 1.0 for 1.")
-    reading.check_finite(
-        [weight.reshape(-1) if not weight.ndim else weight for weight in k._weights()], "params"
+def _run(closed: ClosedJaxpr, arguments: list[_Value]) -> list[_Value]:
+    """Evaluates a jaxpr, and keeps the factors of each value that is an outer product."""
+    jaxpr = closed.jaxpr
+    known = dict(
+        zip([*jaxpr.constvars, *jaxpr.invars], [*map(_Value, closed.consts), *arguments], strict=True)
     )
-    return k
+
+    def read(variable: Tree) -> _Value:
+        return _Value(variable.val) if isinstance(variable, Literal) else known[variable]
+
+    for eqn in jaxpr.eqns:
+        inputs = list(map(read, eqn.invars))
+        if eqn.primitive.name == "jit":
+            outputs = _run(eqn.params["jaxpr"], inputs)
+        else:
+            alone = jaxpr.replace(
+                constvars=[],
+                invars=[variable for variable in eqn.invars if not isinstance(variable, Literal)],
+                outvars=eqn.outvars,
+                eqns=[eqn],
+            )
+            arrays = jax.core.eval_jaxpr(alone, [], *(known[variable].array for variable in alone.invars))
+            outputs = [_Value(array, _outer_factors(eqn, inputs)) for array in arrays]
+        known.update(zip(eqn.outvars, outputs, strict=True))
+    return list(map(read, jaxpr.outvars))
+
+
+def _outer_factors(eqn: JaxprEqn, inputs: list[_Value]) -> Factors | None:
+    name, arrays = eqn.primitive.name, [value.array for value in inputs]
+    if name in _REORDERS:
+        return inputs[0].factors
+    if name == "dot_general":
+        (summed, _), (batch, _) = eqn.params["dimension_numbers"]
+        if math.prod(arrays[0].shape[axis] for axis in (*summed, *batch)) == 1:
+            return tuple(map(jax.numpy.ravel, arrays))
+    if name == "mul":  # a scalar multiple keeps its factors, as where a layer scales its weights
+        for value, other in (inputs, inputs[::-1]):
+            if value.factors and not jax.numpy.ndim(other.array):
+                return value.factors[0] * other.array, *value.factors[1:]
+    return None

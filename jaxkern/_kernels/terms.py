@@ -1,4 +1,4 @@
-"""One term of a sum, as a kernel on the whole sum's embedded rows."""
+"""Isolates one term of a sum of kernels, as a kernel that takes the whole sum's embedded rows."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
 
 
 class _Silent(Kernel, built_in=True):
-    """Zero, on another kernel's rows, and with its leaves. XLA drops the work of finding its values."""
+    """The zero kernel, with another kernel's embedded rows and leaves. XLA drops the work of computing its values."""
 
     kernel: Kernel
 
@@ -29,10 +29,10 @@ def _(k: _Silent, X: Tree, dtype: Tree) -> "_Silent":
 
 
 def only_term(k: Kernel, name: str) -> Kernel:
-    """k with all but the named term of its sums silenced. Factors of that term stay."""
+    """Returns k with every term of its sums set to zero but the named one. Factors that multiply that term stay."""
     wanted = k.part(name)
 
-    def holds(part: Kernel) -> bool:
+    def contains_wanted(part: Kernel) -> bool:
         return any(inner is wanted for inner in part._walk())
 
     def visit(part: Kernel) -> Kernel:
@@ -41,7 +41,7 @@ def only_term(k: Kernel, name: str) -> Kernel:
         if isinstance(part, On):
             return part._replace(kernel=visit(part.kernel))
         if isinstance(part, Sum | Product):
-            own, other = ("left", "right") if holds(part.left) else ("right", "left")
+            own, other = ("left", "right") if contains_wanted(part.left) else ("right", "left")
             inner, rest = getattr(part, own), getattr(part, other)
             if isinstance(part, Sum):
                 return part._replace(**{own: visit(inner), other: _Silent._assembled(kernel=rest)})

@@ -1,4 +1,4 @@
-"""What the built-in kernels share: a point is a vector of features, and rows, dense or sparse, have inner products."""
+"""Treats points as vectors of features, and computes inner products and distances of dense or sparse rows."""
 
 import functools
 import math
@@ -28,11 +28,13 @@ from jaxkern._kernels.sparse_tiles import (
 
 
 class VectorKernel(Kernel, built_in=True):
+    """The base of the built-in kernels that embed a point by flattening it to a vector of floats."""
+
     def _embed(self, X: Tree) -> Tree:
         return X if isinstance(X, SparseRows) else flatten_rows(X, jax.tree.leaves(self)[0].dtype)
 
     def _read(self, X: Points) -> tuple[Self, jax.Array]:
-        """The kernel and a user's points, checked, for a feature map."""
+        """Checks a user's points for a feature map, and returns the bound kernel and the embedded rows."""
         if has_own_formula(self):
             raise TypeError(f"{type(self).__name__} has a formula of its own, so its features are unknown.")
         k, rows = read_points(self, X)
@@ -40,7 +42,7 @@ class VectorKernel(Kernel, built_in=True):
 
 
 def read_points(k: SomeKernel, X: Tree) -> tuple[SomeKernel, Tree]:
-    """The bound kernel and a user's points, checked."""
+    """Checks a user's points, and returns the kernel bound to them and the points as rows on the device."""
     k = in_column_order(k, feature_labels(X))
     dtype, X = reading.float_type(X), reading.as_rows(X, "X")
     reading.check_finite(X, "X")
@@ -57,17 +59,18 @@ def flatten_rows(X: Tree, dtype: DTypeLike) -> jax.Array:
 
 
 def by_feature(parameter: jax.Array, A: jax.Array) -> jax.Array:
+    """Broadcasts a parameter to one value for each of A's features."""
     return jnp.broadcast_to(parameter, A.shape[-1:])
 
 
 def as_vector(x: Tree, like: jax.Array) -> jax.Array:
-    """One point's features, in the float type of `like`. Embedded rows are such vectors already."""
+    """Returns one point's features, in the float type of `like`. Embedded rows are such vectors already."""
     return flatten_rows(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], x), like.dtype)[0]
 
 
 @functools.singledispatch
 def inner_products(A: Tree, B: Tree, gamma: jax.Array | None = None) -> jax.Array:
-    """Σⱼ γⱼ aⱼ bⱼ between all rows of two tiles, dense or sparse. Sparse rows take one γ for all features."""
+    """Returns Σⱼ γⱼ aⱼ bⱼ between all rows of two tiles. Sparse rows take one γ for all features."""
     return matmul(A, (B if gamma is None else by_feature(gamma, B)[None] * B).T)
 
 
@@ -78,7 +81,7 @@ def _(A: SparseRows, B: SparseRows, gamma: jax.Array | None = None) -> jax.Array
 
 @functools.singledispatch
 def squared_norms(A: Tree, gamma: jax.Array | None = None) -> jax.Array:
-    """Σⱼ γⱼ aⱼ², for each row."""
+    """Returns Σⱼ γⱼ aⱼ² for each row."""
     return jnp.sum((A if gamma is None else by_feature(gamma, A)[None] * A) * A, axis=-1)
 
 
@@ -89,7 +92,7 @@ def _(A: SparseRows, gamma: jax.Array | None = None) -> jax.Array:
 
 @functools.singledispatch
 def summed_differences(A: Tree, B: Tree, gamma: jax.Array, term: Term) -> jax.Array:
-    """Σⱼ term(γⱼ, aⱼ − bⱼ) between all rows of two tiles."""
+    """Returns Σⱼ term(γⱼ, aⱼ − bⱼ) between all rows of two tiles."""
     return distances.by_differences(term, by_feature(gamma, B), A, B)
 
 
@@ -100,7 +103,7 @@ def _(A: SparseRows, B: SparseRows, gamma: jax.Array, term: Term) -> jax.Array:
 
 @functools.singledispatch
 def squared_distances(A: Tree, B: Tree, gamma: jax.Array, allowed: jax.Array | bool) -> jax.Array:
-    """Σⱼ γⱼ (aⱼ − bⱼ)² between all rows of two tiles. It takes a matrix product where that is `allowed` and accurate."""
+    """Returns Σⱼ γⱼ (aⱼ − bⱼ)² for all pairs of rows, by a matrix product where that is `allowed` and accurate."""
     return distances.by_either_route(by_feature(gamma, B), A, B, allowed=allowed)
 
 

@@ -1,4 +1,4 @@
-"""Random waves whose mean product is a kernel: k(a, b) = E amplitude(a) · amplitude(b) · cos(angle(a) − angle(b))."""
+"""Draws random Fourier features, or waves: k(a, b) = E amplitude(a) · amplitude(b) · cos(angle(a) − angle(b))."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, Stationary
 from jaxkern._kernels.vector import by_feature
 
+# These are the kernels that `waves` can sample.
 _KNOWN = (
     Constant,
     Cosine,
@@ -31,6 +32,8 @@ _KNOWN = (
     RationalQuadratic,
     SpectralMixture,
 )
+# With `stretch`, frequencies come from a mixture of this many scaled copies of the spectrum. The value is a judgement:
+# more copies cover the tail more evenly, but leave fewer draws for the spectrum itself.
 _STRETCHES = 4
 
 
@@ -49,7 +52,7 @@ def check_has_waves(k: Kernel, purpose: str) -> None:
 
 
 def term_count(k: Kernel) -> int:
-    """The fewest waves that give each term one."""
+    """Returns the least number of waves that gives one to each of the kernel's terms."""
     if isinstance(k, Sum):
         return term_count(k.left) + term_count(k.right)
     if isinstance(k, Product):
@@ -58,9 +61,10 @@ def term_count(k: Kernel) -> int:
 
 
 def waves(k: Kernel, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
-    """At embedded rows. `stretch` draws more of the high frequencies, and weighs them less.
+    """Returns `count` random waves at the embedded rows A.
 
-    A posterior's variance lies in the frequencies that the data do not resolve, which the prior seldom draws.
+    `stretch` draws more high frequencies and weights them less, by importance sampling. That suits a posterior, whose
+    variance lies in the frequencies that the data do not resolve and the prior seldom draws.
     """
     if isinstance(k, On):
         return waves(k.kernel, A, key, count, stretch)
@@ -72,14 +76,15 @@ def waves(k: Kernel, A: Tree, key: jax.Array, count: int, stretch: bool = False)
     if isinstance(k, Sum):
         first = count * term_count(k.left) // term_count(k)
         parts = map(waves, (k.left, k.right), A, keys, (first, count - first), (stretch, stretch))
-        weighed = [
+        weighted = [
             part._replace(amplitudes=part.amplitudes * (count / part.angles.shape[1]) ** 0.5)
             for part in parts
         ]
-        return jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), *weighed)
+        return jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), *weighted)
     if isinstance(k, Product):
         left, right = map(waves, (k.left, k.right), A, keys, (count, count), (stretch, stretch))
-        order = jax.random.permutation(keys[2], count)  # or the terms of two sums would meet only their like
+        # Without the shuffle, a product of two sums would pair each term only with those in the same place.
+        order = jax.random.permutation(keys[2], count)
         return Waves(left.amplitudes * right.amplitudes[:, order], left.angles + right.angles[:, order])
     if isinstance(k, Cosine):
         signs = jax.random.rademacher(keys[0], (1, count), jnp.float32).astype(A.dtype)
@@ -114,12 +119,15 @@ def _stationary(k: Stationary, A: jax.Array, key: jax.Array, count: int, stretch
     keys, d = jax.random.split(key, 3), A.shape[1]
 
     def draw(sampler: Callable[..., jax.Array], key: jax.Array, *shape: int) -> jax.Array:
-        return sampler(key, shape, jnp.float32).astype(A.dtype)  # so that both float types give one map
+        return sampler(key, shape, jnp.float32).astype(A.dtype)  # both float types get the same draws
 
     def stretched(
         values: jax.Array, most: float, log_ratio: Callable[..., jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
-        """Each times one of a few factors, and its weight. `log_ratio` is that of a factor's density to the true."""
+        """Scales each draw by one of a few factors, and returns the draws and their importance weights.
+
+        `log_ratio` gives the log of the ratio of the density under a factor to the true density.
+        """
         if not stretch:
             return values, jnp.ones(count, A.dtype)
         factors = jnp.geomspace(1, most, _STRETCHES, dtype=A.dtype)
@@ -136,7 +144,7 @@ def _stationary(k: Stationary, A: jax.Array, key: jax.Array, count: int, stretch
             draw(jax.random.cauchy, keys[0], d, count) * gamma[:, None],
             jnp.ones(count, A.dtype),
         )
-    elif isinstance(k, Matern):  # Student's t with 2ν degrees of freedom
+    elif isinstance(k, Matern):  # its spectrum is Student's t with 2ν degrees of freedom
         squares = jnp.mean(
             draw(jax.random.normal, keys[1], round(2 * k.nu), count) ** 2, axis=0, keepdims=True
         )
