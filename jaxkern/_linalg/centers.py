@@ -1,6 +1,7 @@
-"""Least squares in the span of m centres, with n·m kernel values a product, and its preconditioners.
+"""The normal equations of least squares in the span of m centres, their preconditioner, and their iterative solution.
 
-With Φ = K(rows, centres) and C the centres' own Gram matrix, the normal equations are (ΦᵀW Φ + λC) α = ΦᵀW y.
+With Φ = K(rows, centres) and C the centres' own Gram matrix, the equations are (ΦᵀW Φ + λC) α = ΦᵀW y. Each product
+computes n·m kernel values.
 """
 
 from typing import NamedTuple, Protocol, Self
@@ -23,21 +24,25 @@ from jaxkern._linalg.products import kernel_matrix, kernel_product, transposed_p
 from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._linalg.trend import regression
 
-_MARGIN = 4  # times the jitter, in the preconditioner, which so magnifies rounding less
-_SHARED = 0.2  # of the rows' curvature, spread over all centres, since a row bears on more than its nearest
-_HEAVIEST = 4  # times the usual weight near it, that a row has in the preconditioner
-_UNSEEN = 3  # times the variance that the centres miss. From 1 to 10 take about as many steps
+# The preconditioner factorises C with this multiple of the jitter. More magnifies rounding less, but resembles C less.
+_JITTER_MARGIN = 4
+# A row affects more centres than its nearest, so this share of the curvature is spread over all. It is a judgement.
+_SHARED_MASS = 0.2
+# In the preconditioner, a row's weight is capped at this multiple of the usual weight near it. See `masses` for why.
+_WEIGHT_CAP = 4
+# The preconditioner's ridge grows by this multiple of the missed variance. From 1 to 10 take about as many steps.
+_MISSED_FACTOR = 3
 
 
 class CenterSystem(System):
-    """ΦᵀW Φ + λ (C + diag(shift)). The trend is eliminated, by taking its part out of every column of values."""
+    """The matrix ΦᵀW Φ + λ (C + diag(shift)). The trend is eliminated by projecting it out of each column of Φ V."""
 
     kernel: Kernel
-    centers: Tree  # these two are embedded
-    rows: Tree
+    centers: Tree  # embedded
+    rows: Tree  # embedded
     weights: jax.Array
     lam: jax.Array
-    trend: jax.Array | None  # its columns at the rows, if it is fitted
+    trend: jax.Array | None  # the trend's columns at the rows, if it is fitted
     devices: Devices = static()
 
     def prior(self) -> KernelSystem:
@@ -51,7 +56,7 @@ class CenterSystem(System):
         )
 
     def transposed(self, V: jax.Array) -> jax.Array:
-        """ΦᵀV."""
+        """Returns ΦᵀV."""
         return self.devices.sum_rows(
             lambda shared, rows, V: transposed_product(shared[0], rows, shared[1], V),
             (self.kernel, self.centers),
@@ -60,7 +65,7 @@ class CenterSystem(System):
         )
 
     def nearest(self) -> jax.Array:
-        """Each row's centre: the one with which it has the greatest correlation."""
+        """Returns, for each row, the index of the centre with which it is most correlated."""
 
         def search(shared: Tree, rows: Tree) -> jax.Array:
             k, centers, scales = shared
@@ -70,10 +75,10 @@ class CenterSystem(System):
         return self.devices.map_rows(search, (self.kernel, self.centers, lax.rsqrt(self.sizes())), self.rows)
 
     def masses(self, nearest: jax.Array, curvature: jax.Array) -> jax.Array:
-        """Each centre's share of the rows' weighted curvature, given each row's `nearest`.
+        """Returns each centre's share of the rows' weighted curvature, given each row's `nearest` centre.
 
         A heavy row counts for little more than its neighbours. That costs steps, but a mass that is too great would
-        hide their errors from the stopping test.
+        hide the neighbours' errors from the stopping test.
         """
 
         def total(values: jax.Array) -> jax.Array:
@@ -85,29 +90,30 @@ class CenterSystem(System):
         weights = jnp.where(self.weights != 0, self.weights, 1)
         logs, counts = total(jnp.log(weights)), total(active)
         usual = jnp.exp(jnp.where(counts > 0, logs / counts, logs.sum() / counts.sum()))
-        counted = active * jnp.minimum(1, _HEAVIEST * usual[nearest] / weights)
+        counted = active * jnp.minimum(1, _WEIGHT_CAP * usual[nearest] / weights)
         own = total(counted * curvature)
         shared = usual * counts.mean() * own.sum() / jnp.sum(counted * weights)
-        return (1 - _SHARED) * own + _SHARED * shared + 1e-20 * self.lam / self.sizes()
+        return (1 - _SHARED_MASS) * own + _SHARED_MASS * shared + 1e-20 * self.lam / self.sizes()
 
     def sizes(self) -> jax.Array:
-        """C's diagonal, with one for zero."""
+        """Returns C's diagonal, with ones in place of zeros."""
         sizes = self.kernel._diagonal(self.centers)
         return jnp.where(sizes > 0, sizes, 1)
 
     def rounding(self, alpha: jax.Array) -> jax.Array:
-        """About the greatest error, in each column of values, from coefficients that cancel."""
+        """Estimates the greatest rounding error in each column of Φ α, which comes from coefficients that cancel."""
         signs = jax.random.rademacher(jax.random.key(0), alpha.shape, jnp.float32).astype(alpha.dtype)
         return float(jnp.finfo(alpha.dtype).eps) * jnp.abs(self.prior().times(signs * alpha)).max(axis=0)
 
     def offsets(self, V: jax.Array) -> jax.Array:
-        """The trend's coefficients that fit each column best."""
+        """Returns the trend's coefficients that fit each column best."""
         return jnp.zeros_like(V[:1]) if self.trend is None else regression(self.trend, V, self.weights)
 
     def centred(self, V: jax.Array) -> jax.Array:
         return V if self.trend is None else V - matmul(self.trend, self.offsets(V))
 
     def moves(self, V: jax.Array) -> jax.Array:
+        """Returns the change in the fitted values when α changes by V and the trend is fitted again."""
         return self.centred(self.values(V))
 
     def weighted(self, F: jax.Array) -> jax.Array:
@@ -124,24 +130,24 @@ class CenterSystem(System):
 
 
 def lightest(masses: jax.Array) -> jax.Array:
-    """The mean mass, or less if the weights leave a region lighter than even ones could."""
-    return jnp.minimum(masses.mean(), masses.min() / _SHARED)
+    """Returns the mean mass, or less if uneven weights leave some centre with less than its shared part of it."""
+    return jnp.minimum(masses.mean(), masses.min() / _SHARED_MASS)
 
 
 class CenterPrior(Pytree):
-    """The part of a preconditioner that no weights change."""
+    """The part of the preconditioner that does not depend on the weights."""
 
     factor: Factor  # of C, with a margin on its jitter
     missed: jax.Array  # the mean variance that the centres leave at a row
 
     @classmethod
     def of(cls, system: CenterSystem, probes: Tree) -> tuple[CenterSystem, Self]:
-        """Also returns the system, with the least jitter that gives C a factor. `probes` are a few of its rows."""
+        """Returns the system with the least jitter that lets C factorise, and the prior. `probes` are sample rows."""
         frozen, probes = lax.stop_gradient((system, probes))
         k, prior, sizes = frozen.kernel, frozen.prior(), frozen.sizes()
 
         def factorise(jitter: jax.Array) -> tuple[Factor, jax.Array]:
-            factor = cholesky(prior._replace(shift=_MARGIN * jitter * sizes))
+            factor = cholesky(prior._replace(shift=_JITTER_MARGIN * jitter * sizes))
             return factor, jnp.isfinite(factor.pivots).all()
 
         jitter, factor = jitter_for_centers(factorise, frozen.size, sizes.dtype)
@@ -151,9 +157,10 @@ class CenterPrior(Pytree):
 
 
 class CenterPreconditioner(Pytree):
-    """As in Falkon, the centres stand for the rows: ΦᵀW Φ + λC ≈ C D C + μC, where D holds each centre's weight.
+    """Falkon's preconditioner, in which the centres stand in for the rows: ΦᵀW Φ + λC ≈ C D C + μC.
 
-    μ is λ, and a term for what the rows see and the centres do not. Without it the steps would grow as √(n/λ).
+    D holds each centre's mass. μ is λ plus a term for the variance at the rows that the centres do not explain. Without
+    that term, the number of steps would grow as √(n/λ).
     """
 
     first: Factor  # of C
@@ -164,20 +171,25 @@ class CenterPreconditioner(Pytree):
     @classmethod
     def of(cls, system: CenterSystem, prior: CenterPrior, masses: jax.Array) -> Self:
         system, masses = lax.stop_gradient((system, masses))
-        ridge = system.lam + _UNSEEN * prior.missed * lightest(masses)
-        second = cholesky(system.prior()._replace(shift=_MARGIN * system.shift + ridge / masses))
+        ridge = system.lam + _MISSED_FACTOR * prior.missed * lightest(masses)
+        second = cholesky(system.prior()._replace(shift=_JITTER_MARGIN * system.shift + ridge / masses))
         return cls(prior.factor, second, masses, ridge)
 
     def solve(self, V: jax.Array) -> jax.Array:
         return self.first.solve(self.second.solve(V) / self.masses[:, None])
 
 
+# Conjugate gradients on the normal equations. Both limits trade time against the chance that a slow run converges.
+
 _MAX_STEPS = 500
-_PATIENCE = 15, 40  # steps without a gain, once the answer is acceptable, and before
+_PATIENCE = 15, 40  # steps allowed without a gain: 15 if the answer is already acceptable, and otherwise 40
 
 
 class NormalEquations(Protocol):
-    """Products with Φ, W, Φᵀ and P. Apart, they give a curvature as a sum of squares, which rounds far less."""
+    """The products with Φ, W, Φᵀ and the penalty P, in that order.
+
+    They are kept separate so that dᵀ(ΦᵀW Φ)d can be computed as a sum of squares, which rounds far less.
+    """
 
     def moves(self, V: jax.Array, /) -> jax.Array: ...
     def weighted(self, F: jax.Array, /) -> jax.Array: ...
@@ -186,13 +198,15 @@ class NormalEquations(Protocol):
 
 
 class Descent(NamedTuple):
+    """The state of `descend`, which is also its result."""
+
     alpha: jax.Array
     errors: jax.Array  # at the rows
     penalised: jax.Array  # P α
     residual: jax.Array  # of the normal equations
     direction: jax.Array
-    rz: jax.Array  # of the residual, which is about Σ w (f − the best f)²
-    size: jax.Array  # its root, relative to the targets', in the worst column
+    rz: jax.Array  # residualᵀ z for the preconditioned residual z, which is about Σ w (f − the best f)²
+    size: jax.Array  # √rz relative to the targets' size, in the worst column
     best: jax.Array  # the last size that was a clear gain
     idle: jax.Array  # steps since then
     steps: jax.Array
@@ -207,10 +221,14 @@ def descend(
     limit: jax.Array | float,
     coupled: bool = False,
 ) -> Descent:
-    """For `targets` at the rows, whose energies are about `scale`; or with no scale, for that right-hand side.
+    """Solves the normal equations by preconditioned conjugate gradients.
 
-    With targets, each step takes its residual afresh from the rows' errors, so that early rounding does not stay in it.
-    `coupled` columns are one vector.
+    With a `scale`, `targets` are values at the rows, and `scale` is about their weighted sum of squares. Each step then
+    recomputes its residual from the rows' errors, so that early rounding does not stay in it. With no scale, `targets`
+    is the right-hand side itself.
+
+    It stops at a relative error of `aim`, or when progress stalls, for which it waits less once the error is below
+    `limit`. If `coupled`, the columns are treated as one vector.
     """
 
     def dot(U: jax.Array, V: jax.Array) -> jax.Array:
@@ -230,30 +248,32 @@ def descend(
     def step(old: Descent) -> Descent:
         moves, penalty_gradient = system.moves(old.direction), system.penalised(old.direction)
         curvature = dot(system.weighted(moves), moves) + dot(old.direction, penalty_gradient)
-        length = jnp.where(curvature > 0, dot(old.direction, old.residual) / curvature, 0)[None]
-        penalised = old.penalised + length * penalty_gradient
-        errors = old.errors - length * moves if at_rows else old.errors
+        step_size = jnp.where(curvature > 0, dot(old.direction, old.residual) / curvature, 0)[None]
+        penalised = old.penalised + step_size * penalty_gradient
+        errors = old.errors - step_size * moves if at_rows else old.errors
         if at_rows:
             residual = system.transposed(system.weighted(errors)) - penalised
         else:
-            residual = old.residual - length * (system.transposed(system.weighted(moves)) + penalty_gradient)
+            residual = old.residual - step_size * (
+                system.transposed(system.weighted(moves)) + penalty_gradient
+            )
         z = precondition(residual)
         rz = dot(residual, z)
-        # Polak and Ribière's form forgets a direction that rounding has spoilt.
+        # The Polak–Ribière formula discards a direction that rounding has spoilt.
         beta = dot(residual - old.residual, z) / old.rz
         direction, size = z + jnp.where(beta > 0, beta, 0)[None] * old.direction, size_of(rz)
         gained = size < 0.8 * old.best
         best, idle = jnp.where(gained, size, old.best), jnp.where(gained, 0, old.idle + 1)
-        alpha = old.alpha + length * old.direction
+        alpha = old.alpha + step_size * old.direction
         return Descent(alpha, errors, penalised, residual, direction, rz, size, best, idle, old.steps + 1)
 
-    def going(state: Descent) -> jax.Array:
+    def unfinished(state: Descent) -> jax.Array:
         patient = state.idle < jnp.where(state.size <= limit, _PATIENCE[0], _PATIENCE[1])
         return (state.size > aim) & jnp.isfinite(state.size) & patient & (state.steps < _MAX_STEPS)
 
     zero, none, size = jnp.zeros_like(residual), jnp.int32(0), size_of(rz)
     start = Descent(zero, errors, zero, residual, direction, rz, size, size + jnp.inf, none, none)
-    return lax.while_loop(going, step, start)
+    return lax.while_loop(unfinished, step, start)
 
 
 def solved(
@@ -264,7 +284,7 @@ def solved(
     limit: jax.Array | float,
     coupled: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
-    """The system's inverse times B, and its relative error."""
+    """Returns the system's inverse times B, and the relative error of that solution."""
     sizes = column_sizes(B.reshape(-1, 1) if coupled else B)
     end = descend(system, precondition, B / sizes, None, aim, limit, coupled)
     return end.alpha * sizes, end.size

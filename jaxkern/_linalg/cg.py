@@ -24,7 +24,7 @@ Operator = Callable[[jax.Array], jax.Array]
 Loop = Callable[
     [Callable[[Tree], jax.Array], Callable[[Tree], Tree], Tree, Callable[[Tree], jax.Array] | None], Tree
 ]
-# For a long eager fit, the shell sets one that runs in Python, so that Ctrl-C and a progress bar work.
+# For a long eager fit, the shell sets a loop that runs in Python, so that Ctrl-C and a progress bar work.
 loop_driver: ContextVar[Loop] = ContextVar(
     "loop_driver", default=lambda going, step, state, _: lax.while_loop(going, step, state)
 )
@@ -32,6 +32,7 @@ loop_driver: ContextVar[Loop] = ContextVar(
 
 @contextlib.contextmanager
 def iterating_by(loop: Loop) -> Iterator[None]:
+    """Makes conjugate gradients use `loop` in place of `lax.while_loop`, within a `with` block."""
     token = loop_driver.set(loop)
     try:
         yield
@@ -40,7 +41,7 @@ def iterating_by(loop: Loop) -> Iterator[None]:
 
 
 class Coefficients(NamedTuple):
-    """Each step's length and direction ratio, by column. They define the Lanczos matrix."""
+    """CG's α and β for each step and column. They define the tridiagonal Lanczos matrix."""
 
     lengths: jax.Array  # zero once a column has converged
     ratios: jax.Array
@@ -57,7 +58,7 @@ class _Iterate(NamedTuple):
 
 
 def column_sizes(B: jax.Array) -> jax.Array:
-    """The norms as a row, safe from overflow, and one for a column of zeros."""
+    """Returns the columns' norms as a row, computed without overflow. A column of zeros gets one."""
     largest = jnp.max(jnp.abs(B), axis=0, keepdims=True)
     return jnp.where(largest == 0, 1, largest * jnp.linalg.norm(B / largest, axis=0, keepdims=True))
 
@@ -71,9 +72,10 @@ def conjugate_gradients(
     record: int = 0,
     balance: jax.Array | int = 1,
 ) -> tuple[Solution, Coefficients]:
-    """One run from zero, to a relative residual of `tol` by the recurrence, which rounding makes optimistic.
+    """Runs CG once from zero, to a relative residual of `tol`, and keeps the first `record` steps' coefficients.
 
-    This is algorithm 9.1 of Saad's Iterative Methods for Sparse Linear Systems, in which z is the preconditioned residual.
+    This is algorithm 9.1 of Saad's Iterative Methods for Sparse Linear Systems, in which z is the preconditioned
+    residual. The residual is that of the recurrence, which rounding makes too small.
     """
     sizes = column_sizes(balance * B)
 
@@ -82,11 +84,11 @@ def conjugate_gradients(
         rz = inner(old.residual, z)
         beta = jnp.where(old.active & (old.steps > 0), rz / old.rz, 0)
         direction = z + beta[None] * old.direction
-        image = times(direction)
-        curvature = inner(direction, image)
+        Ap = times(direction)
+        curvature = inner(direction, Ap)
         moving = old.active & (curvature > 0) & (rz > 0)
         alpha = jnp.where(moving, rz / curvature, 0)
-        residual = old.residual - alpha[None] * image
+        residual = old.residual - alpha[None] * Ap
         coefficients = old.coefficients
         if record:
             coefficients = Coefficients(
@@ -122,7 +124,7 @@ def restarted(
     record: int = 0,
     balance: jax.Array | int = 1,
 ) -> tuple[Solution, Coefficients]:
-    """Runs until the true residual's norms are at most `allowed(X)`, or a run fails to halve the excess.
+    """Restarts CG until the true residual's norms are at most `allowed(X)`, or a run fails to halve the excess.
 
     Norms are taken with rows scaled by `balance`. The coefficients are those of the first run.
     """
@@ -152,10 +154,12 @@ def restarted(
 
 
 class IterativeInverse(Inverse):
+    """Applies A⁻¹ by restarted conjugate gradients, with a low-rank preconditioner."""
+
     preconditioner: LowRank
     start: jax.Array | None  # a guess for `solve`
     aim: float = static()  # the relative residual to work towards
-    limit: float = static()  # and the one to accept, if rounding stops the work
+    limit: float = static()  # the relative residual to accept, if rounding stops progress
     max_steps: int = static()
     terms: int = static()  # how many of the last columns given to `solve` are the trend's
 
@@ -174,7 +178,10 @@ class IterativeInverse(Inverse):
         )
 
     def allowed(self, balance: jax.Array, B: jax.Array, X: jax.Array) -> jax.Array:
-        """The offsets multiply the residuals of the trend's columns, and the sum must stay within the aim."""
+        """Returns the residual norm that each column may have.
+
+        The final residual is the targets' less the offsets times the trend's, and that sum must stay within the aim.
+        """
         sizes, targets = self.aim * column_sizes(balance * B)[0], B.shape[1] - self.terms
         if not self.terms:
             return sizes
@@ -186,7 +193,7 @@ class IterativeInverse(Inverse):
         return self.run(system, B, partial(self.allowed, system.balance(), B))[0]
 
     def _checked(self, system: System, B: jax.Array) -> Solution:
-        """Nothing reports on these solves, so one that fails is NaN."""
+        """Solves, and gives NaN on failure, since no `Info` reports on these solves."""
         solution = self._replace(start=None, terms=0).solve(system, B)
         failed = relative_residual(solution.residual, B, system.balance()) > self.limit
         return solution._replace(X=jnp.where(failed, jnp.nan, solution.X))
@@ -195,16 +202,16 @@ class IterativeInverse(Inverse):
         return self._checked(system, B).X
 
     def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
-        # A variance is a small difference of these, so aim high. This form's error is the residual's square.
+        # A variance is a small difference of such terms, so solve tightly. The error is second order in the residual.
         X, residual, _ = self._replace(aim=min(self.aim, default_aim(B.dtype)))._checked(system, B)
         return inner(B, X, full) + inner(X, residual, full)
 
 
 def default_aim(dtype: DTypeLike) -> float:
-    """The relative residual that iterations work towards: about the root of the float type's ε."""
+    """Returns the relative residual that iterations work towards, which is about the root of the float type's ε."""
     return 1e-4 if dtype == jnp.float32 else 1e-8
 
 
 def default_limit(dtype: DTypeLike) -> float:
-    """And the one that they accept, if rounding stops them."""
+    """Returns the relative residual that iterations accept if rounding stops their progress."""
     return RESIDUAL_LIMIT if dtype == jnp.float32 else 1e-6

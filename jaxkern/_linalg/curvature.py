@@ -1,4 +1,4 @@
-"""A loss's second derivatives at each row, which are the weights of a Newton step."""
+"""A loss's second derivatives at each row, which weight a Newton step, and the system in which they couple classes."""
 
 from typing import NamedTuple, Self
 
@@ -15,14 +15,17 @@ from jaxkern._linalg.markov import markov_form
 from jaxkern._linalg.routes import values_per_pair
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System
 
+# A smaller curvature is taken as zero, since the second derivatives of its square root could overflow float32.
+NEGLIGIBLE_CURVATURE = 1e-15
+
 
 def root_above(values: jax.Array, least: float) -> jax.Array:
-    """The square root, but zero with derivative zero at or below `least`."""
+    """Returns the square root, or zero with derivative zero for values at or below `least`."""
     return jnp.where(values <= least, 0, jnp.sqrt(jnp.where(values <= least, 1, values)))
 
 
 class Curvature(NamedTuple):
-    """Each row's Hessian, S Sᵀ, where S = diag(scale) − shares scaleᵀ. Only the softmax has shares."""
+    """Each row's Hessian S Sᵀ, where S = diag(scale) − shares scaleᵀ. Only a softmax has shares: its probabilities."""
 
     scale: jax.Array
     shares: jax.Array | None = None
@@ -38,33 +41,34 @@ class Curvature(NamedTuple):
         return self.root(self.root_transposed(V))
 
     def centred(self, V: jax.Array) -> jax.Array:
-        """Without the part that is common to all of a softmax's classes, which changes nothing."""
+        """Removes the part of V that is common to all classes, since it does not change a softmax."""
         return V if self.shares is None else V - V.mean(axis=1, keepdims=True)
 
     def on_range(self, V: jax.Array) -> jax.Array:
-        """V without the direction that S maps to zero."""
+        """Removes from V the direction that S maps to zero."""
         if self.shares is None:
             return V
         unit = jnp.sqrt(self.shares)
         return V - unit * (unit * V).sum(axis=1, keepdims=True)
 
     def columns(self) -> jax.Array:
-        """(rows, classes, classes): at [i, c], column c of row i's S."""
+        """Returns an array of shape (rows, classes, classes), whose entry [i, c] is column c of row i's S."""
         units = jnp.eye(self.scale.shape[1], dtype=self.scale.dtype)[None]
         return self.scale[:, :, None] * (units if self.shares is None else units - self.shares[:, None])
 
     def over(self, lam: jax.Array) -> "Curvature":
+        """Returns the curvature divided by λ."""
         return self._replace(scale=self.scale * jax.lax.rsqrt(lam))
 
     def diagonal(self) -> jax.Array:
         return self.scale**2 * (1 if self.shares is None else 1 - self.shares)
 
 
-NEGLIGIBLE_CURVATURE = 1e-15  # taken as zero, since second derivatives of its root would overflow float32
+# The system I + Sᵀ K S of a softmax, which has a row for each pair of a point and a class.
 
 
 class ByClass(Kernel, built_in=True):
-    """The system's entries, between rows of (a point, a column of S)."""
+    """The kernel whose Gram matrix is Sᵀ K S. Each of its rows is a point together with one column of S."""
 
     kernel: Kernel
 
@@ -93,7 +97,7 @@ def _(k: ByClass, A: Tree) -> markov.Markov | None:
 
 
 class CoupledSystem(System):
-    """Its product computes each kernel value once, for all classes."""
+    """The matrix I + Sᵀ K S. Its product computes each kernel value once, for all classes."""
 
     points: KernelSystem  # unweighted
     curvature: Curvature
@@ -111,7 +115,7 @@ class CoupledSystem(System):
         )
 
     def by_entries(self) -> KernelSystem:
-        """The same matrix, in the form from which a preconditioner draws rows."""
+        """Returns the same matrix as a `KernelSystem`, from which a preconditioner can draw rows."""
         scale = self.curvature.scale
         rows = jax.tree.map(lambda leaf: jnp.repeat(leaf, scale.shape[1], axis=0), self.points.rows)
         return KernelSystem(
@@ -123,7 +127,7 @@ class CoupledSystem(System):
 
 
 def softmax_log_determinant(K: jax.Array, curvature: Curvature) -> jax.Array:
-    """log |I + Sᵀ K S| from factors of n × n matrices, as in Rasmussen and Williams's algorithm 3.3.
+    """Returns log |I + Sᵀ K S| from factors of n × n matrices, as in Rasmussen and Williams's algorithm 3.3.
 
     With Bc = I + sc K sc for class c's scales sc and shares pc, the determinant is |Σc √pc Bc⁻¹ √pc| Πc |Bc|.
     """

@@ -20,8 +20,10 @@ SHARED = PartitionSpec()
 
 @dataclasses.dataclass(frozen=True)
 class Devices:
+    """An optional mesh, with the operations that divide rows among its devices and combine their results."""
+
     mesh: Mesh | None = None
-    sharded: bool = False  # for `map_rows` and `sum_rows`
+    sharded: bool = False  # whether the rows given to `map_rows` and `sum_rows` are already sharded
 
     def __post_init__(self) -> None:
         if not isinstance(self.mesh, Mesh | None):
@@ -38,7 +40,7 @@ class Devices:
     def run(
         self, fn: Callable[..., Tree], inputs: Tree = SHARED, outputs: Tree = SHARED
     ) -> Callable[..., Tree]:
-        """`fn` on every device. The methods below are for use inside it."""
+        """Wraps `fn` to run on every device. `own`, `sum` and `join` are for use inside it."""
         if self.mesh is None:
             return fn
         # With automatic axes, results mix freely with arrays that know of no mesh. Under `jax.set_mesh`
@@ -48,7 +50,7 @@ class Devices:
         return jax.shard_map(fn, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
     def agreed(self, tree: Tree) -> Tree:
-        """With the first device's floats on all, and likewise their cotangents.
+        """Copies the first device's floats to all devices, and does likewise with their cotangents.
 
         Each device computes its own copy of a user's values, and on GPUs those may round differently. The devices
         would then leave a loop at different steps, and wait for each other for ever.
@@ -65,11 +67,13 @@ class Devices:
 
     def _by_rows(self, rows: Tree) -> PartitionSpec | None:
         even = self.sharded and not row_count(rows) % self.count
-        whole = jax.sharding.get_abstract_mesh().explicit_axes  # there, reading has gathered them
+        whole = (
+            jax.sharding.get_abstract_mesh().explicit_axes
+        )  # under explicit axes, the rows were gathered when read
         return PartitionSpec(self.mesh.axis_names) if self.mesh and even and not whole else None
 
     def map_rows(self, fn: Callable[[Tree, Tree], jax.Array], shared: Tree, rows: Tree) -> jax.Array:
-        """`fn(shared, rows)`, whose result has a row for each."""
+        """Returns `fn(shared, rows)`, which must give one row of output for each row of input."""
         if spec := self._by_rows(rows):
             return self.run(fn, (SHARED, spec), spec)(shared, rows)
         n = row_count(rows)
@@ -79,7 +83,7 @@ class Devices:
     def sum_rows(
         self, fn: Callable[[Tree, Tree, jax.Array], Tree], shared: Tree, rows: Tree, V: jax.Array
     ) -> Tree:
-        """`fn(shared, rows, V)`, which is a sum over the rows, and to which a zero row of V adds nothing."""
+        """Returns `fn(shared, rows, V)`, which must be a sum over the rows to which a zero row of V adds nothing."""
         if (spec := self._by_rows(rows)) or not self.mesh:
             return self.run(lambda *inputs: self.sum(fn(*inputs)), (SHARED, spec, spec))(shared, rows, V)
 
@@ -90,7 +94,7 @@ class Devices:
         return self.run(own_share)(shared, rows, V)
 
     def least(self, values: jax.Array, count: int) -> jax.Array:
-        """`argsort(values)[:count]`, without gathering them."""
+        """Returns `argsort(values)[:count]`, without gathering the values on one device."""
 
         def own_least(_: None, rows: Tree) -> jax.Array:
             return take(rows, jnp.argsort(rows[0])[:count])
@@ -100,7 +104,7 @@ class Devices:
         return own_least(None, self.map_rows(own_least, None, (values, jnp.arange(len(values)))))[1]
 
     def own(self, n: int) -> tuple[jax.Array, jax.Array]:
-        """This device's share of range(n), and which entries of it are not padding."""
+        """Returns this device's share of range(n), and a mask of the entries that are not padding."""
         size = -(-n // self.count)
         index = jnp.arange(size, dtype=jnp.int32)
         if self.mesh:

@@ -1,4 +1,4 @@
-"""The leading eigenpairs of a centred kernel matrix, with derivatives that ignore how the rest are spaced."""
+"""Leading eigenpairs of a centred kernel matrix, and matrix square roots, with derivatives safe at tied eigenvalues."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +15,14 @@ from jaxkern._linalg.cg import conjugate_gradients, default_aim
 from jaxkern._linalg.implicit import implicit_root, inner, relative_residual
 from jaxkern._linalg.systems import System
 
-_DEPTH, _SPARE, _MOST_RESTARTS = 4, 8, 60
+# These three are judgements. More blocks in the Krylov basis take more memory, but need fewer restarts.
+# More vectors beyond those asked for make each product dearer, but speed convergence where eigenvalues are close.
+# The limit on restarts bounds the time spent on a run that does not converge.
+_KRYLOV_BLOCKS, _OVERSAMPLING, _MOST_RESTARTS = 4, 8, 60
 
 
 class Eigenpairs(NamedTuple):
-    values: jax.Array  # falling
+    values: jax.Array  # in descending order
     vectors: jax.Array
 
 
@@ -32,7 +35,7 @@ def centred_times(system: System, V: jax.Array) -> jax.Array:
 
 
 def check_decomposable(n: int, data: jax.Array, what: str, cure: str, *, wide: bool = False) -> None:
-    """Refuse an eigendecomposition of n rows, in the float type and on the device of `data`, that would fail."""
+    """Raises if decomposing n rows would fail on the device of `data`, in its float type or in float64 if `wide`."""
     needed, start = 4 * n**2 * (8 if wide else data.dtype.itemsize), f"{what} of {n:,} rows"
     if n > plan().eigh_rows:
         raise FitError(
@@ -47,17 +50,18 @@ def _leading(matrix: jax.Array, count: int) -> Eigenpairs:
 
 
 def krylov_size(count: int) -> int:
-    return _DEPTH * (count + _SPARE)
+    """Returns the number of basis vectors that `by_iteration` holds to find `count` eigenpairs."""
+    return _KRYLOV_BLOCKS * (count + _OVERSAMPLING)
 
 
 def by_decomposition(system: System, count: int) -> tuple[Eigenpairs, jax.Array]:
-    """The leading pairs, with one more than `count` if there is one."""
+    """Returns the leading `count` + 1 pairs, or all if there are fewer, by `eigh`, and a step count of one."""
     return _leading(_centre(_centre(system.dense().K).T), count + 1), jnp.int32(1)
 
 
 def by_iteration(system: System, count: int, key: jax.Array) -> tuple[Eigenpairs, jax.Array]:
-    """As `by_decomposition`, by restarted block Lanczos. Also returns how many products it took."""
-    width, dtype = count + _SPARE, system.shift.dtype
+    """Returns the leading `count` + 1 pairs by restarted block Lanczos, and the number of products it took."""
+    width, dtype = count + _OVERSAMPLING, system.shift.dtype
     State = tuple[Eigenpairs, jax.Array, jax.Array, jax.Array]
 
     def restart(state: State) -> State:
@@ -69,35 +73,38 @@ def by_iteration(system: System, count: int, key: jax.Array) -> tuple[Eigenpairs
             image = centred_times(system, block)
             return put(basis, block), put(images, image), image
 
-        blank = jnp.zeros((system.size, _DEPTH * width), dtype)
-        basis, images, _ = lax.fori_loop(0, _DEPTH, extend, (blank, blank, state[0].vectors))
-        small = _leading(inner(basis, images, full=True), width)
-        vectors = matmul(basis, small.vectors)
-        errors = jnp.linalg.norm(matmul(images, small.vectors) - vectors * small.values[None], axis=0)
+        blank = jnp.zeros((system.size, _KRYLOV_BLOCKS * width), dtype)
+        basis, images, _ = lax.fori_loop(0, _KRYLOV_BLOCKS, extend, (blank, blank, state[0].vectors))
+        ritz = _leading(inner(basis, images, full=True), width)
+        vectors = matmul(basis, ritz.vectors)
+        errors = jnp.linalg.norm(matmul(images, ritz.vectors) - vectors * ritz.values[None], axis=0)
         return (
-            Eigenpairs(small.values, vectors),
-            errors[:count].max() / small.values[0],
+            Eigenpairs(ritz.values, vectors),
+            errors[:count].max() / ritz.values[0],
             state[1],
             state[3] + 1,
         )
 
-    def going(state: State) -> jax.Array:
+    def unfinished(state: State) -> jax.Array:
         rounding = (state[1] < 1000 * float(jnp.finfo(dtype).eps)) & (state[1] > state[2] / 2)
         return (state[1] > default_aim(dtype) / 100) & ~rounding & (state[3] < _MOST_RESTARTS)
 
     start = Eigenpairs(jnp.zeros(width, dtype), jax.random.normal(key, (system.size, width), dtype))
-    far = jnp.asarray(jnp.inf, dtype)
-    found, _, _, restarts = lax.while_loop(going, restart, (start, far, far, jnp.int32(0)))
-    return Eigenpairs(found.values[: count + 1], found.vectors[:, : count + 1]), _DEPTH * restarts
+    infinity = jnp.asarray(jnp.inf, dtype)
+    found, _, _, restarts = lax.while_loop(unfinished, restart, (start, infinity, infinity, jnp.int32(0)))
+    return Eigenpairs(found.values[: count + 1], found.vectors[:, : count + 1]), _KRYLOV_BLOCKS * restarts
 
 
 def rounding_level(system: System) -> jax.Array:
-    """Below this, an eigenvalue may be made of the rounding in K."""
+    """Returns the level below which an eigenvalue may be only the rounding error of K."""
     return 10 * float(jnp.finfo(system.shift.dtype).eps) * jnp.abs(system.diagonal()).sum()
 
 
 def is_resolved(pairs: Eigenpairs, system: System) -> jax.Array:
     return pairs.values > rounding_level(system)
+
+
+# Derivatives of the eigenpairs, by the implicit function theorem.
 
 
 def _conditions(pairs: Eigenpairs, system: System) -> Eigenpairs:
@@ -106,11 +113,15 @@ def _conditions(pairs: Eigenpairs, system: System) -> Eigenpairs:
 
 
 def _inverse_jacobian(pairs: Eigenpairs, system: System) -> Callable[[Eigenpairs], Eigenpairs]:
-    """Among the kept vectors it divides by gaps. Outside them, λⱼ − K is positive definite, so CG solves."""
+    """Returns the function that inverts the Jacobian of `_conditions`.
+
+    Within the span of the kept vectors, it divides by gaps between eigenvalues. Outside that span λⱼ − K is positive
+    definite, so it solves by CG.
+    """
     (values, V), resolved = pairs, is_resolved(pairs, system)[None]
     gaps, aim = values[:, None] - values[None], default_aim(values.dtype)
     rounding = 100 * float(jnp.finfo(values.dtype).eps) * values[0]
-    gains = jnp.where((jnp.abs(gaps) > rounding) & resolved, 1 / gaps, 0)
+    inverse_gaps = jnp.where((jnp.abs(gaps) > rounding) & resolved, 1 / gaps, 0)
 
     def outside(W: jax.Array) -> jax.Array:
         return jnp.where(resolved, W - matmul(V, inner(V, W, full=True)), 0)
@@ -126,13 +137,17 @@ def _inverse_jacobian(pairs: Eigenpairs, system: System) -> Callable[[Eigenpairs
     def apply(rhs: Eigenpairs) -> Eigenpairs:
         along = inner(V, rhs.vectors, full=True)
         rest = lax.custom_linear_solve(times, rhs.vectors, solve, symmetric=True)
-        return Eigenpairs(-jnp.diagonal(along), V * rhs.values[None] + matmul(V, gains * along) - rest)
+        return Eigenpairs(-jnp.diagonal(along), V * rhs.values[None] + matmul(V, inverse_gaps * along) - rest)
 
     return apply
 
 
 def with_derivatives(pairs: Eigenpairs, system: System) -> Eigenpairs:
+    """Returns the same pairs, with their derivatives with respect to the system attached."""
     return implicit_root(_conditions, _inverse_jacobian, pairs, system)
+
+
+# The symmetric square root of a matrix, whose derivative stays finite at repeated eigenvalues.
 
 
 def _spectrum(C: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -148,15 +163,15 @@ def symmetric_root(C: jax.Array) -> jax.Array:
 
 @symmetric_root.defjvp
 def _root_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """Solves S dS + dS S = dC. The derivative of `eigh` itself divides by gaps between eigenvalues."""
+    """Solves the Sylvester equation S dS + dS S = dC. The derivative of `eigh` would divide by eigenvalue gaps."""
     root = symmetric_root(*primals)
     roots, vectors = _spectrum(*primals)
     sums = roots[:, None] + roots[None, :]
     resolved = sums > jnp.sqrt(jnp.finfo(sums.dtype).eps) * roots[-1]
-    gains = jnp.where(resolved, 1 / jnp.where(resolved, sums, 1), 0)
+    inverse_sums = jnp.where(resolved, 1 / jnp.where(resolved, sums, 1), 0)
 
     def solve(_: object, change: jax.Array) -> jax.Array:
-        return matmul(matmul(vectors, gains * matmul(matmul(vectors.T, change), vectors)), vectors.T)
+        return matmul(matmul(vectors, inverse_sums * matmul(matmul(vectors.T, change), vectors)), vectors.T)
 
     return root, lax.custom_linear_solve(
         lambda dS: matmul(root, dS) + matmul(dS, root), tangents[0], solve, symmetric=True

@@ -22,11 +22,14 @@ from jaxkern._linalg.systems import System, TileAt, add_to_diagonal
 
 State = TypeVar("State")
 
-_TILES_A_SIDE = 8  # products treat the triangles on the diagonal as full, which wastes too much with fewer
+# Products treat the triangular tiles on the diagonal as full, so fewer tiles along a side would waste too much work.
+_TILES_A_SIDE = 8
+# Up to this many columns, an accelerator's solve does twice the arithmetic to avoid unrolling. It is a judgement.
 _FEW_COLUMNS = 16
 
 
 def tile_size(n: int) -> int:
+    """Returns the side of a tile in a factor of n rows. It is n if the factor is one matrix."""
     least, greatest = plan().factor_tile
     return n if n <= plan().whole_rows else even_size(n, min(max(-(-n // _TILES_A_SIDE), least), greatest))
 
@@ -37,7 +40,7 @@ def stored_entries(n: int) -> int:
 
 
 def _slot(i: Index | np.ndarray, j: Index | np.ndarray) -> Tree:
-    """Where lower tile (i, j) is stored: an integer for integers, and else an array."""
+    """Returns the index at which lower tile (i, j) is stored, as an integer for integers and otherwise as an array."""
     return (i * (i + 1) >> 1) + j
 
 
@@ -45,17 +48,17 @@ def _tile(tiles: jax.Array, i: Index, j: Index) -> jax.Array:
     return pick(tiles, _slot(i, j))
 
 
-def _apart(tile: jax.Array) -> jax.Array:
-    """For a tile to or from cuSOLVER, which works by columns. XLA would copy the whole factor into that order."""
+def _layout_barrier(tile: jax.Array) -> jax.Array:
+    """Isolates a tile for cuSOLVER, which is column-major. XLA would otherwise copy the whole factor to that order."""
     return lax.optimization_barrier(tile.ravel()).reshape(tile.shape) if plan().avoid_waits else tile
 
 
 def _solve_diagonal(tiles: jax.Array, i: Index, B: jax.Array, transposed: bool = False) -> jax.Array:
-    return solve_triangular(_apart(_tile(tiles, i, i)).T, B, lower=False, trans=int(not transposed))
+    return solve_triangular(_layout_barrier(_tile(tiles, i, i)).T, B, lower=False, trans=int(not transposed))
 
 
 def _outer_loop(start: int, stop: Index, body: Callable[[Index, State], State], state: State) -> State:
-    """`fori_loop`, but unrolled for an accelerator, so that the loops inside it have known lengths."""
+    """Acts as `fori_loop`, but is unrolled on an accelerator, so that the loops inside it have known lengths."""
     if not (plan().avoid_waits and isinstance(stop, int)):
         return lax.fori_loop(start, stop, body, state)
     for index in range(start, stop):
@@ -64,7 +67,11 @@ def _outer_loop(start: int, stop: Index, body: Callable[[Index, State], State], 
 
 
 def _solve_loops(count: Index, B: jax.Array) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
-    """The loops over and along rows of tiles. A few columns cost less to solve twice over than to unroll."""
+    """Returns the outer and inner loops of a triangular solve, over rows of tiles and along each.
+
+    With few columns, an accelerator runs the inner loop over the whole row and masks it, which is cheaper than
+    unrolling the outer loop.
+    """
     if not (plan().avoid_waits and isinstance(count, int) and B.shape[1] <= _FEW_COLUMNS):
         return _outer_loop, lax.fori_loop
 
@@ -77,7 +84,7 @@ def _solve_loops(count: Index, B: jax.Array) -> tuple[Callable[..., jax.Array], 
 
 
 class Factor(Pytree):
-    """L with L Lᵀ = A, as its tiles (0, 0), (1, 0), (1, 1), (2, 0), …. NaN if A is not positive definite."""
+    """L with L Lᵀ = A, stored as tiles (0, 0), (1, 0), (1, 1), (2, 0), …. It is NaN if A is not positive definite."""
 
     tiles: jax.Array
     pivots: jax.Array  # the diagonal of L
@@ -105,7 +112,7 @@ class Factor(Pytree):
         return 2 * jnp.log(self.pivots).sum()
 
     def whiten(self, B: jax.Array) -> jax.Array:
-        """L⁻¹ B."""
+        """Returns L⁻¹ B, by forward substitution."""
         if self.count == 1:
             return solve_triangular(self.tiles[0], B, lower=True)
 
@@ -118,7 +125,7 @@ class Factor(Pytree):
         return merge(outer(0, self._in_use(), row, split(B, self.size, zeros=True)), len(B))
 
     def solve(self, B: jax.Array) -> jax.Array:
-        """A⁻¹ B."""
+        """Returns A⁻¹ B."""
         if self.count == 1:
             return cho_solve((self.tiles[0], True), B)
 
@@ -135,7 +142,7 @@ class Factor(Pytree):
         return merge(outer(0, count, row, split(self.whiten(B), self.size, zeros=True)), len(B))
 
     def padded(self, n: int) -> "Factor":
-        """The factor of the matrix with an identity after it, up to n rows."""
+        """Returns the factor of the block-diagonal matrix diag(A, I) that has n rows."""
         size, old = tile_size(n), len(self.pivots)
         across, down = jnp.arange(size)[None], jnp.arange(size)[:, None]
 
@@ -148,7 +155,7 @@ class Factor(Pytree):
         return Factor(tiles, jnp.pad(self.pivots, (0, n - old), constant_values=1))
 
     def with_rows(self, numbers: jax.Array, values: jax.Array) -> "Factor":
-        """With these rows of L replaced. Numbers past the end are ignored."""
+        """Returns the factor with these rows of L replaced. Row numbers past the end are ignored."""
         n = len(self.pivots)
         rows, columns = numbers[:, None], jnp.arange(n, dtype=numbers.dtype)[None]
         slots, down, across = self._places(rows, columns)
@@ -160,14 +167,14 @@ class Factor(Pytree):
         return _slot(rows // self.size, columns // self.size), rows % self.size, columns % self.size
 
     def inverse(self) -> jax.Array:
-        """A⁻¹ as a matrix."""
+        """Returns A⁻¹ as a matrix."""
         n = len(self.pivots)
         if self.count == 1 and plan().avoid_waits and n >= plan().factor_tile[0] // 2:
             return _inverse_by_strips(self.tiles[0])
         return self.solve(jnp.eye(n, dtype=self.tiles.dtype))
 
     def inverse_tiles(self) -> Callable[[Index, Index], jax.Array]:
-        """A function giving tile (i, j ≤ i) of A⁻¹ = L⁻ᵀ L⁻¹. All of them cost about 2n³/3 operations."""
+        """Returns a function that gives tile (i, j ≤ i) of A⁻¹ = L⁻ᵀ L⁻¹. All tiles cost about 2n³/3 operations."""
         count, M = self.count, self._inverted()
 
         def entry(M: jax.Array, i: Index, j: Index) -> jax.Array:
@@ -184,15 +191,15 @@ class Factor(Pytree):
         return partial(_tile, _outer_loop(0, count, row, M))
 
     def _inverted(self) -> jax.Array:
-        """The tiles of L⁻¹, each transposed, since XLA's CPU products are slow for Aᵀ B."""
+        """Returns the tiles of L⁻¹, each transposed, since XLA's CPU products are slow for Aᵀ B."""
         count, identity = self.count, jnp.eye(self.size, dtype=self.tiles.dtype)
 
         # LAPACK's threads spin after each call and halve the speed of products, so its calls come first.
         def invert_diagonal(i: jax.Array, M: jax.Array) -> jax.Array:
-            return place(M, _slot(i, i), _apart(_solve_diagonal(M, i, identity).T))
+            return place(M, _slot(i, i), _layout_barrier(_solve_diagonal(M, i, identity).T))
 
         def finish_row(k: Index, M: jax.Array) -> jax.Array:
-            """And takes that row's part from the rows below."""
+            """Completes row k of L⁻¹, and eliminates it from the rows below."""
 
             def divide(j: jax.Array, M: jax.Array) -> jax.Array:
                 return place(M, _slot(k, j), matmul(_tile(M, k, j), _tile(M, k, k)))
@@ -210,7 +217,7 @@ class Factor(Pytree):
 
 
 def _inverse_by_strips(L: jax.Array) -> jax.Array:
-    """(L Lᵀ)⁻¹ in 0.92 n³ operations, nearly all in large products. Solving against the identity takes 2n³."""
+    """Returns (L Lᵀ)⁻¹ in 0.92 n³ operations, nearly all in large products. Solving against the identity takes 2n³."""
     n = len(L)
     strips = list(itertools.pairwise(np.unique(np.linspace(0, n, _TILES_A_SIDE + 1, dtype=int)).tolist()))
 
@@ -238,6 +245,7 @@ class _LeadingFactor(Factor):
 
 
 def cholesky(system: System) -> Factor:
+    """Factorises the system, by one library call if it is small and otherwise by left-looking tiled Cholesky."""
     system = lax.stop_gradient(system)
     n, size = system.size, tile_size(system.size)
     if size == n:
@@ -263,14 +271,14 @@ def cholesky(system: System) -> Factor:
             return place(L, _slot(i, j), rest)
 
         def divide(i: jax.Array, L: jax.Array) -> jax.Array:
-            tile = solve_triangular(diagonal, _apart(_tile(L, i, j)).T, lower=True).T
-            return place(L, _slot(i, j), _apart(tile))
+            tile = solve_triangular(diagonal, _layout_barrier(_tile(L, i, j)).T, lower=True).T
+            return place(L, _slot(i, j), _layout_barrier(tile))
 
         L = lax.fori_loop(j, count, eliminate, factor.tiles)
         diagonal = lax.linalg.cholesky(
-            add_to_diagonal(_apart(_tile(L, j, j)), pick(shifts, j)), symmetrize_input=False
+            add_to_diagonal(_layout_barrier(_tile(L, j, j)), pick(shifts, j)), symmetrize_input=False
         )
-        L = lax.fori_loop(j + 1, count, divide, place(L, _slot(j, j), _apart(diagonal)))
+        L = lax.fori_loop(j + 1, count, divide, place(L, _slot(j, j), _layout_barrier(diagonal)))
         return Factor(L, place(factor.pivots, j, jnp.diagonal(diagonal)))
 
     tiles = lax.fori_loop(0, _slot(count, 0), fill, jnp.zeros((len(rows), size, size), shifts.dtype))
@@ -280,9 +288,9 @@ def cholesky(system: System) -> Factor:
 
 
 def _by_one_call(tile_at: TileAt, shifts: jax.Array, n: int) -> Factor:
-    """LAPACK on the whole matrix, which is then cut into tiles. For that moment it holds one matrix more.
+    """Factorises the whole matrix in one LAPACK call and cuts it into tiles, which briefly holds one more matrix.
 
-    Between its calls on single tiles, LAPACK's idle threads spin and halve the speed of XLA's products.
+    Between calls on single tiles, LAPACK's idle threads would spin and halve the speed of XLA's products.
     """
     count, size = shifts.shape
     numbers, (rows, columns) = np.arange(count), np.tril_indices(count)

@@ -1,4 +1,8 @@
-"""Products K V that store no kernel value: by XLA for a column or two, and by Mosaic GPU for more."""
+"""Fused products K V, which store no kernel value. XLA computes a column or two, and Mosaic GPU computes more.
+
+They serve the built-in stationary kernels, with their sums and products, written as arithmetic on one difference for
+each feature. That elementwise form uses only operations that Mosaic GPU can lower, and has no derivatives.
+"""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -20,17 +24,12 @@ from jaxkern._kernels.periodic import Periodic
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, Stationary, matern_profile
 from jaxkern._kernels.vector import by_feature
 
-# Built-in stationary kernels, with their sums and products, as arithmetic on one difference a feature.
-#
-# Fused products are written against this form. It uses only what Mosaic GPU lowers, and has no derivatives.
-
-
 Arrays = Sequence[jax.Array]
 Formula = Callable[[Arrays, Arrays], jax.Array]  # of the parameters and the differences
 
 
 class Elementwise(NamedTuple):
-    """k(aᵢ, bⱼ) = scale · formula(parameters, A[i] − B[j])."""
+    """A kernel in the form k(aᵢ, bⱼ) = scale · formula(parameters, A[i] − B[j])."""
 
     formula: Formula
     parameters: jax.Array
@@ -40,26 +39,26 @@ class Elementwise(NamedTuple):
 
 
 def elementwise(k: Kernel, A: Tree, B: Tree) -> Elementwise | None:
-    """The form of k between embedded rows, if it has one."""
+    """Returns the elementwise form of k between embedded rows, or None if it has none."""
     if isinstance(A, SparseRows | ObservedRows) or isinstance(B, ObservedRows):
         return None
     if isinstance(k, On | Observed):
         return elementwise(k.kernel, A, B)
     if isinstance(k, Sum | Product):
         left, right = elementwise(k.left, A[0], B[0]), elementwise(k.right, A[1], B[1])
-        return left and right and _joined(left, right, isinstance(k, Sum))
+        return left and right and _sum_or_product(left, right, isinstance(k, Sum))
     if type(k) is Constant:
         nothing = jnp.zeros(0, A.dtype)
         return Elementwise(
             lambda *_: jnp.ones((), A.dtype), nothing, k.variance, A[:, None][:, :0], B[:, None][:, :0]
         )
-    # By exact type, since a subclass may change the formula.
+    # The type must match exactly, since a subclass may change the formula.
     if isinstance(k, Stationary) and type(k) in (RBF, Matern, RationalQuadratic, Laplacian, Periodic):
         return _stationary(k, A, B)
     return None
 
 
-def _joined(left: Elementwise, right: Elementwise, is_sum: bool) -> Elementwise:
+def _sum_or_product(left: Elementwise, right: Elementwise, is_sum: bool) -> Elementwise:
     count, features, formulas = len(left.parameters), left.A.shape[1], (left.formula, right.formula)
 
     def formula(parameters: Arrays, differences: Arrays) -> jax.Array:
@@ -106,15 +105,17 @@ def _log1p(x: jax.Array) -> jax.Array:
     return jnp.where(x < 0.25, z * (2 + z * z * (2 / 3 + z * z * (2 / 5 + z * z * (2 / 7)))), jnp.log(1 + x))
 
 
+# The products, which are written against the elementwise form.
+
 FusedProduct = Callable[[Kernel, Tree, Tree, jax.Array], jax.Array]
 
-# A thread's registers hold the sums of this many columns. Past two such groups, the matrix product outweighs
-# the kernel's values, and storing them costs little.
+# A thread's registers hold the sums for this many columns. Past two such groups, the matrix product costs more than
+# the kernel's values, so storing those costs little.
 _MOSAIC_GROUP = 68
 
 
 def product_for(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> FusedProduct | None:
-    """The fused product for these shapes, if there is one. It has no derivatives."""
+    """Returns the fused product for these shapes, or None if there is none. It has no derivatives."""
     columns = V.shape[1]
     mosaic = wants_mosaic() and V.dtype == jnp.float32 and columns <= 2 * _MOSAIC_GROUP and _card_has_mosaic()
     if not (plan().fused_columns and row_count(A) and (mosaic or columns <= plan().fused_columns)):
@@ -126,7 +127,7 @@ def product_for(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> FusedProduct | Non
 
 
 def _card_has_mosaic() -> bool:
-    """With no card, the program is being compiled for one elsewhere, and the user's choice stands."""
+    """Whether the local GPUs run Mosaic. It is true with no GPU, since the program is then compiled for elsewhere."""
     capabilities = [getattr(device, "compute_capability", "9.0") for device in jax.local_devices()]
     return all(capability.split(".")[0] in ("9", "10") for capability in capabilities)
 

@@ -1,4 +1,4 @@
-"""The exact Gaussian log density −½ Σ rᵀA⁻¹r − (t/2) log|A|, for t columns r = y − T b.
+"""The Gaussian log density −½ Σ rᵀA⁻¹r − (t/2) log|A| of t columns r = y − T b, exact or estimated by CG.
 
 Its derivative in A is the trace rule, ⟨W, dA⟩ with W = ½ (ββᵀ − t A⁻¹) and β = A⁻¹r. The offsets b maximise
 the density, so their own change adds nothing to it.
@@ -33,25 +33,27 @@ from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
 
 
 class Density(NamedTuple):
+    """A log density, with the by-products from which its rounding error is judged."""
+
     value: jax.Array
     residual: jax.Array  # r − Aβ
     pivots: jax.Array
     beta: jax.Array
 
     def resolved(self, system: KernelSystem, Y: jax.Array) -> jax.Array:
-        """Whether rounding, in A and in the solve, moves the value by only about a nat, or little beside it."""
+        """Whether rounding, in A and the solve, moves the value by at most about two nats plus a small share of it."""
         system, Y, beta = lax.stop_gradient((system, Y, self.beta))
         in_pivots = pivot_rounding(system, self.pivots)
         in_quadratic = float(jnp.finfo(Y.dtype).eps) * jnp.sum(system.diagonal()[:, None] * beta * beta)
         in_solve = jnp.abs(jnp.sum(beta * self.residual)) / 3  # what `log_density`'s correction may leave
         allowed = 4 + 5e-3 * Y.shape[1] * jnp.sum(system.scale != 0, dtype=Y.dtype) + 2e-3 * jnp.sum(Y * beta)
-        bound = (
-            in_quadratic + in_solve + Y.shape[1] * in_pivots.sum()
-        )  # on twice the error, and seldom reached
+        # This bounds twice the error, and is seldom reached.
+        bound = in_quadratic + in_solve + Y.shape[1] * in_pivots.sum()
         return jnp.all(in_pivots <= PIVOT_ROUNDING_LIMIT) & (bound <= allowed)
 
 
 def log_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
+    """Returns the exact log density of Y, by a Cholesky factorisation of the system."""
     whole = tile_size(system.size) == system.size
     density = (_whole_density if whole else _tiled_density)(system, Y, trend)
     # With this term, the solve's error enters only as its square.
@@ -116,7 +118,10 @@ def _tiled_density_jvp(primals: tuple, tangents: tuple) -> tuple[Density, Densit
 def _density_and_gradients(
     mask: Mask, system: KernelSystem, Y: jax.Array, trend: jax.Array | None
 ) -> tuple[Density, list[jax.Array]]:
-    """Each lower tile of W is made, contracted with its tile of dA and dropped, so A⁻¹ is never held."""
+    """Returns the density, and its gradients in the leaves that `mask` selects.
+
+    Each lower tile of W is computed, contracted with its tile of dA and dropped, so A⁻¹ is never held.
+    """
     factor, beta, R, offsets, value = _factor_and_solve(system, Y, trend)
     factor, beta = lax.optimization_barrier((factor, beta))  # after the solve, the inverse may overwrite it
     n, size = system.size, factor.size
@@ -167,6 +172,8 @@ def _density_and_gradients(
 
 @partial(_density_and_gradients.defjvp, symbolic_zeros=True)
 def _second_order(mask: Mask, primals: tuple, tangents: tuple) -> Tree:
+    """Takes higher derivatives through `_whole_density`, which holds the whole matrix."""
+
     def held_in_full(*inputs: Tree) -> Tree:
         value = lambda values: _whole_density(*substitute(inputs, mask, values)).value  # noqa: E731
         return jax.value_and_grad(value)(select(inputs, mask))
@@ -176,10 +183,10 @@ def _second_order(mask: Mask, primals: tuple, tangents: tuple) -> Tree:
     return (density, gradients), (zero_tangents(density)._replace(value=d_value), d_gradients)
 
 
-# The Gaussian log density without a factor: one run of conjugate gradients on the targets and on probes.
+# The estimate without a factor, by stochastic Lanczos quadrature and Hutchinson's trace estimator.
 #
-# For probes z of covariance P, log|A| = log|P| + E[zᵀP^-½ log(P^-½ A P^-½) P^-½ z], which Lanczos quadrature
-# gives, and tr(A⁻¹ dA) = E[(A⁻¹z)ᵀ dA P⁻¹z].
+# For probes z of covariance P, log|A| = log|P| + E[zᵀP^-½ log(P^-½ A P^-½) P^-½ z], and
+# tr(A⁻¹ dA) = E[(A⁻¹z)ᵀ dA P⁻¹z].
 
 
 class Estimate(NamedTuple):
@@ -190,7 +197,7 @@ class Estimate(NamedTuple):
 
 
 def _log_quadrature(coefficients: Coefficients, steps: jax.Array) -> jax.Array:
-    """e₁ᵀ log(T) e₁ for each column's Lanczos matrix T.
+    """Returns e₁ᵀ log(T) e₁ for each column's Lanczos matrix T.
 
     It integrates log x = ∫ 1/(1 + s) − 1/(x + s) ds by the trapezoid rule in log s, and gets each
     e₁ᵀ(T + s)⁻¹e₁ from the LDLᵀ recurrence. That is linear in the steps, where `eigh` would be cubic.
@@ -216,8 +223,9 @@ def estimate_log_density(
     key: jax.Array,
     count: int,
 ) -> Estimate:
+    """Estimates the log density from one CG solve for the targets and `count` random probes together."""
     probes = inverse.preconditioner.draw(key, count)
-    smoothed = inverse.preconditioner.solve(probes)
+    preconditioned = inverse.preconditioner.solve(probes)
     B = jnp.column_stack([probes, with_trend(Y, trend)])
     frozen, balance = lax.stop_gradient(B), system.balance()
 
@@ -229,12 +237,12 @@ def estimate_log_density(
     X = implicit.attach(system, inverse, B, solution).X
     beta, R, offsets = remove_trend(X[:, count:], Y, trend)
     residual = less_trend(solution.residual[:, count:], offsets)
-    samples = implicit.inner(probes, smoothed) * _log_quadrature(coefficients, solution.steps)[:count]
+    samples = implicit.inner(probes, preconditioned) * _log_quadrature(coefficients, solution.steps)[:count]
     log_determinant = inverse.preconditioner.log_determinant() + samples.mean()
     value = -(jnp.sum((R + residual) * beta) + Y.shape[1] * log_determinant) / 2
     return Estimate(
         _with_trace_rule(
-            lax.stop_gradient(value), (system, Y, trend), (beta, offsets, X[:, :count], smoothed)
+            lax.stop_gradient(value), (system, Y, trend), (beta, offsets, X[:, :count], preconditioned)
         ),
         Y.shape[1] / 2 * samples.std(ddof=1) / count**0.5,
         jnp.maximum(
@@ -252,12 +260,12 @@ def _with_trace_rule(value: jax.Array, inputs: Tree, solved: Tree) -> jax.Array:
 
 @partial(_with_trace_rule.defjvp, symbolic_zeros=True)
 def _trace_rule(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """The solutions' own changes are not needed here. They enter when this rule is differentiated."""
-    beta, offsets, solved_probes, smoothed = primals[2]
-    left = jnp.column_stack([beta, -beta.shape[1] / smoothed.shape[1] * solved_probes])
+    """The tangents of the solutions are not needed here. They enter when this rule is itself differentiated."""
+    beta, offsets, solved_probes, preconditioned = primals[2]
+    left = jnp.column_stack([beta, -beta.shape[1] / preconditioned.shape[1] * solved_probes])
 
     def stationary_form(system: System, Y: jax.Array, trend: jax.Array | None) -> jax.Array:
         R = less_trend(with_trend(Y, trend), offsets)
-        return jnp.sum(left * system.times(jnp.column_stack([beta, smoothed]))) / 2 - jnp.sum(R * beta)
+        return jnp.sum(left * system.times(jnp.column_stack([beta, preconditioned]))) / 2 - jnp.sum(R * beta)
 
     return _with_trace_rule(*primals), push_forward(stationary_form, primals[1], tangents[1])

@@ -1,4 +1,7 @@
-"""Derivatives of A⁻¹B taken from the equation A X = B, to any order and in both modes."""
+"""Linear solves and roots, differentiated through their equations, to any order and in both modes.
+
+An `Inverse` does the numerical work and carries no derivative. `DirectInverse` is the one that uses a factor.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +20,7 @@ from jaxkern._linalg.systems import System
 
 class Solution(NamedTuple):
     X: jax.Array
-    residual: jax.Array  # B − A X, computed afresh
+    residual: jax.Array  # B − A X
     steps: jax.Array
 
 
@@ -28,16 +31,16 @@ class Inverse(Pytree):
     """
 
     def apply(self, system: System, B: jax.Array) -> jax.Array:
-        """A⁻¹B."""
+        """Returns A⁻¹B."""
         raise NotImplementedError
 
     def solve(self, system: System, B: jax.Array) -> Solution:
-        """A⁻¹B with its residual, by which a fit is judged."""
+        """Returns A⁻¹B with its residual, by which a fit is judged."""
         X = self.apply(system, B)
         return Solution(X, B - system.times(X), jnp.int32(1))
 
     def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
-        """Bᵀ A⁻¹ B, or its diagonal."""
+        """Returns Bᵀ A⁻¹ B if `full`, and otherwise its diagonal."""
         return inner(B, self.apply(system, B), full)
 
     def resolves(self, system: System) -> jax.Array:
@@ -46,12 +49,12 @@ class Inverse(Pytree):
 
 
 def inner(U: jax.Array, V: jax.Array, full: bool = False) -> jax.Array:
-    """Uᵀ V, or its diagonal."""
+    """Returns Uᵀ V if `full`, and otherwise its diagonal."""
     return matmul(U.T, V) if full else jnp.sum(U * V, axis=0)
 
 
 def relative_residual(residual: jax.Array, B: jax.Array, balance: jax.Array | int = 1) -> jax.Array:
-    """‖residual‖ / ‖B‖ in the worst column, with rows scaled by `balance`, and infinity for NaN."""
+    """Returns ‖residual‖ / ‖B‖ in the worst column, with rows scaled by `balance`. NaN becomes infinity."""
     residual, B = lax.stop_gradient((balance * residual, balance * B))
     largest = jnp.max(jnp.abs(B), axis=0, keepdims=True)
     unit = jnp.where(largest > 0, largest, 1)
@@ -60,17 +63,19 @@ def relative_residual(residual: jax.Array, B: jax.Array, balance: jax.Array | in
 
 
 def apply_inverse(system: System, inverse: Inverse, B: jax.Array) -> jax.Array:
+    """Returns A⁻¹B, differentiable in the system and in B."""
     frozen = lax.stop_gradient(system)
     return lax.custom_linear_solve(system.times, B, lambda _, rhs: inverse.apply(frozen, rhs), symmetric=True)
 
 
 def solve(system: System, inverse: Inverse, B: jax.Array) -> Solution:
+    """Returns A⁻¹B with its residual. Only the solution has a derivative."""
     return attach(system, inverse, B, inverse.solve(*lax.stop_gradient((system, B))))
 
 
 @scan_safe_custom_jvp
 def attach(system: System, inverse: Inverse, B: jax.Array, solution: Solution) -> Solution:
-    """A solution that was found outside the derivative, with the equation's derivative."""
+    """Gives a solution, found outside differentiation, the derivative dX = A⁻¹ (dB − dA X)."""
     return solution
 
 
@@ -99,7 +104,7 @@ def _quadratic_jvp(full: bool, primals: tuple, tangents: tuple) -> tuple[jax.Arr
 
 @partial(scan_safe_custom_jvp, nondiff_argnums=(0, 1))
 def implicit_root(conditions: Callable, inverse_jacobian: Callable, root: Tree, inputs: Tree) -> Tree:
-    """A `root` of `conditions(root, inputs)`, with the derivatives of the implicit function theorem.
+    """Returns `root`, a zero of `conditions(root, inputs)`, with its derivatives by the implicit function theorem.
 
     `inverse_jacobian(root, inputs)` gives a linear function, and is never differentiated.
     """
@@ -113,7 +118,7 @@ def _implicit_root_jvp(
     root, inputs = implicit_root(conditions, inverse_jacobian, *primals), primals[1]
     change = push_forward(partial(conditions, root), (inputs,), tangents[1:])
     invert = inverse_jacobian(*lax.stop_gradient((root, inputs)))
-    # As one vector, since JAX cannot transpose a solve whose right-hand side has a constant leaf.
+    # The leaves are joined in one vector, since JAX cannot transpose a solve whose right-hand side has a constant leaf.
     rhs, unravel = ravel_pytree(change)
 
     def jacobian(v: jax.Array) -> jax.Array:
@@ -126,10 +131,16 @@ def _implicit_root_jvp(
     return root, unravel(lax.custom_linear_solve(jacobian, -rhs, lambda _, v: inverse(v), transposed))
 
 
+# The inverse by a Cholesky factor, with iterative refinement.
+
+# Refinement ends at this relative residual, which is about a third of the `RESIDUAL_LIMIT` that a fit must meet.
 _REFINE_ABOVE = 3e-4
+# Each refinement costs a product with K, so this trades time against refusing a fit that converges slowly.
 _MOST_REFINEMENTS = 3
-_SMALL_ROWS = 512  # up to here an accelerator always refines once, rather than wait to learn whether it must
-# Past this, repeated rows leave the residual small but α, and gradients in single rows, wrong.
+# Up to this size, an accelerator always refines once. One small solve is judged cheaper than a wait for the host.
+_SMALL_ROWS = 512
+# This limits the relative rounding error of a squared pivot. Past it, repeated rows leave the residual small, while α
+# and the gradients in single rows are wrong. A lower limit would refuse more fits whose predictions are right.
 PIVOT_ROUNDING_LIMIT = 1 / 30
 
 # The best solution so far, its relative residual, and whether to go on.
@@ -184,5 +195,5 @@ class DirectInverse(Inverse):
 
 
 def pivot_rounding(system: System, pivots: jax.Array) -> jax.Array:
-    """The relative error that rounding A leaves in each squared pivot."""
+    """Returns the relative error that rounding A leaves in each squared pivot."""
     return lax.stop_gradient(float(jnp.finfo(pivots.dtype).eps) * system.diagonal() / pivots**2)

@@ -1,4 +1,4 @@
-"""The least jitter on a tenfold ladder for which a factor or a fit succeeds."""
+"""Finds the least jitter for which a factorisation or a fit succeeds, by raising it tenfold at each try."""
 
 from collections.abc import Callable
 
@@ -10,9 +10,9 @@ from jax.typing import DTypeLike
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Tree, Value
 
-_CENTERS_MOST_JITTER = (
-    2e-3  # of the diagonal. A matrix that needs more is no kernel's, and its fit is refused
-)
+# The search for the centres' jitter ends at this share of the diagonal, which is far more than rounding explains.
+# A matrix that needs more is not positive semidefinite, and its fit is refused.
+_CENTERS_MOST_JITTER = 2e-3
 
 
 def climb(
@@ -25,15 +25,14 @@ def climb(
 
     `attempt` gives a result and whether it is good. Returns the last jitter tried, with its result.
     """
-    State = tuple[
-        jax.Array, jax.Array, Tree, jax.Array
-    ]  # the last jitter, the next, the result, and whether it is good
+    # The state is the last jitter, the next jitter, the last result, and whether that was good.
+    State = tuple[jax.Array, jax.Array, Tree, jax.Array]
 
     def step(state: State) -> State:
         jitter = state[1]
         return jitter, jnp.maximum(10 * jitter, second), *attempt(jitter)
 
-    attempt = jax.jit(attempt)  # so that its shape and its loop share one trace
+    attempt = jax.jit(attempt)  # so that `eval_shape` and the loop share one trace
     start: Tree = -jnp.ones_like(first), first, *jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, first))
     jitter, _, result, _ = lax.while_loop(lambda state: ~state[3] & (state[0] < enough), step, start)
     return jitter, result
@@ -42,12 +41,16 @@ def climb(
 def jitter_for_centers(
     factorise: Callable[[jax.Array], tuple[Value, jax.Array]], count: int, dtype: DTypeLike
 ) -> tuple[jax.Array, Value]:
-    """For the Gram matrix of so many centres, as a share of its diagonal. It starts at ten times the factor's rounding."""
+    """Returns the least jitter that lets the Gram matrix of `count` centres factorise, and the factor.
+
+    The jitter is a share of the diagonal. It starts at 10 ε √count, which is ten times the factor's rounding error.
+    """
     first = jnp.asarray(10 * float(jnp.finfo(dtype).eps) * count**0.5, dtype)
     return climb(factorise, first, 10 * first, _CENTERS_MOST_JITTER)
 
 
 def least_jitter(option: float | str) -> float:
+    """Returns the jitter that a solver's option is sure to add, which is zero for "auto"."""
     return 0.0 if isinstance(option, str) else option
 
 
@@ -58,7 +61,7 @@ def with_jitter(
     lam: jax.Array,
     kernel_scale: Callable[[], jax.Array],
 ) -> tuple[Value, Info]:
-    """`attempt(inputs, lam + jitter)`. "auto" takes the least jitter on a tenfold ladder for which that is `ok`."""
+    """Returns `attempt(inputs, lam + jitter)`. The option "auto" searches for the least jitter that is `ok`."""
     if not option:
         return attempt(inputs, lam)
     if option == "auto":

@@ -1,6 +1,7 @@
-"""The Cholesky factor of S K S + diag(shift) for a `Markov` kernel, which is the Kalman filter, in linear time.
+"""The Kalman filter, which is the Cholesky factorisation of S K S + diag(shift) for a `Markov` kernel in linear time.
 
-Its loops have known lengths, so JAX differentiates them as they are, to any order.
+The smoother gives posterior variances. All loops have known lengths, so JAX differentiates them as they are, to any
+order.
 """
 
 from collections.abc import Callable
@@ -36,8 +37,10 @@ from jaxkern._linalg.systems import KernelSystem, System
 
 
 class SeriesSystem(KernelSystem):
-    order: jax.Array  # of the rows in time
-    cuts: jax.Array  # of the rows among themselves
+    """A kernel system that keeps its rows' order in time, and multiplies by scans."""
+
+    order: jax.Array  # the permutation that sorts the rows by time
+    cuts: jax.Array  # each row's place in that order, as `cuts_for` gives it
 
     @classmethod
     def along(cls, system: KernelSystem) -> Self:
@@ -64,7 +67,7 @@ class SeriesSystem(KernelSystem):
 
 
 def even_at_ties(fn: Callable[..., Tree], system: SeriesSystem, *inputs: Tree) -> Tree:
-    """`fn(system, side, *inputs)`. At a kink, its derivative in the times is the mean over both orders of the ties."""
+    """Returns `fn(system, side, *inputs)`. At a kink, its derivative in the times averages both orders of tied rows."""
     if len(system.cuts) == 1:
         return fn(system, "right", *inputs)
     return _at_kinks(fn, system, inputs)
@@ -90,14 +93,14 @@ def _at_kinks_jvp(fn: Callable[..., Tree], primals: tuple, tangents: tuple) -> t
 
 
 class _Run(NamedTuple):
-    """What a run of rows does to the state x before it."""
+    """A run of rows, summarised given the state x before it, as in Särkkä and García-Fernández's parallel filter."""
 
-    transition: jax.Array  # given x and the rows, the state after has this times x in its mean
-    covariance: jax.Array  # and this covariance
-    information: jax.Array  # of the rows about x
+    transition: jax.Array  # given x and the rows, the last state's mean is this times x, plus a constant
+    covariance: jax.Array  # of the last state, given x and the rows
+    information: jax.Array  # the precision that the rows add to x
 
 
-def _solved(A: jax.Array, B: jax.Array) -> jax.Array:
+def _solve_in_lanes(A: jax.Array, B: jax.Array) -> jax.Array:
     A, B = jnp.moveaxis(A, 2, 0), jnp.moveaxis(B, 2, 0)
     with jax.default_matmul_precision(precision()):
         if plan().has_float64:
@@ -107,9 +110,11 @@ def _solved(A: jax.Array, B: jax.Array) -> jax.Array:
         return jnp.moveaxis(solve_triangular(R, Q.mT @ B), 0, 2)
 
 
-def _joined(before: _Run, after: _Run) -> _Run:
+def _combine_runs(before: _Run, after: _Run) -> _Run:
     matrix = times(before.covariance, after.information) + _identity(before.covariance)
-    transition, covariance = jnp.split(_solved(matrix, jnp.concatenate(before[:2], axis=1)), 2, axis=1)
+    transition, covariance = jnp.split(
+        _solve_in_lanes(matrix, jnp.concatenate(before[:2], axis=1)), 2, axis=1
+    )
     return _Run(
         times(after.transition, transition),
         _symmetric(times(times(after.transition, covariance), T(after.transition))) + after.covariance,
@@ -126,15 +131,15 @@ def _symmetric(A: jax.Array) -> jax.Array:
 
 
 def _predicted(covariance: jax.Array, change: jax.Array, prior: jax.Array) -> jax.Array:
-    """The prior's covariance is stationary, so only the difference from it moves."""
-    apart = covariance - _identity(covariance) * prior[:, None, None]
-    half = times(change, apart)
+    """Returns the covariance after a transition. The prior is stationary, so only the difference from it changes."""
+    deviation = covariance - _identity(covariance) * prior[:, None, None]
+    half = times(change, deviation)
     return covariance + _symmetric(2 * half + times(half, T(change)))
 
 
 class _Rows(NamedTuple):
-    changes: jax.Array  # from the row before
-    seen: jax.Array  # what a row observes of the state
+    changes: jax.Array  # the transition from the row before, less the identity
+    seen: jax.Array  # the observation vector
     noises: jax.Array
 
     @classmethod
@@ -153,35 +158,37 @@ def _filtered(rows: _Rows, prior: jax.Array) -> _Filtered:
     def step(covariance: jax.Array, row: _Rows) -> tuple[jax.Array, _Filtered]:
         predicted = _predicted(covariance, row.changes, prior)
         cross = times(predicted, row.seen)
-        spread = times(T(row.seen), cross) + row.noises
-        gain = cross / spread
+        variance = times(T(row.seen), cross) + row.noises
+        gain = cross / variance
         covariance = predicted - gain * T(cross)
-        return covariance, _Filtered(gain, spread, covariance)
+        return covariance, _Filtered(gain, variance, covariance)
 
     def extended(run: _Run, row: _Rows) -> tuple[_Run, None]:
-        gain, spread, covariance = step(run.covariance, row)[1]
+        gain, variance, covariance = step(run.covariance, row)[1]
         transition = moved(row.changes, run.transition)
-        told = times(T(row.seen), transition)
-        return _Run(transition - gain * told, covariance, run.information + T(told) * (told / spread)), None
+        observed = times(T(row.seen), transition)
+        return _Run(
+            transition - gain * observed, covariance, run.information + T(observed) * (observed / variance)
+        ), None
 
     start = zero = jnp.zeros_like(rows.changes[0])
     if zero.shape[2] > 1:
         runs = scan_steps(extended, _Run(_identity(zero), zero, zero), rows)[0]
-        start = lane_starts(_joined, _Run(*[zero[..., :1]] * 3), runs).covariance
+        start = lane_starts(_combine_runs, _Run(*[zero[..., :1]] * 3), runs).covariance
     return scan_steps(step, start, rows)[1]
 
 
 def smoothed(system: SeriesSystem, queries: Markov, past: jax.Array, future: jax.Array) -> jax.Array:
-    """Each query's variance, given so many of the first rows and so many of the last."""
+    """Returns each query's posterior variance, given the first `past` rows and the last `future` rows."""
     forwards, backwards = _smoothing_factors(system, queries, past, future)
     return times(T(forwards), backwards)[0, 0]
 
 
 def smoothed_covariance(system: SeriesSystem, queries: Markov, past: jax.Array) -> jax.Array:
-    """Between all queries, of which each follows so many rows. Unlike k less what is explained, it does not cancel.
+    """Returns the posterior covariance between all queries. `past` counts the rows that come before each.
 
     The covariance of the earlier query with the filter's error is carried to the later one by the filter's own
-    transitions (Durbin and Koopman, section 4.7).
+    transitions (Durbin and Koopman, section 4.7). Subtracting the explained part from k would cancel digits.
     """
     assert queries.times is not None
     series, order, z, n = system.series(), system.order, queries.times, system.size
@@ -215,9 +222,9 @@ def smoothed_covariance(system: SeriesSystem, queries: Markov, past: jax.Array) 
 def _smoothing_factors(
     system: SeriesSystem, queries: Markov, past: jax.Array, future: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """P h and P⁻¹ S h, for a query's loadings h, and its state's covariance P given the past and S given all.
+    """Returns P h and P⁻¹ S h, for a query's loadings h and its state's covariance P given the past and S given all.
 
-    One filter runs from each end. A smoother that works back from one filter would lose digits as k/λ.
+    This is a two-filter smoother. One that works back from a single filter would have an error that grows as k/λ.
     """
     assert queries.times is not None
     series, prior = system.series(), queries.prior
@@ -240,17 +247,17 @@ def _smoothing_factors(
     units = jnp.sqrt(jnp.where(prior > 0, prior, 1))[:, None, None]
     (P, Q), h = both / (units * T(units))[None], units * queries.loadings.T[:, None]
     matrix = P + Q - times(Q, P) + _identity(P) * (prior <= 0).astype(P.dtype)[:, None, None]
-    return units * times(P, h), _solved(matrix, times(Q, h)) / units
+    return units * times(P, h), _solve_in_lanes(matrix, times(Q, h)) / units
 
 
 class KalmanFactor(Pytree):
-    """Each array but `order` is in lanes."""
+    """The Cholesky factor, held as the filter's gains and innovation variances. Each array but `order` is in lanes."""
 
     order: jax.Array
-    changes: jax.Array  # of the filtered mean, from the row before
+    changes: jax.Array  # the filtered mean's transition from the row before, less the identity
     foreseen: jax.Array  # what a row observes of the state at the row before
     gains: jax.Array
-    spreads: jax.Array
+    spreads: jax.Array  # the variance of each innovation
 
     @classmethod
     def of(cls, system: SeriesSystem) -> Self:
@@ -276,11 +283,11 @@ class KalmanFactor(Pytree):
         return Y - times(T(self.foreseen), arriving(self.changes, self.gains * Y))
 
     def whiten(self, B: jax.Array) -> jax.Array:
-        """L⁻¹ B."""
+        """Returns L⁻¹ B."""
         return self._as_given(self._innovations(B) * lax.rsqrt(self.spreads))
 
     def solve(self, B: jax.Array) -> jax.Array:
-        """A⁻¹ B."""
+        """Returns A⁻¹ B."""
         scaled = self._innovations(B) / self.spreads
         later = arriving(T(self.changes), -self.foreseen * scaled, reverse=True)
         return self._as_given(scaled + times(T(self.gains), later))

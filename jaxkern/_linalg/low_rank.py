@@ -14,6 +14,7 @@ from jaxkern._base.tiles import even_size, pick, place
 from jaxkern._linalg.devices import SHARED, Devices
 from jaxkern._linalg.systems import KernelSystem, scaled_block
 
+# At most this many pivots are drawn at once. Larger blocks make faster products, but draw more near-duplicates.
 _BLOCK = 128
 
 
@@ -26,7 +27,7 @@ class Pivoted(NamedTuple):
 def pivoted_cholesky(
     system: KernelSystem, rank: int, key: jax.Array, devices: Devices, enough: jax.Array | float
 ) -> Pivoted:
-    """Draws rows in proportion to what is left of their diagonal, until that is rounding or sums to `enough`."""
+    """Draws pivots in proportion to the residual diagonal, until that is only rounding or sums to at most `enough`."""
     n, points = system.size, (system.rows, system.scale)
     size = even_size(rank, min(_BLOCK, max(rank // 8, 1)))
     count = -(-rank // size)
@@ -51,10 +52,10 @@ def pivoted_cholesky(
         rest = lax.fori_loop(
             jnp.int32(0), step, eliminate, scaled_block(system.kernel, take(points, chosen), own)
         )
-        # A block may hold near-copies, which a plain Cholesky of it would not survive.
+        # A block may hold nearly equal rows, on which a plain Cholesky factorisation would fail.
         values, vectors = jnp.linalg.eigh(at_chosen(rest))
-        gains = jnp.where(values > noise, lax.rsqrt(jnp.maximum(values, noise)), 0)
-        block = matmul(gains[:, None] * vectors.T, rest)
+        inverse_roots = jnp.where(values > noise, lax.rsqrt(jnp.maximum(values, noise)), 0)
+        block = matmul(inverse_roots[:, None] * vectors.T, rest)
         left = jnp.maximum(left - devices.join(jnp.sum(block**2, axis=0), n), 0).at[chosen].set(0)
         return step + 1, Pivoted(place(R, step, block), place(pivots, step, chosen), left)
 
@@ -69,7 +70,7 @@ def pivoted_cholesky(
 
 
 class LowRank(Pytree):
-    """P = RᵀR + diag(shift), which is close to a kernel system. Only R's columns are spread over devices."""
+    """The preconditioner P = RᵀR + diag(shift), inverted by the Woodbury identity. Only R's columns are sharded."""
 
     R: jax.Array
     core: jax.Array  # L⁻¹, where L Lᵀ = I + R diag(shift)⁻¹ Rᵀ
@@ -90,7 +91,7 @@ class LowRank(Pytree):
         return jnp.log(self.shift).sum() - 2 * jnp.log(jnp.diagonal(self.core)).sum()
 
     def draw(self, key: jax.Array, count: int) -> jax.Array:
-        """Columns whose covariance is P."""
+        """Returns `count` random columns whose covariance is P."""
         n, dtype, keys = len(self.shift), self.shift.dtype, jax.random.split(key)
         run = self.devices.run(
             lambda R, signs: self.devices.join(matmul(signs, R).T, n), (self.devices.by_columns, SHARED)
@@ -101,6 +102,8 @@ class LowRank(Pytree):
 
 @partial(jax.jit, static_argnums=(1, 3))
 def low_rank(system: KernelSystem, rank: int, key: jax.Array, devices: Devices) -> LowRank:
+    """Builds the system's preconditioner from a pivoted Cholesky factorisation of about this rank."""
+
     def build(system: KernelSystem, key: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         active = system.scale != 0
         lam = jnp.max(jnp.where(active, system.shift, 0))

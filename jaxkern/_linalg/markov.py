@@ -1,4 +1,4 @@
-"""The form of a kernel of time whose functions are the outputs of a linear stochastic differential equation."""
+"""State-space forms, for kernels of time whose processes solve a linear stochastic differential equation."""
 
 import functools
 import math
@@ -17,7 +17,8 @@ from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.periodic import Cosine, phases
 from jaxkern._kernels.stationary import Laplacian, Matern
 
-_FORGOTTEN = 1e3  # a scaled gap past which the exponential is zero
+# exp(−r) underflows to zero from about r = 745 in float64. Capping r keeps the polynomial beside it finite.
+_MAX_SCALED_GAP = 1e3
 
 # For each Matérn order, the drift and the stationary covariance of f and its derivatives, at unit rate.
 _MATERN = {
@@ -28,16 +29,16 @@ _MATERN = {
 
 
 class Markov(NamedTuple):
-    """For rows i and j a time τ ≥ 0 apart, k = loadingsᵢᵀ (I + change(τ)) diag(prior) loadingsⱼ.
+    """A state-space form. For rows i and j a time τ ≥ 0 apart, k = loadingsᵢᵀ (I + change(τ)) diag(prior) loadingsⱼ.
 
-    The transition is held less the identity, so that a short gap keeps its digits.
+    `change` is the transition matrix less the identity, so that a short gap keeps its digits.
     """
 
     times: jax.Array | None  # (n,), unless the kernel is constant
     loadings: jax.Array  # (n, p), or (1, p) if all rows share them
     prior: jax.Array  # (p,)
     change: Callable[[jax.Array], jax.Array]  # from gaps (…, 1, 1, lanes) to (…, p, p, lanes)
-    has_kink: bool = False
+    has_kink: bool = False  # whether k has no derivative at τ = 0
     is_mapped: bool = False  # whether the times came through a user's function
 
     @property
@@ -45,7 +46,7 @@ class Markov(NamedTuple):
         return len(self.prior)
 
 
-def _fixed(matrix: np.ndarray, gaps: jax.Array) -> jax.Array:
+def _broadcastable(matrix: np.ndarray, gaps: jax.Array) -> jax.Array:
     return jnp.asarray(matrix[..., None], gaps.dtype).reshape(*(1,) * (gaps.ndim - 3), *matrix.shape, 1)
 
 
@@ -60,18 +61,19 @@ def _of_first_state(
 
 
 def constant(loadings: jax.Array, variance: jax.Array) -> Markov:
+    """Returns the form of variance · loadingsᵢᵀ loadingsⱼ, whose state never changes."""
     size = loadings.shape[1]
     return Markov(
         None,
         loadings,
         jnp.broadcast_to(variance, size),
-        lambda gaps: _fixed(np.zeros((size, size)), gaps) * jnp.zeros_like(gaps),
+        lambda gaps: _broadcastable(np.zeros((size, size)), gaps) * jnp.zeros_like(gaps),
     )
 
 
 @functools.cache
 def _drift(nu: float) -> np.ndarray:
-    """For states that are uncorrelated and of equal variance."""
+    """Returns the Matérn drift matrix, in a basis where the states are uncorrelated and of equal variance."""
     drift, covariance = map(np.array, _MATERN[nu])
     root = np.linalg.cholesky(covariance)
     return np.linalg.solve(root, drift @ root)
@@ -79,7 +81,7 @@ def _drift(nu: float) -> np.ndarray:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _poisson_tail(count: int, r: jax.Array) -> jax.Array:
-    """The chance of at least `count` events at rate r."""
+    """Returns the probability that a Poisson variable of mean r is at least `count`."""
     return -jnp.expm1(-r) - jnp.exp(-r) * sum(r**k / math.factorial(k) for k in range(1, count))
 
 
@@ -93,10 +95,10 @@ _poisson_tail.defjvp(
 
 
 def matern_rate(nu: float, gamma: jax.Array) -> jax.Array:
-    """√(4νγ). At γ = 0 the root's slope is infinite, and the kernel's slope in the rate is zero unless ν = ½.
+    """Returns √(4νγ). At γ = 0 the root's slope is infinite, and the kernel's slope in the rate is zero unless ν = ½.
 
-    The least positive number keeps both finite and their product right. With ν = ½ the kernel has a kink there, at
-    which its derivative is zero, as under any solver.
+    Adding the least positive number to γ keeps both finite and their product right. With ν = ½ the kernel has a kink
+    there, at which its derivative is taken as zero, as under any solver.
     """
     rate = jnp.sqrt(4 * nu * (gamma + float(jnp.finfo(gamma.dtype).tiny)))
     return jnp.where(gamma == 0, 0, rate) if nu < 1 else rate
@@ -107,11 +109,13 @@ def matern(A: jax.Array, nu: float, rate: jax.Array, variance: jax.Array) -> Mar
     size = len(F)
 
     def change(gaps: jax.Array) -> jax.Array:
-        """exp(r F) − I, as a polynomial in F, since (F + I)^size is zero."""
-        r = jnp.minimum(rate.reshape(()) * gaps, _FORGOTTEN)
+        """Returns exp(r F) − I, as a polynomial in F, since (F + I)^size is zero."""
+        r = jnp.minimum(rate.reshape(()) * gaps, _MAX_SCALED_GAP)
         weights = {1: [], 2: [r], 3: [r + r * r, r * r / 2]}[size]
-        powers = [_fixed(np.linalg.matrix_power(F, k), gaps) * one for k, one in enumerate(weights, 1)]
-        return jnp.exp(-r) * sum(powers) - _poisson_tail(size, r) * _fixed(np.eye(size), gaps)
+        powers = [
+            _broadcastable(np.linalg.matrix_power(F, k), gaps) * one for k, one in enumerate(weights, 1)
+        ]
+        return jnp.exp(-r) * sum(powers) - _poisson_tail(size, r) * _broadcastable(np.eye(size), gaps)
 
     return _of_first_state(A, variance, size, change, nu < 1)
 
@@ -119,7 +123,9 @@ def matern(A: jax.Array, nu: float, rate: jax.Array, variance: jax.Array) -> Mar
 def rotation(A: jax.Array, angles: Callable[[jax.Array], jax.Array], variance: jax.Array) -> Markov | None:
     def change(gaps: jax.Array) -> jax.Array:
         theta, turn = angles(gaps), np.array([[0, -1], [1, 0]])
-        return jnp.sin(theta) * _fixed(turn, gaps) - 2 * jnp.sin(theta / 2) ** 2 * _fixed(np.eye(2), gaps)
+        return jnp.sin(theta) * _broadcastable(turn, gaps) - 2 * jnp.sin(theta / 2) ** 2 * _broadcastable(
+            np.eye(2), gaps
+        )
 
     return _of_first_state(A, variance, 2, change, False)
 
@@ -143,6 +149,8 @@ def _joined(
 
 
 def added(left: Markov, right: Markov) -> Markov | None:
+    """Returns the form of a sum of kernels, whose state is the two states stacked."""
+
     def change(a: jax.Array, b: jax.Array) -> jax.Array:
         def placed(block: jax.Array, *around: int) -> jax.Array:
             return jnp.pad(block, [(0, 0)] * (block.ndim - 3) + [around, around, (0, 0)])
@@ -155,13 +163,14 @@ def added(left: Markov, right: Markov) -> Markov | None:
 
 
 def multiplied(left: Markov, right: Markov) -> Markov | None:
+    """Returns the form of a product of kernels, whose state is the Kronecker product of the two states."""
     size = left.size * right.size
 
     def change(a: jax.Array, b: jax.Array) -> jax.Array:
         def outer(a: jax.Array, b: jax.Array) -> jax.Array:
             return a[..., :, None, :, None, :] * b[..., None, :, None, :, :]
 
-        first, second = (_fixed(np.eye(one.size), a) for one in (left, right))
+        first, second = (_broadcastable(np.eye(one.size), a) for one in (left, right))
         return (outer(a, second + b) + outer(first, b)).reshape(*a.shape[:-3], size, size, a.shape[-1])
 
     loadings = (left.loadings[:, :, None] * right.loadings[:, None]).reshape(-1, size)
@@ -170,7 +179,7 @@ def multiplied(left: Markov, right: Markov) -> Markov | None:
 
 @formula_dispatch
 def markov_form(k: Kernel, A: Tree) -> Markov | None:
-    """Its state-space form on these embedded rows, if it has one."""
+    """Returns the kernel's state-space form on these embedded rows, or None if it has none."""
     return None
 
 

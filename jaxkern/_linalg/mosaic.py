@@ -18,14 +18,14 @@ from jaxkern._base.platform import plan
 from jaxkern._base.tiles import tiled_product
 from jaxkern._linalg.fused import Elementwise, Formula
 
-_THREADS = 128
+_THREADS = 128  # one warpgroup, which is Mosaic GPU's unit of execution
 _CENTRES = 256  # the longest side that one asynchronous copy allows
-_REGISTERS = 176  # for points and sums, of a thread's 255
-_UNROLL = 2
+_REGISTERS = 176  # for points and sums, which leaves the rest of a thread's 255 for the formula
+_UNROLL = 2  # centres in each turn of the inner loop, which trades its overhead against code size
 
 
 def product(form: Elementwise, V: jax.Array) -> jax.Array:
-    """Σⱼ formula(parameters, A[i] − B[j]) V[j], for each i."""
+    """Returns Σⱼ formula(parameters, A[i] − B[j]) V[j], for each i."""
     features, columns = form.A.shape[1], V.shape[1]
     free = _REGISTERS - len(form.parameters)
     height = _THREADS * next((rows for rows in (4, 2) if rows * (features + columns) <= free), 1)
@@ -38,6 +38,7 @@ def product(form: Elementwise, V: jax.Array) -> jax.Array:
 
 
 def _even_multiple(n: int, about: int, unit: int) -> int:
+    """Returns a multiple of `unit` that cuts n into even parts of size near `about`."""
     count = -(-n // max(about, unit))
     return -(-n // (count * unit)) * unit
 

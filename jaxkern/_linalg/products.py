@@ -38,11 +38,12 @@ from jaxkern._linalg.routes import (
 )
 from jaxkern._linalg.series import scan_is_quicker, scanned_product
 
-_FEW_VALUES = 2**19  # a tile that holds no more is not worth cutting
+# A tile of up to this many values is not worth cutting. It equals the CPU plan's `pair_values`.
+_FEW_VALUES = 2**19
 
 
 def block_entries(k: Kernel, A: Tree, B: Tree) -> int:
-    """How many kernel values to store at once, so that a gradient holds only a few times the whole matrix."""
+    """Returns how many kernel values to store at once, so that a gradient holds only a few times the whole matrix."""
     values = min(plan().pair_values, max(row_count(A) * row_count(B), _FEW_VALUES))
     return max(1, min(plan().kernel_entries, values // values_per_pair(k, B)))
 
@@ -57,14 +58,14 @@ def kernel_matrix(k: Kernel, A: Tree, B: Tree) -> jax.Array:
 
 
 class KernelOperator(NamedTuple):
-    """K(A, B), as a means to multiply by it."""
+    """A way to multiply by K(A, B)."""
 
     times: Multiplier
     stores_tiles: bool = False  # if so, a caller may use each tile twice, or keep it
 
 
 def kernel_operator(k: Kernel, A: Tree, B: Tree, like: jax.Array) -> KernelOperator:
-    """The quickest route to K(A, B) V, for any V of the shape and type of `like`. No other code chooses one."""
+    """Chooses the quickest route to K(A, B) V, for any V of the shape and type of `like`. No other code chooses one."""
     if factors := low_rank_factors(k, A, B):
         return KernelOperator(lambda V: matmul(factors[0], matmul(V.T, factors[1]).T))
     if times := own_product(k, A, B, like.shape[1], product_on_route):
@@ -79,17 +80,17 @@ def kernel_operator(k: Kernel, A: Tree, B: Tree, like: jax.Array) -> KernelOpera
 
 
 def kernel_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
-    """K(A, B) V for V of shape (m, t), in memory linear in the rows, under `grad` too."""
+    """Returns K(A, B) V for V of shape (m, t), in memory linear in the rows, under `grad` too."""
     return on_one_route(lambda k: product_on_route(k, A, B, V), k, B)
 
 
 def product_on_route(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
-    """`kernel_product`, for a kernel whose way of finding distances was chosen already, outside a loop."""
+    """Acts as `kernel_product`, for a kernel whose way of finding distances was already chosen by `on_one_route`."""
     return kernel_operator(k, A, B, V).times(V)
 
 
 def transposed_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
-    """K(A, B)ᵀ V from the very values that `kernel_product` multiplies by. Those of K(B, A) may round otherwise."""
+    """Returns K(A, B)ᵀ V from the same values that `kernel_product` uses. Those of K(B, A) may round differently."""
     if not kernel_operator(k, B, A, V).stores_tiles:
         return kernel_product(k, B, A, V)
     height, width = tile_shape(product_entries(k, A, B, V), A, B)
@@ -103,7 +104,7 @@ def transposed_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
 
 
 def left_product(V: jax.Array, K: jax.Array) -> jax.Array:
-    """Kᵀ V. The barriers keep XLA from transposing K, which takes twice as long on a CPU."""
+    """Returns Kᵀ V. The barriers keep XLA from transposing K, which takes twice as long on a CPU."""
     return lax.optimization_barrier(matmul(lax.optimization_barrier(V.T), K)).T
 
 
@@ -126,14 +127,15 @@ def _fused_product_jvp(
 
 
 def symmetric_product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
-    if not kernel_operator(k, rows, rows, V).stores_tiles:  # so there is none to share between a pair's rows
+    """Returns K(rows, rows) V, using each tile for its transpose too. With a mesh, call it inside `devices.run`."""
+    if not kernel_operator(k, rows, rows, V).stores_tiles:  # then no tile can be used twice
         own = take(rows, devices.own(len(V))[0]) if devices.mesh else rows
         return devices.join(product_on_route(k, own, rows, V), len(V))
     return devices.sum(on_one_route(lambda k: _each_pair_once(k, rows, V, devices), k, rows))
 
 
 def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
-    """Row tile i meets tiles i, i + 1, … half way round the circle, so every tile has equal work."""
+    """Pairs tile i with tiles i, i + 1, …, i + count/2, modulo the count, so that every tile has equal work."""
     size = even_size(len(V), min(math.isqrt(product_entries(k, rows, rows, V)), -(-len(V) // devices.count)))
     tiles = split(rows, size), split(V, size, zeros=True)
     count = len(tiles[1])
@@ -144,20 +146,23 @@ def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> ja
         K = k._block(a, b)
         return matmul(K, v), left_product(u, K)
 
-    def meet(offset: jax.Array) -> jax.Array:
+    def at_offset(offset: jax.Array) -> jax.Array:
         theirs = (mine + offset) % count
-        here, there = lax.map(
+        direct, transposed = lax.map(
             jax.checkpoint(pair, prevent_cse=False), (take(tiles, mine), take(tiles, theirs))
         )
         mirrored = real & (2 * offset % count != 0)  # else the other tile computes this pair too
-        total = jnp.zeros_like(tiles[1]).at[mine].add(jnp.where(real[:, None, None], here, 0))
-        return total.at[theirs].add(jnp.where(mirrored[:, None, None], there, 0))
+        total = jnp.zeros_like(tiles[1]).at[mine].add(jnp.where(real[:, None, None], direct, 0))
+        return total.at[theirs].add(jnp.where(mirrored[:, None, None], transposed, 0))
 
-    return merge(sum_tiles(meet, jnp.arange(count // 2 + 1, dtype=jnp.int32)), len(V))
+    return merge(sum_tiles(at_offset, jnp.arange(count // 2 + 1, dtype=jnp.int32)), len(V))
+
+
+# The bilinear form uᵀ K v, whose value and gradient come from one pass over the tiles.
 
 
 def bilinear_form(k: Kernel, A: Tree, u: jax.Array, B: Tree = None, v: jax.Array | None = None) -> jax.Array:
-    """Σᵢⱼ uᵢ k(aᵢ, bⱼ) vⱼ, for embedded rows. Without B and v it is A's with itself, and each pair is computed once."""
+    """Returns Σᵢⱼ uᵢ k(aᵢ, bⱼ) vⱼ, for embedded rows. B and v default to A and u, which computes each pair once."""
     entries = block_entries(k, A, A if B is None else B)
     if v is None:
         size = even_size(len(u), math.isqrt(entries))
@@ -168,7 +173,7 @@ def bilinear_form(k: Kernel, A: Tree, u: jax.Array, B: Tree = None, v: jax.Array
             (split(A, height), split(u, height, zeros=True)),
             (split(B, width), split(v, width, zeros=True)),
         ]
-    return on_one_route(lambda k: _form(k, sides), k, A if B is None else B)
+    return on_one_route(lambda k: _bilinear(k, sides), k, A if B is None else B)
 
 
 def _tile(k: Kernel, first: Tree, second: Tree) -> jax.Array:
@@ -180,7 +185,7 @@ def _over_tiles(step: Callable[..., tuple[Tree, jax.Array]], state: Tree, sides:
     count, others = len(sides[0][1]), len(sides[-1][1])
     dtype, step = sides[0][1].dtype, jax.checkpoint(step, prevent_cse=False)
     offsets = np.arange(count // 2 + 1 if len(sides) == 1 else others, dtype=np.int32)
-    # Half way round the circle, a pair stands for its mirror image too, unless that has a turn of its own.
+    # In the symmetric case a tile counts twice, for its transpose, unless the loop visits that too.
     factors = np.where((len(sides) == 1) & (2 * offsets % count != 0), 2, 1).astype(dtype)
 
     @partial(jax.checkpoint, prevent_cse=False)
@@ -195,16 +200,16 @@ def _over_tiles(step: Callable[..., tuple[Tree, jax.Array]], state: Tree, sides:
 
 
 @jax.custom_jvp
-def _form(k: Kernel, sides: list[Tree]) -> jax.Array:
+def _bilinear(k: Kernel, sides: list[Tree]) -> jax.Array:
     def step(_: None, i: jax.Array, j: jax.Array, factor: jax.Array) -> tuple[None, jax.Array]:
         return None, factor * _tile(k, pick(sides[0], i), pick(sides[-1], j))
 
     return _over_tiles(step, None, sides)[1]
 
 
-@partial(_form.defjvp, symbolic_zeros=True)
-def _form_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """JAX's own gradient would compute each tile for the value, and again on the way back."""
+@partial(_bilinear.defjvp, symbolic_zeros=True)
+def _bilinear_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Takes the value and gradient together. JAX's own gradient would compute each tile again in the backward pass."""
     k, sides = primals
     masks = moving(tangents[0]), moving(tangents[1][0]), moving(tangents[1][-1])
 

@@ -1,4 +1,4 @@
-"""What each kernel offers to a product: smaller tiles, distances by matrix products, or no tiles at all."""
+"""What each kernel offers to a product: a size for its tiles, distances by matrix products, or no tiles at all."""
 
 import math
 from collections.abc import Callable
@@ -28,113 +28,20 @@ from jaxkern._kernels.tangent import Tangent
 from jaxkern._kernels.vector import VectorKernel, by_feature
 
 Multiplier: TypeAlias = Callable[[jax.Array], jax.Array]  # from V to K V
-
-
 Tiled: TypeAlias = Callable[[Kernel, Tree, Tree, jax.Array], jax.Array]  # K V for any kernel
 
 
-_FEW_FEATURES = 16  # up to here, a value a feature is too little to be worth a trace
+# The memory that a tile needs, which sets its size.
 
-_FEW_ROWS = 256  # up to here, differences take less time than the wait for a choice
-
-
-def on_one_route(fn: Callable[[Kernel], Tree], k: Kernel, B: Tree) -> Tree:
-    """`fn(k)`, with distances by matrix products if they are accurate. One side of each tile must be rows of B."""
-    if not plan().avoid_waits or row_count(B) <= _FEW_ROWS:
-        return fn(k)
-    quick, conditions = by_products(k, B)
-    if not conditions:
-        return fn(k)
-    # Without the checkpoint, a gradient would hold the intermediate values of both branches.
-    branch = jax.checkpoint(fn, prevent_cse=False)
-    return lax.cond(jnp.stack(conditions).all(), lambda: branch(quick), lambda: branch(k))
-
-
-# K V for rows that observe several slopes at each point, in the time of a product between the points.
-#
-# The rows of a point are summed into one slope before the product, and one gradient after it serves all the rows of a
-# point. So no block between two gradients is ever formed.
-
-
-_COST = 3  # of a pair of points for one column, in entries of K
-
-
-def points_are_quicker(A: Tree, B: Tree, V: jax.Array) -> bool:
-    sides = [side for side in (A, B) if isinstance(side, ObservedRows)]
-    if not sides or any(side.applied or side.point_count is None for side in sides):
-        return False
-    first, second = (
-        min(getattr(side, "point_count", None) or row_count(side), row_count(side)) for side in (A, B)
-    )
-    return _COST * V.shape[1] * first * second < row_count(A) * row_count(B)
-
-
-def product_by_points(
-    plain: Callable[..., jax.Array], k: Kernel, A: Tree, B: Tree, V: jax.Array
-) -> jax.Array:
-    """`plain(k, A, B, V)` is the product between points."""
-    A, B = (
-        side if isinstance(side, ObservedRows) else ObservedRows.of_values(side, V.dtype) for side in (A, B)
-    )
-    (targets, places), (sources, owners) = _points(A), _points(B)
-
-    def column(v: jax.Array) -> jax.Array:
-        def total(by_row: jax.Array) -> jax.Array:
-            weighted = v.reshape(-1, *[1] * (by_row.ndim - 1)) * by_row
-            return segment_sum(weighted, owners, row_count(sources))
-
-        value, slope = jax.tree.map(total, (B.value, B.slope))
-
-        def function(floats: list[jax.Array]) -> jax.Array:
-            def times(weights: jax.Array) -> Callable[[Tree], jax.Array]:
-                return lambda sources: plain(
-                    unobserved(k), with_floats(targets, floats), sources, weights[:, None]
-                )[:, 0]
-
-            values = times(value)(sources)
-            return values if slope is None else values + along(times(jnp.ones_like(value)), sources, slope)[1]
-
-        if A.slope is None:
-            return A.value * function(floats_of(targets))[places]
-        values, pull_back = jax.vjp(function, floats_of(targets))
-        pairs = zip(A.slope, pull_back(jnp.ones_like(values))[0], strict=True)
-        changes = [(own * gradient[places]).reshape(len(own), -1).sum(axis=1) for own, gradient in pairs]
-        return sum(changes, A.value * values[places])
-
-    return lax.map(jax.checkpoint(column, prevent_cse=False), V.T).T
-
-
-def _points(rows: ObservedRows) -> tuple[Tree, jax.Array]:
-    """The distinct points, and each row's place among them."""
-    index = jnp.arange(len(rows.owners), dtype=jnp.int32)
-    if (rows.point_count or 0) >= len(index):
-        return rows.points, index
-    return take(rows.points, jnp.zeros(rows.point_count, jnp.int32).at[rows.owners].max(index)), rows.owners
-
-
-class _ByProduct(Kernel, built_in=True):
-    """Gives a stationary kernel's tiles only, for rows that were found to lie near `centre`, or if sparse near zero."""
-
-    kernel: Stationary
-    centre: jax.Array
-
-    def _block(self, A: Tree, B: Tree) -> jax.Array:
-        if isinstance(A, SparseRows):
-            return self.kernel._at(self.kernel.gamma * sparse_by_product(A, B))
-        A, B, gamma = self.kernel._measured(A, B)
-        return self.kernel._at(distances.by_product(by_feature(gamma, B), A, B, self.centre))
+# Up to this many features, one array is assumed for each. Tracing the tile to count them would save too little.
+_FEW_FEATURES = 16
 
 
 @formula_dispatch
 def values_per_pair(k: Kernel, B: Tree) -> int:
-    """About how many arrays the size of a tile its gradient holds, against rows of B."""
+    """Estimates how many arrays the size of a tile the kernel's gradient holds, for tiles against rows of B."""
     features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(B))
     return features if features <= _FEW_FEATURES else min(features, 4 * widest_pair(k._block, B))
-
-
-@values_per_pair.register
-def _(k: _ByProduct, B: Tree) -> int:
-    return values_per_pair(k.kernel, B)
 
 
 @values_per_pair.register
@@ -190,9 +97,52 @@ def _(k: VectorKernel, B: Tree) -> int:
     return 2
 
 
+# Distances by matrix products, ‖a‖² + ‖b‖² − 2 aᵀb, which are quicker than differences but may cancel.
+
+# Up to this many rows, differences are judged to take less time than the host's wait for a branch.
+_FEW_ROWS = 256
+
+
+def on_one_route(fn: Callable[[Kernel], Tree], k: Kernel, B: Tree) -> Tree:
+    """Returns `fn(k)`, with distances by matrix products if those are accurate.
+
+    One side of each tile must be rows of B. An accelerator chooses here, once, so that the loops in `fn` have no branch
+    for the host to wait on.
+    """
+    if not plan().avoid_waits or row_count(B) <= _FEW_ROWS:
+        return fn(k)
+    quick, conditions = by_products(k, B)
+    if not conditions:
+        return fn(k)
+    # Without the checkpoint, a gradient would hold the intermediate values of both branches.
+    branch = jax.checkpoint(fn, prevent_cse=False)
+    return lax.cond(jnp.stack(conditions).all(), lambda: branch(quick), lambda: branch(k))
+
+
+class _ByProduct(Kernel, built_in=True):
+    """A stationary kernel with distances by matrix products, for rows near `centre`, or near zero if they are sparse.
+
+    It computes only tiles.
+    """
+
+    kernel: Stationary
+    centre: jax.Array
+
+    def _block(self, A: Tree, B: Tree) -> jax.Array:
+        if isinstance(A, SparseRows):
+            return self.kernel._at(self.kernel.gamma * sparse_by_product(A, B))
+        A, B, gamma = self.kernel._measured(A, B)
+        return self.kernel._at(distances.by_product(by_feature(gamma, B), A, B, self.centre))
+
+
+@values_per_pair.register
+def _(k: _ByProduct, B: Tree) -> int:
+    return values_per_pair(k.kernel, B)
+
+
 @formula_dispatch
 def by_products(k: Kernel, B: Tree) -> tuple[Kernel, list[jax.Array]]:
-    """For tiles against rows of B: this kernel with distances by matrix products, and when that is accurate."""
+    """Returns the kernel with distances by matrix products, and the conditions for its accuracy against rows of B."""
     return k, []
 
 
@@ -229,9 +179,12 @@ def _(k: Stationary, B: Tree) -> tuple[Kernel, list[jax.Array]]:
     return _ByProduct._assembled(kernel=k, centre=centre), [accurate]
 
 
+# Products that need no tiles.
+
+
 @formula_dispatch
 def low_rank_factors(k: Kernel, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
-    """F and G for which a tile is F Gᵀ, if they cost nothing to make."""
+    """Returns F and G such that K(A, B) = F Gᵀ, or None unless they are cheap to compute."""
     return None
 
 
@@ -266,7 +219,7 @@ def _(k: Cosine, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @formula_dispatch
 def own_product(k: Kernel, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
-    """A product with so many columns that needs no tile, if the kernel has a quicker one."""
+    """Returns the kernel's own product with this many columns, or None unless it has one that is quicker than tiles."""
     return None
 
 
@@ -301,3 +254,67 @@ def _(k: Observed, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier |
 @own_product.register
 def _(k: Tangent, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
     return k.jacobian_product(A, B, columns)
+
+
+# K V for rows that observe several derivatives at each point, in the time of a product between the points.
+#
+# The rows of a point are summed into one slope before the product, and one gradient after it serves all the rows of a
+# point. So no block between two gradients is ever formed.
+
+
+# One column of this product is estimated to cost as much as this many entries of K, for each pair of points.
+_POINT_PAIR_COST = 3
+
+
+def points_are_quicker(A: Tree, B: Tree, V: jax.Array) -> bool:
+    """Whether `product_by_points` applies to these rows, and is quicker than forming their tiles."""
+    sides = [side for side in (A, B) if isinstance(side, ObservedRows)]
+    if not sides or any(side.applied or side.point_count is None for side in sides):
+        return False
+    first, second = (
+        min(getattr(side, "point_count", None) or row_count(side), row_count(side)) for side in (A, B)
+    )
+    return _POINT_PAIR_COST * V.shape[1] * first * second < row_count(A) * row_count(B)
+
+
+def product_by_points(
+    plain: Callable[..., jax.Array], k: Kernel, A: Tree, B: Tree, V: jax.Array
+) -> jax.Array:
+    """Returns K(A, B) V for observed rows, given `plain(k, A, B, V)`, which is the product between points."""
+    A, B = (
+        side if isinstance(side, ObservedRows) else ObservedRows.of_values(side, V.dtype) for side in (A, B)
+    )
+    (targets, places), (sources, owners) = _points(A), _points(B)
+
+    def column(v: jax.Array) -> jax.Array:
+        def total(by_row: jax.Array) -> jax.Array:
+            weighted = v.reshape(-1, *[1] * (by_row.ndim - 1)) * by_row
+            return segment_sum(weighted, owners, row_count(sources))
+
+        value, slope = jax.tree.map(total, (B.value, B.slope))
+
+        def function(floats: list[jax.Array]) -> jax.Array:
+            def times(weights: jax.Array) -> Callable[[Tree], jax.Array]:
+                return lambda sources: plain(
+                    unobserved(k), with_floats(targets, floats), sources, weights[:, None]
+                )[:, 0]
+
+            values = times(value)(sources)
+            return values if slope is None else values + along(times(jnp.ones_like(value)), sources, slope)[1]
+
+        if A.slope is None:
+            return A.value * function(floats_of(targets))[places]
+        values, pull_back = jax.vjp(function, floats_of(targets))
+        pairs = zip(A.slope, pull_back(jnp.ones_like(values))[0], strict=True)
+        changes = [(own * gradient[places]).reshape(len(own), -1).sum(axis=1) for own, gradient in pairs]
+        return sum(changes, A.value * values[places])
+
+    return lax.map(jax.checkpoint(column, prevent_cse=False), V.T).T
+
+
+def _points(rows: ObservedRows) -> tuple[Tree, jax.Array]:
+    """Returns the distinct points, and each row's index among them."""
+    index = jnp.arange(len(rows.owners), dtype=jnp.int32)
+    if (rows.point_count or 0) >= len(index):
+        return rows.points, index
+    return take(rows.points, jnp.zeros(rows.point_count, jnp.int32).at[rows.owners].max(index)), rows.owners

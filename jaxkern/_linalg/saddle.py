@@ -1,4 +1,4 @@
-"""The linear system of a Newton step on all rows: Sᵀ K S + shift, bordered by the intercept's constraint."""
+"""The saddle-point system of a Newton step on all rows: Sᵀ K S + shift, bordered by the intercept's constraint."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,7 +17,7 @@ Pair = tuple[jax.Array, jax.Array]  # a value for each row and class, and one fo
 
 
 class Attempt(NamedTuple):
-    """A preconditioner, built only if it is needed, and how long to try it."""
+    """A preconditioner that is built only if it is needed, and the number of steps to try it for."""
 
     build: Callable[[], Operator]
     max_steps: int
@@ -31,7 +31,7 @@ def solve_block(
     max_steps: int,
     balance: jax.Array | int = 1,
 ) -> Pair:
-    """Conjugate gradients on all of B as one vector. Returns the solution and its relative residual."""
+    """Runs conjugate gradients on all of B as one vector. Returns the solution and its relative residual."""
 
     def flat(operator: Operator) -> Operator:
         return lambda v: operator(v.reshape(B.shape)).reshape(-1, 1)
@@ -50,7 +50,7 @@ def solve_block(
 
 
 def linear_form(times: Callable, solve: Callable) -> Callable:
-    """A symmetric solve as a linear function that JAX can transpose. It gives NaN if it fails."""
+    """Wraps a symmetric solve as a linear function that JAX can transpose, and that gives NaN if the solve fails."""
 
     def checked(_: Callable, rhs: Pair) -> Pair:
         solution, residual = solve(rhs)
@@ -61,7 +61,7 @@ def linear_form(times: Callable, solve: Callable) -> Callable:
 
 
 class Saddle(NamedTuple):
-    """A β + T b = B and Tᵀβ = c, where T b = Sᵀ 1 bᵀ. With no intercept, T and b are zero."""
+    """The equations A β + T b = B and Tᵀβ = c, where T b = Sᵀ 1 bᵀ. With no intercept, T and b are zero."""
 
     kernel_times: Operator
     curvature: Curvature
@@ -85,19 +85,19 @@ class Saddle(NamedTuple):
         return self._matrix(pair[0]) + self._trend(pair[1]), self._sums(pair[0])
 
     def prepared(self) -> "Saddle":
-        """With its first preconditioner built now, for several solves to share."""
+        """Returns the system with its first preconditioner built, for several solves to share."""
         first, built = self.attempts[0], self.attempts[0].build()
         return self._replace(attempts=[first._replace(build=lambda: built), *self.attempts[1:]])
 
     def _regression(self, metric: Operator) -> tuple[Operator, Operator]:
-        """b ↦ M T b, and c ↦ (Tᵀ M T)⁺ c."""
+        """Returns the maps b ↦ M T b and c ↦ (Tᵀ M T)⁺ c, where M is the `metric`."""
         classes = self.curvature.scale.shape[1]
         images = jax.vmap(lambda unit: metric(self._trend(unit)))(jnp.eye(classes, dtype=self.shift.dtype))
         normal = jax.vmap(self._sums)(images)
         image: Operator = lambda b: jnp.sum(b[:, None, None] * images, axis=0)  # noqa: E731
         if classes == 1:  # which saves compiling an eigendecomposition
             return image, lambda c: c * jnp.where(normal[0] == 0, 0, 1 / normal[0])
-        # Scaled to a unit diagonal, so that a class with little curvature is not lost beside the others.
+        # Scale to a unit diagonal, so that a class with little curvature is not lost beside the others.
         sizes = jnp.sqrt(jnp.where(jnp.diagonal(normal) > 0, jnp.diagonal(normal), 1))
         outer = sizes[:, None] * sizes[None]
         # Adding one number to all classes changes no softmax, so that direction is filled in and then unused.
@@ -107,7 +107,10 @@ class Saddle(NamedTuple):
         return image, partial(matmul, inverse)
 
     def solve(self, rhs: Pair, tol: jax.Array | float) -> tuple[Pair, jax.Array]:
-        """Works in the null space of Tᵀ, so the intercept costs no further right-hand side."""
+        """Returns (β, b) and the relative residual, by projected CG with each preconditioner in turn.
+
+        CG works in the null space of Tᵀ, so the intercept costs no further right-hand side.
+        """
         B, on_range = rhs[0], self.curvature.on_range
         particular, off_trend = jnp.zeros_like(B), on_range
         if self.intercept:
@@ -116,18 +119,18 @@ class Saddle(NamedTuple):
             off_trend = lambda V: on_range(V - self._trend(regress(self._sums(V))))  # noqa: E731
             B = B - self._matrix(particular)
 
-        # Project twice, since B may lie almost wholly along T. If the second time leaves only rounding, it all did.
+        # Project twice, since B may lie almost wholly along T. If only rounding is left, it lay wholly along T.
         eps, once = float(jnp.finfo(B.dtype).eps), off_trend(B)
         twice = off_trend(once)
         projected = jnp.where(jnp.abs(twice).max() < 100 * eps * jnp.abs(once).max(), 0, twice)
 
         def run(attempt: Attempt) -> Pair:
-            rough = attempt.build()
-            smooth: Operator = lambda V: on_range(rough(V))  # noqa: E731
-            precondition = smooth
+            unprojected = attempt.build()
+            in_range: Operator = lambda V: on_range(unprojected(V))  # noqa: E731
+            precondition = in_range
             if self.intercept:
-                image, fit = self._regression(smooth)
-                precondition = lambda V: off_trend((W := smooth(V)) - image(fit(self._sums(W))))  # noqa: E731
+                image, fit = self._regression(in_range)
+                precondition = lambda V: off_trend((W := in_range(V)) - image(fit(self._sums(W))))  # noqa: E731
             return solve_block(
                 lambda V: off_trend(self._matrix(V)),
                 precondition,

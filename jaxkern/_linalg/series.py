@@ -1,4 +1,9 @@
-"""K V for a kernel with a `Markov` form, by one scan forwards in time and one backwards."""
+"""Parallel scans along a time series, and K V for a kernel with a `Markov` form, by one scan in each direction.
+
+The rows are cut into runs, one for each lane. Lanes advance together, in a CPU's vector units or an accelerator's
+threads. A first pass summarises each run, a scan over the lanes gives each run its starting state, and a second pass
+gives every row's state. Small matrices have the shape (…, rows, columns, lanes), with the steps first.
+"""
 
 import functools
 import math
@@ -15,13 +20,8 @@ from jaxkern._base.pytree import Tree, row_count
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg.markov import Markov, markov_form
 
-# Recurrences along a series, in lanes that advance together: a CPU's vector units, or an accelerator's threads.
-#
-# The rows are cut into runs, one a lane. A first pass sums each run up, a scan over the lanes gives each its start,
-# and a second pass gives every row's state. Small matrices are (…, rows, columns, lanes), with the steps first.
-
-
-_ACCELERATOR_STEPS = 32  # each is a few launches
+# A lane holds this many rows on an accelerator. Each step launches a few kernels, while fewer steps make more lanes.
+_ACCELERATOR_STEPS = 32
 
 
 def _steps(n: int) -> int:
@@ -31,7 +31,7 @@ def _steps(n: int) -> int:
 
 
 def in_lanes(rows: jax.Array, fill: float = 0) -> jax.Array:
-    """(n, a, b) to (steps, a, b, lanes)."""
+    """Rearranges (n, a, b) as (steps, a, b, lanes), padded with `fill`. `in_rows` undoes it."""
     steps = _steps(len(rows))
     padded = jnp.pad(rows, [(0, -len(rows) % steps), (0, 0), (0, 0)], constant_values=fill)
     return jnp.moveaxis(padded.reshape(len(padded) // steps, steps, *rows.shape[1:]), 0, 3)
@@ -42,11 +42,12 @@ def in_rows(lanes: jax.Array, n: int) -> jax.Array:
 
 
 def at_rows(lanes: jax.Array, index: jax.Array) -> jax.Array:
-    """(a, b, len(index))."""
+    """Returns the matrices of the given rows, with shape (a, b, len(index))."""
     return jnp.moveaxis(lanes[index % len(lanes), :, :, index // len(lanes)], 0, 2)
 
 
 def times(A: jax.Array, B: jax.Array) -> jax.Array:
+    """Returns the matrix product in each lane."""
     terms = (A[..., :, k : k + 1, :] * B[..., k : k + 1, :, :] for k in range(A.shape[-2]))
     return functools.reduce(operator.add, terms)
 
@@ -56,7 +57,7 @@ def transposed(A: jax.Array) -> jax.Array:
 
 
 def moved(change: jax.Array, X: jax.Array) -> jax.Array:
-    """(I + change) X."""
+    """Returns (I + change) X."""
     return X + times(change, X)
 
 
@@ -65,7 +66,7 @@ def scan_steps(step: Callable[[Tree, Tree], tuple[Tree, Tree]], start: Tree, row
 
 
 def lane_starts(combine: Callable[[Tree, Tree], Tree], first: Tree, runs: Tree) -> Tree:
-    """For each lane, `first` combined with the summaries of all the runs before it."""
+    """Returns, for each lane, `first` combined with the summaries of all the runs before it."""
     if plan().avoid_waits:
         shifted = jax.tree.map(lambda one, rest: jnp.concatenate([one, rest[..., :-1]], axis=2), first, runs)
         return _by_doubling(combine, shifted)
@@ -87,7 +88,7 @@ def _by_doubling(combine: Callable[[Tree, Tree], Tree], runs: Tree) -> Tree:
 
 
 def arriving(changes: jax.Array, inputs: jax.Array, reverse: bool = False) -> jax.Array:
-    """The x that each row receives and passes on as x + change x + input. The first receives zero."""
+    """Returns the state x that reaches each row, in the recurrence x ← x + change x + input that starts from zero."""
     if reverse:
         return jnp.flip(arriving(jnp.flip(changes, (0, 3)), jnp.flip(inputs, (0, 3))), (0, 3))
 
@@ -102,12 +103,14 @@ def arriving(changes: jax.Array, inputs: jax.Array, reverse: bool = False) -> ja
     return scan_steps(lambda x, row: (moved(row[0], x) + row[1], x), start[1], rows)[1]
 
 
-_LEAST_TILES = 256  # a product of fewer takes less time than a scan takes to compile
-_PAIRS_A_STEP = 64  # that cost as much as a scan's step, for each entry of its transition
+# The product. Both thresholds are estimates, and affect only which route is taken.
+
+_LEAST_TILES = 256  # a product of fewer tiles takes less time than a scan takes to compile
+_PAIRS_A_STEP = 64  # a scan's step costs as much as this many kernel values, for each entry of its transition
 
 
 def form_of(k: Kernel, A: Tree) -> Markov:
-    """With a time and loadings for every row."""
+    """Returns the state-space form of a kernel that has one, with a time and loadings for every row."""
     form, n = markov_form(k, A), row_count(A)
     assert form is not None
     moments = jnp.zeros(n, form.prior.dtype) if form.times is None else form.times
@@ -115,6 +118,7 @@ def form_of(k: Kernel, A: Tree) -> Markov:
 
 
 def order_of(form: Markov) -> jax.Array:
+    """Returns the permutation that sorts the rows by time, and keeps tied rows in order."""
     assert form.times is not None
     t = lax.stop_gradient(form.times)
     given = jnp.arange(len(t), dtype=jnp.int32)
@@ -135,7 +139,7 @@ class Series(NamedTuple):
         return cls(form, form.times[order], form.loadings[order])
 
     def changes(self) -> jax.Array:
-        """From the row before to each row, in lanes. The first row forgets all that came before."""
+        """Returns `change` from the row before to each row, in lanes. The first row's transition is zero."""
         gaps = in_lanes(jnp.diff(self.times, prepend=self.times[:1])[:, None, None])
         is_first = jnp.arange(gaps.size).reshape(gaps.shape) == 0
         return jnp.where(is_first, self._forgetting()[None], self.form.change(gaps))
@@ -144,11 +148,11 @@ class Series(NamedTuple):
         return -jnp.eye(self.form.size, dtype=self.times.dtype)[..., None]
 
     def cuts(self, z: jax.Array, side: str) -> jax.Array:
-        """How many rows come before each time z."""
+        """Returns how many rows come before each time z."""
         return jnp.searchsorted(*lax.stop_gradient((self.times, z)), side).astype(jnp.int32)
 
     def since(self, z: jax.Array, cuts: jax.Array) -> jax.Array:
-        """The change to each z from the row before its cut. Where there is none, it forgets everything."""
+        """Returns `change` to each z from the row before its cut. With no such row, the transition is zero."""
         gaps = jnp.where(cuts > 0, z - self.times[cuts - 1], 0)
         return jnp.where((cuts > 0)[None, None], self.form.change(gaps[None, None]), self._forgetting())
 
@@ -157,13 +161,16 @@ class Series(NamedTuple):
 
 
 def cuts_for(series: Series, queries: Markov) -> jax.Array:
-    """(ways, m). At a kink, a tie is counted on each side in turn, so that its derivative is zero."""
+    """Returns how many rows precede each query, with shape (1, m), or (2, m) if the kernel has a kink.
+
+    At a kink, a tied row is counted on each side in turn, so that the averaged derivative is zero.
+    """
     assert queries.times is not None
     return jnp.stack([series.cuts(queries.times, side) for side in ("right", "left")[: 1 + queries.has_kink]])
 
 
 def sorted_product(queries: Markov, series: Series, cuts: jax.Array, V: jax.Array) -> jax.Array:
-    """For V in the series' order."""
+    """Returns K(queries, series) V, for V in the series' order."""
     assert queries.times is not None
 
     def from_the_past(side: Tree) -> jax.Array:

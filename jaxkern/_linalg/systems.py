@@ -29,7 +29,7 @@ TileAt = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 class System(Pytree):
-    """K + diag(shift)."""
+    """The matrix K + diag(shift), where a subclass says what K is."""
 
     shift: jax.Array
 
@@ -47,22 +47,22 @@ class System(Pytree):
         raise NotImplementedError
 
     def tiles(self, size: int) -> TileAt:
-        """Tile (i, j) of K, which is zero past its edge."""
+        """Returns a function that gives tile (i, j) of K, padded with zeros past its edge."""
         raise NotImplementedError
 
     def tiles_in_use(self, size: int) -> int | jax.Array:
         return -(-self.size // size)
 
     def balance(self) -> jax.Array:
-        """A column of factors for the rows of a residual, under which no row outweighs the rest."""
+        """Returns a column of factors for the rows of a residual, under which no row outweighs the rest."""
         return jnp.ones_like(self.shift)[:, None]
 
     def for_many_products(self, B: jax.Array) -> "System":
-        """The same matrix, with no derivative, for an iteration on columns like B's."""
+        """Returns the same matrix, prepared for many products with columns like B's. It may lack derivatives."""
         return self
 
     def held_if_small(self) -> "System":
-        """Small matrices are cheaper to keep than to compute twice."""
+        """Returns a small system as a matrix, which is cheaper to keep than to compute twice."""
         return self.dense() if self.size <= plan().whole_rows else self
 
 
@@ -87,7 +87,7 @@ class MatrixSystem(System):
 
 
 class KernelSystem(System):
-    """S K S + diag(shift), where S = diag(scale) holds the square roots of the weights."""
+    """The matrix S K S + diag(shift), where S = diag(scale) holds the square roots of the weights."""
 
     kernel: Kernel
     rows: Tree  # embedded
@@ -95,7 +95,7 @@ class KernelSystem(System):
 
     @classmethod
     def of(cls, kernel: Kernel, X: Tree, weights: jax.Array, lam: jax.Array) -> Self:
-        """A masked row becomes a row of the identity, whatever λ is."""
+        """Builds the system for rows X. A masked row becomes a row of the identity, whatever λ is."""
         active = weights != 0
         scale = jnp.where(active, jnp.sqrt(jnp.where(active, weights, 1)), 0)
         return cls(jnp.where(active, lam, 1), kernel, kernel._embed(X), scale)
@@ -127,14 +127,14 @@ class KernelSystem(System):
 
 
 def balance_of(weights: jax.Array, kernel_size: jax.Array, lam: jax.Array) -> jax.Array:
-    """Undoes the weights, down to where λ outweighs them. Equal weights give ones."""
+    """Returns row factors that undo the weights, except where λ outweighs them. Equal weights give ones."""
     sizes = lax.stop_gradient(weights * jnp.abs(kernel_size) + lam)
     counted = (weights != 0) & (sizes > 0)
     return jnp.sqrt(jnp.where(counted, jnp.min(jnp.where(counted, sizes, jnp.inf)) / sizes, 1))[:, None]
 
 
 def scaled_block(kernel: Kernel, first: Tree, second: Tree) -> jax.Array:
-    """A block of S K S, for two pairs of (rows, scale)."""
+    """Returns a block of S K S, for two pairs of (rows, scale)."""
     return first[1][:, None] * kernel_matrix(kernel, first[0], second[0]) * second[1][None, :]
 
 
@@ -143,7 +143,10 @@ def add_to_diagonal(matrix: jax.Array, values: jax.Array) -> jax.Array:
 
 
 class LeadingSystem(KernelSystem):
-    """Vectors must be zero past `leading` rows, and results there mean nothing. It has no reverse derivative."""
+    """A system that computes only the tiles of its first `leading` rows, a number that may be traced.
+
+    Vectors must be zero past those rows, and results there mean nothing. It has no reverse-mode derivative.
+    """
 
     leading: jax.Array
 
@@ -165,6 +168,8 @@ class LeadingSystem(KernelSystem):
 
 
 class MatrixFreeSystem(KernelSystem):
+    """A system whose products compute K afresh, with the work divided among devices."""
+
     devices: Devices = static()
     hold: bool = static()  # whether there is room for K during a solve
 
@@ -185,7 +190,7 @@ class MatrixFreeSystem(KernelSystem):
 
 
 class HeldSystem(KernelSystem):
-    """With K's lower tiles in memory. They carry no derivative."""
+    """A system that keeps K's lower tiles in memory. They carry no derivative."""
 
     lower: jax.Array
 
@@ -207,12 +212,12 @@ class HeldSystem(KernelSystem):
 
         # One column is bound by memory, and a batch of products reads it fastest.
         parts = self.lower, tiles[i], tiles[j]
-        here, there = jax.vmap(pair)(parts) if V.shape[1] == 1 else lax.map(pair, parts)
-        # Gathered and summed, since a GPU would scatter them in no fixed order.
+        direct, transposed = jax.vmap(pair)(parts) if V.shape[1] == 1 else lax.map(pair, parts)
+        # The parts are gathered and summed, since a GPU would scatter them in no fixed order.
         places = np.empty((len(tiles),) * 2, int)
         places[j, i] = len(i) + np.arange(len(i))
         places[i, j] = np.arange(len(i))
-        return merge(jnp.concatenate([here, there])[places].sum(axis=1), len(V))
+        return merge(jnp.concatenate([direct, transposed])[places].sum(axis=1), len(V))
 
 
 @jax.jit

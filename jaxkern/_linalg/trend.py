@@ -1,7 +1,7 @@
-"""A linear trend T b that is not penalised, by generalised least squares.
+"""Fits a linear trend T b, which is not penalised, by generalised least squares.
 
 T has a row for each observation and a column for each term, and the intercept is one such column. Its columns are
-solved for beside the targets', as more right-hand sides. The offsets b have a row a term and a column a target.
+solved for beside the targets', as more right-hand sides. The offsets b have shape (terms, targets).
 """
 
 import jax
@@ -16,21 +16,20 @@ def with_trend(Y: jax.Array, T: jax.Array | None) -> jax.Array:
 
 
 def cross_products(T: jax.Array, V: jax.Array) -> jax.Array:
-    """Tᵀ V. It is a sum and not a matrix product, since XLA adds a sum in a tree, which rounds less over many rows."""
+    """Returns Tᵀ V by a sum, which XLA adds in a tree. Over many rows, that rounds less than a matrix product."""
     return jnp.sum(T[:, :, None] * V[:, None], axis=0)
 
 
 def solve_terms(G: jax.Array, B: jax.Array) -> jax.Array:
-    """G⁻¹ B, for the small Gram matrix of the terms. A term that no row observes gets zero."""
+    """Returns G⁻¹ B, for the small Gram matrix G of the terms. A term that no row observes gets zero."""
     unseen = jnp.diagonal(G) == 0
     G, B = G + jnp.diag(unseen.astype(G.dtype)), jnp.where(unseen[:, None], 0, B)
-    return (
-        B / G if len(G) == 1 else cho_solve((jnp.linalg.cholesky(G), True), B)
-    )  # a division compiles sooner
+    # With one term, a division compiles faster than a factorisation.
+    return B / G if len(G) == 1 else cho_solve((jnp.linalg.cholesky(G), True), B)
 
 
 def regression(T: jax.Array, V: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-    """The offsets that fit each column of V best, by weighted least squares."""
+    """Returns the offsets that fit each column of V best, by weighted least squares."""
     weighted = T if weights is None else weights[:, None] * T
     return solve_terms(cross_products(weighted, T), cross_products(weighted, V))
 
@@ -46,7 +45,7 @@ def remove_trend(solved: jax.Array, Y: jax.Array, T: jax.Array | None) -> tuple[
 
 
 def less_trend(columns: jax.Array, offsets: jax.Array) -> jax.Array:
-    """The columns that belong to Y, less `offsets` times any that follow them and belong to T."""
+    """Given columns [U, V] that belong to [Y, T], returns U − V offsets. With no trend there is only U."""
     targets = offsets.shape[1]
     if columns.shape[1] == targets:
         return columns
