@@ -18,18 +18,17 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._base.platform import plan
 from jaxkern._base.tiles import tiled_product
 
-Formula = Callable[
-    [Sequence[jax.Array], Sequence[jax.Array]], jax.Array
-]  # of the parameters and the differences
+# The kernel, as a function of its parameters and of one difference for each feature.
+Formula = Callable[[Sequence[jax.Array], Sequence[jax.Array]], jax.Array]
 
-_THREADS = 128
+_THREADS = 128  # one warpgroup, which is Mosaic GPU's unit of execution
 _CENTRES = 256  # the longest side that one asynchronous copy allows
-_REGISTERS = 176  # for points and sums, of a thread's 255
-_UNROLL = 2
+_REGISTERS = 176  # for points and sums, which leaves the rest of a thread's 255 for the formula
+_UNROLL = 2  # centres in each turn of the inner loop, which trades its overhead against code size
 
 
 def product(formula: Formula, parameters: jax.Array, A: jax.Array, B: jax.Array, V: jax.Array) -> jax.Array:
-    """Σⱼ formula(parameters, A[i] − B[j]) V[j], for each i."""
+    """Returns Σⱼ formula(parameters, A[i] − B[j]) V[j], for each i."""
     features, columns = A.shape[1], V.shape[1]
     free = _REGISTERS - len(parameters)
     height = _THREADS * next((rows for rows in (4, 2) if rows * (features + columns) <= free), 1)
@@ -42,6 +41,7 @@ def product(formula: Formula, parameters: jax.Array, A: jax.Array, B: jax.Array,
 
 
 def _even_multiple(n: int, about: int, unit: int) -> int:
+    """Returns a multiple of `unit` that cuts n into even parts of size near `about`."""
     count = -(-n // max(about, unit))
     return -(-n // (count * unit)) * unit
 
