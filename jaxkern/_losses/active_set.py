@@ -1,7 +1,8 @@
-"""The exact optimum of a loss with kinks when every row is a centre.
+"""The exact optimum of a loss with kinks, when every row is a centre.
 
-SMO finds roughly which rows are free, or if it crawls an interior-point method does. An active-set method finishes by
-solves on those rows, and the same linear system gives the derivatives.
+Sequential minimal optimisation (SMO) finds roughly which rows are free. If it is too slow, an interior-point method
+does so instead. An active-set method then finishes by linear solves on those rows, and the same linear system gives the
+derivatives. `dual.py` states the problem and defines its terms.
 """
 
 from collections.abc import Callable
@@ -19,16 +20,36 @@ from jaxkern._linalg.saddle import Pair, Saddle, linear_form
 from jaxkern._losses.dual import Box, smo_descend
 from jaxkern._solvers.spans import RowSpan
 
-_ROUNDS = 60  # of SMO and then active-set steps. A well-conditioned kernel takes two or three
-_PATIENT_ROUNDS = 5  # before the interior-point method is tried
-_HOPELESS = 10  # times the violation allowed, as an estimate of rounding
-_FIRST_TOLERANCE = 3e-2  # of SMO, by which the free rows are mostly known
+# The most rounds of SMO followed by active-set steps. It is generous: a well-conditioned kernel takes two or three.
+_MAX_ROUNDS = 60
+# The interior-point method is tried after this many rounds, which is about twice the usual number.
+_ROUNDS_BEFORE_INTERIOR_POINT = 5
+# The search gives up when estimated rounding is this many times the accepted violation. The estimate is rough, so the
+# factor trades time wasted against fits refused too soon.
+_GIVE_UP_FACTOR = 10
+# SMO's tolerance in the first round. Most free rows are known by then, and solves finish faster than SMO would.
+_FIRST_TOLERANCE = 3e-2
+
+
+def minimise(span: RowSpan, box: Box) -> tuple[Pair, Info]:
+    """Returns α and the intercept, with derivatives from the optimality conditions, and the report."""
+    found, residual, info = _search(*lax.stop_gradient((span, box)))
+    alpha = implicit_root(
+        _conditions,
+        _inverse_jacobian,
+        (found, jnp.zeros_like(found[0])),
+        _Optimum(span, box, found, residual),
+    )[0]
+    gradient = _gradient(span.differentiable(), box, alpha)
+    offset = box.intercept(found, gradient) if span.intercept else jnp.zeros_like(found[0])
+    gap = lax.stop_gradient(span.lam) * box.gap(found, -gradient - offset)
+    return (alpha[:, None], offset[None]), info._replace(gap=gap)
 
 
 class _Optimum(NamedTuple):
     span: RowSpan
     box: Box
-    alpha: jax.Array  # these two have no derivative: they only say where each row is
+    alpha: jax.Array  # this and the residual carry no derivative, and only say which rows are free
     residual: jax.Array
 
 
@@ -37,11 +58,11 @@ def _gradient(span: RowSpan, box: Box, alpha: jax.Array) -> jax.Array:
 
 
 def _saddle(span: RowSpan, free: jax.Array, damped: bool) -> Saddle:
-    """The free rows' K may be singular, so its preconditioner has a shift at the level of rounding."""
+    """Returns the free rows' system. Their K may be singular, so it is preconditioned with a rounding-sized shift."""
     sizes = span.system.kernel._diagonal(span.system.rows)
     shift = 10 * float(jnp.finfo(sizes.dtype).eps) * len(free) ** 0.5 * jnp.maximum(sizes.max(), 1e-30)
     saddle = span.saddle(Curvature(free[:, None].astype(sizes.dtype)), shift * int(damped), shift)
-    return saddle._replace(attempts=saddle.attempts[-1:])  # with no λ, only the strongest one serves
+    return saddle._replace(attempts=saddle.attempts[-1:])  # with no λ, only the best preconditioner works
 
 
 def _solve_free(
@@ -64,7 +85,7 @@ class _Iterate(NamedTuple):
 def _newton_step(
     span: RowSpan, box: Box, iterate: _Iterate, primal_dual: jax.Array, slack: jax.Array
 ) -> _Iterate:
-    """A Newton step on the free rows.
+    """Takes one Newton step on the free rows.
 
     A primal step stops at the first bound, and always descends. A primal-dual step goes all the way, fixes every α
     that it takes out of bounds, and frees every α whose KKT condition is violated by more than `slack`.
@@ -94,7 +115,7 @@ def _newton_step(
 def _active_set_steps(
     span: RowSpan, box: Box, alpha: jax.Array, gradient: jax.Array, primal_dual: jax.Array, slack: jax.Array
 ) -> Pair:
-    """Newton steps until the free rows settle. Primal-dual steps can diverge, so a worse result is discarded."""
+    """Takes Newton steps until the free rows settle. Primal-dual steps can diverge, so a worse result is discarded."""
 
     def going(state: tuple[_Iterate, jax.Array, jax.Array]) -> jax.Array:
         iterate, fewest, steps = state
@@ -120,7 +141,7 @@ def _active_set_steps(
 
 
 def _feasible(span: RowSpan, box: Box, guess: jax.Array) -> Pair:
-    """The guess within its bounds, and its gradient. To make Σα zero, the heavier side shrinks."""
+    """Returns the guess clipped to its bounds, and its gradient. To make Σα zero, the larger sign's α are shrunk."""
     alpha = jnp.clip(guess, box.lower, box.upper)
     if span.intercept:
         up, down = jax.nn.relu(alpha).sum(), jax.nn.relu(-alpha).sum()
@@ -131,10 +152,10 @@ def _feasible(span: RowSpan, box: Box, guess: jax.Array) -> Pair:
 class _Round(NamedTuple):
     alpha: jax.Array
     gradient: jax.Array
-    tol: jax.Array  # for SMO
+    tol: jax.Array  # SMO's tolerance
     steps: jax.Array
     rounds: jax.Array
-    since_rescue: jax.Array  # rounds since the interior-point method's, or −1 before it
+    since_rescue: jax.Array  # rounds since the interior-point method ran, or −1 if it has not
     running: jax.Array
 
 
@@ -142,10 +163,10 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, jax.Array, Info]:
     """Returns α, the residuals y − f − b, and the report."""
     n, dtype = len(box.target), box.target.dtype
     aim, limit = span.tolerances(default_aim(dtype) / 10, default_limit(dtype))
-    loosest = span.tol or RESIDUAL_LIMIT  # what is accepted where rounding allows no better
+    loosest = span.tol or RESIDUAL_LIMIT  # accepted where rounding allows no better
     largest, eps = span.largest_kernel_value, float(jnp.finfo(dtype).eps)
     unit = box.unit(largest)
-    # Blocks of SMO that cost less than the rescue.
+    # This many blocks of SMO cost less than the interior-point method.
     affordable = 6 if span.has_cheap_solves else 6 + n // 48 + min(round((n / 500) ** 3), n)
 
     def violation(alpha: jax.Array, gradient: jax.Array) -> jax.Array:
@@ -154,7 +175,7 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, jax.Array, Info]:
         return jnp.maximum(worst, imbalance * largest * int(span.intercept)) / unit
 
     def rounding(alpha: jax.Array) -> jax.Array:
-        """About the violation that rounding leaves. α grows as the search goes on, and this with it."""
+        """Estimates the violation that rounding leaves, which grows with α as the search goes on."""
         return eps * largest * jnp.linalg.norm(alpha) / unit
 
     def allowed(alpha: jax.Array) -> jax.Array:
@@ -162,25 +183,27 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, jax.Array, Info]:
 
     def one_round(old: _Round) -> _Round:
         before, rescued = violation(old.alpha, old.gradient), old.since_rescue >= 0
-        most = jnp.where(rescued, affordable, jnp.minimum(affordable - old.steps, 20 + n // 4))
+        max_blocks = jnp.where(rescued, affordable, jnp.minimum(affordable - old.steps, 20 + n // 4))
         alpha, blocks = smo_descend(
-            span.system, box, old.alpha, old.gradient, span.intercept, old.tol * unit, most
+            span.system, box, old.alpha, old.gradient, span.intercept, old.tol * unit, max_blocks
         )
         gradient = _gradient(span, box, alpha)
-        crawls = violation(alpha, gradient) > jnp.maximum(old.tol, limit)
-        rescue = ~rescued & ((crawls & (old.steps + blocks >= affordable)) | (old.rounds >= _PATIENT_ROUNDS))
-        rescue &= rounding(alpha) <= _HOPELESS * loosest
-        inner, solves = interior_point(span, box, unit, rescue)
-        alpha = jnp.where(rescue, inner, alpha)
+        too_slow = violation(alpha, gradient) > jnp.maximum(old.tol, limit)
+        rescue = ~rescued & (
+            (too_slow & (old.steps + blocks >= affordable)) | (old.rounds >= _ROUNDS_BEFORE_INTERIOR_POINT)
+        )
+        rescue &= rounding(alpha) <= _GIVE_UP_FACTOR * loosest
+        interior_alpha, solves = interior_point(span, box, unit, rescue)
+        alpha = jnp.where(rescue, interior_alpha, alpha)
         gradient = lax.cond(rescue, lambda: _gradient(span, box, alpha), lambda: gradient)
         reached = violation(alpha, gradient)
-        # Where SMO crawls, the kernel is ill-conditioned, and each primal step settles one more row.
+        # Where SMO is slow, the kernel is ill-conditioned, and each primal step settles one more row.
         primal_dual = (reached <= old.tol) & ~rescue
         alpha, gradient = _active_set_steps(span, box, alpha, gradient, primal_dual, aim * unit)
         after, floor = violation(alpha, gradient), rounding(alpha)
         since = jnp.where(rescued | rescue, old.since_rescue + 1, -1)
         stalled = (after <= allowed(alpha)) & ((after > before / 2) | (after < floor))
-        hopeless = (floor > _HOPELESS * loosest) | ((since >= 2) & (floor > loosest / 3))
+        hopeless = (floor > _GIVE_UP_FACTOR * loosest) | ((since >= 2) & (floor > loosest / 3))
         return _Round(
             alpha,
             gradient,
@@ -188,12 +211,12 @@ def _search(span: RowSpan, box: Box) -> tuple[jax.Array, jax.Array, Info]:
             old.steps + blocks + solves,
             old.rounds + 1,
             since,
-            (after > aim) & ~stalled & ~hopeless & (old.rounds + 1 < _ROUNDS),
+            (after > aim) & ~stalled & ~hopeless & (old.rounds + 1 < _MAX_ROUNDS),
         )
 
-    none, guess = jnp.int32(0), span.guess
+    zero, guess = jnp.int32(0), span.guess
     start = (jnp.zeros_like(box.target), -box.target) if guess is None else _feasible(span, box, guess[:, 0])
-    first = _Round(*start, jnp.full_like(unit, _FIRST_TOLERANCE), none, none, none - 1, jnp.array(True))
+    first = _Round(*start, jnp.full_like(unit, _FIRST_TOLERANCE), zero, zero, zero - 1, jnp.array(True))
     end = lax.while_loop(lambda state: state.running, one_round, first)
     residual = -end.gradient - (box.intercept(end.alpha, end.gradient) if span.intercept else 0)
     return end.alpha, residual, Info.of(violation(end.alpha, end.gradient), allowed(end.alpha), end.steps)
@@ -224,39 +247,26 @@ def _inverse_jacobian(root: Pair, optimum: _Optimum) -> Callable[[Pair], Pair]:
     return apply
 
 
-def minimise(span: RowSpan, box: Box) -> tuple[Pair, Info]:
-    found, residual, info = _search(*lax.stop_gradient((span, box)))
-    alpha = implicit_root(
-        _conditions,
-        _inverse_jacobian,
-        (found, jnp.zeros_like(found[0])),
-        _Optimum(span, box, found, residual),
-    )[0]
-    gradient = _gradient(span.differentiable(), box, alpha)
-    offset = box.intercept(found, gradient) if span.intercept else jnp.zeros_like(found[0])
-    gap = lax.stop_gradient(span.lam) * box.gap(found, -gradient - offset)
-    return (alpha[:, None], offset[None]), info._replace(gap=gap)
-
-
 # Mehrotra's interior-point method for the dual of a loss with kinks.
 #
-# It takes some twenty solves on all rows, however badly K is conditioned. So it serves where SMO crawls, as it does on
-# columns in raw units. α is split into its positive and negative parts, which are the rows of each (2, n) array.
+# It takes some twenty solves on all rows, however badly K is conditioned. So it serves where SMO is slow, as on
+# unscaled features. α is split into its positive and negative parts, which are the rows of each (2, n) array.
 
 
-_MOST_STEPS = 80
-_TO_BOUNDARY = 0.99  # the share of the way that a step may go
+_MAX_INTERIOR_STEPS = 80  # a cap of about four times the usual number of steps
+# The share of the way to the boundary that a step may go. More converges faster, but leaves the next step less room.
+_FRACTION_TO_BOUNDARY = 0.99
 
 
 class _Point(NamedTuple):
     slacks: jax.Array  # (2, 2, n): from each part down to zero, and up to its bound
-    prices: jax.Array  # their multipliers
+    prices: jax.Array  # the slacks' Lagrange multipliers
     offset: jax.Array
 
 
 class _Progress(NamedTuple):
     point: _Point
-    binding: jax.Array  # whether each slack is falling faster than its price
+    binding: jax.Array  # whether each slack is falling faster than its multiplier
     steps: jax.Array
     running: jax.Array
 
@@ -264,7 +274,10 @@ class _Progress(NamedTuple):
 def interior_point(
     span: RowSpan, box: Box, unit: jax.Array, wanted: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Nearly optimal α, with those that tend to a bound put on it, and the steps taken. None are unless `wanted`."""
+    """Returns a nearly optimal α, and the number of steps taken, which is zero unless `wanted`.
+
+    Each α that tends to a bound is put exactly on it.
+    """
     dtype, n = box.target.dtype, len(box.target)
     eps, signs = float(jnp.finfo(dtype).eps), jnp.array([[1], [-1]], dtype)
     caps = jnp.stack([box.upper, -box.lower])
@@ -286,22 +299,22 @@ def interior_point(
         alpha = jnp.sum(signs * slacks[0], axis=0, where=live[0])
         gradient = span.kernel_times(alpha[:, None])[:, 0] - box.target + offset
         slopes = signs * gradient[None] + box.epsilon[None]
-        ease = jnp.where(live[0], 1 / (jnp.sum(prices / slacks, axis=0) + shift), 0)
-        root = jnp.sqrt(ease.sum(axis=0))[:, None]
+        inverse_barrier = jnp.where(live[0], 1 / (jnp.sum(prices / slacks, axis=0) + shift), 0)
+        root = jnp.sqrt(inverse_barrier.sum(axis=0))[:, None]
         saddle = span.saddle(Curvature(root), jnp.ones_like(shift), jnp.ones_like(shift)).prepared()
 
         def direction(products: jax.Array) -> _Point:
-            """Newton's step towards these products of slacks and prices."""
-            push = ease * (products[0] / slacks[0] - products[1] / slacks[1] - slopes)
+            """Returns Newton's step towards these products of slacks and multipliers."""
+            push = inverse_barrier * (products[0] / slacks[0] - products[1] / slacks[1] - slopes)
             total = jnp.sum(signs * push, axis=0)[:, None]
             rhs = jnp.where(root > 0, total / root, 0), -alpha.sum(keepdims=True) * int(span.intercept)
-            (beta, rise), _ = saddle.solve(rhs, eps**0.6)
+            (beta, offset_change), _ = saddle.solve(rhs, eps**0.6)
             # Each part takes its share of the row's change, which spares a product that would cancel.
-            shares = jnp.where(live[0], ease / root.T**2, 0)
+            shares = jnp.where(live[0], inverse_barrier / root.T**2, 0)
             change = signs * shares * (root * beta).T + push - signs * shares * total.T
             changes = jnp.stack([change, -change])
             return _Point(
-                changes, jnp.where(live, (products - prices * changes) / slacks - prices, 0), rise[0]
+                changes, jnp.where(live, (products - prices * changes) / slacks - prices, 0), offset_change[0]
             )
 
         def predict_then_correct(products: jax.Array, _: None) -> tuple[jax.Array, _Point]:
@@ -310,17 +323,17 @@ def interior_point(
             return centring * now - change.slacks * change.prices, change
 
         changes = lax.scan(predict_then_correct, jnp.zeros_like(slacks), length=2)[1]
-        new = moved(point, jax.tree.map(lambda both: both[1], changes), _TO_BOUNDARY)
-        sound = jnp.isfinite(complementarity(new) + new.offset)
-        # At the end, each slack or its price moves f by less than the tolerance or its rounding.
+        new = moved(point, jax.tree.map(lambda both: both[1], changes), _FRACTION_TO_BOUNDARY)
+        finite = jnp.isfinite(complementarity(new) + new.offset)
+        # At the end, each slack or its multiplier moves f by less than the tolerance or its rounding.
         rounding = eps * largest * jnp.linalg.norm(alpha)
         small = jnp.maximum(eps**0.6 * unit, rounding)
         unsettled = jnp.any(live & (jnp.minimum(new.slacks * largest, new.prices) > small))
         return _Progress(
-            jax.tree.map(lambda a, b: jnp.where(sound, a, b), new, point),
-            jnp.where(sound, new.slacks / slacks < new.prices / prices, old.binding),
+            jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, point),
+            jnp.where(finite, new.slacks / slacks < new.prices / prices, old.binding),
             old.steps + 1,
-            sound & unsettled & (rounding < unit / 30) & (old.steps < _MOST_STEPS),
+            finite & unsettled & (rounding < unit / 30) & (old.steps < _MAX_INTERIOR_STEPS),
         )
 
     # Under a hard margin the bounds are far beyond any α that matters.

@@ -1,4 +1,4 @@
-"""What a loss provides. It is minimised through a solver's calls, and knows no solver."""
+"""The interface of a loss, the squared loss, losses made from functions, and the base class of classifiers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from jaxkern._host.user_code import TracedMethod, UserCode, one_number
 from jaxkern._solvers.base import Structure
 from jaxkern._solvers.problem import Problem
 
-Rule = tuple[jax.Array, str]  # whether it holds, and what to say if not
+Rule = tuple[jax.Array, str]  # whether a requirement holds, and the error message if it does not
 ONE_NUMBER = "A loss must give one number for one y and f"
 
 
@@ -39,13 +39,11 @@ class Loss(Parametrised, built_in=True):
     """
 
     is_likelihood: ClassVar[bool] = False
-    _of_residual: ClassVar[bool] = False  # it depends only on y − f, so y may be centred
-    _is_quadratic: ClassVar[bool] = (
-        False  # whether one least-squares solve minimises it, and gives a posterior
-    )
+    _of_residual: ClassVar[bool] = False  # whether L depends only on y − f, so that y may be centred
+    _is_quadratic: ClassVar[bool] = False  # whether one least-squares solve minimises L
     _has_kinks: ClassVar[bool] = False
-    _curvature_bound: ClassVar[float | None] = None  # on L's second derivative, if one holds for any targets
-    _matrices: ClassVar[tuple[float, float]] = 1.25, 3  # of n × n that a fit holds, and its likelihood
+    _curvature_bound: ClassVar[float | None] = None  # a bound on L″, if one holds for all targets
+    _matrices: ClassVar[tuple[float, float]] = 1.25, 3  # how many n × n matrices a fit and a likelihood hold
 
     def __init_subclass__(cls, built_in: bool = False) -> None:
         super().__init_subclass__(built_in)
@@ -56,7 +54,7 @@ class Loss(Parametrised, built_in=True):
             )
 
     def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
-        """The formula, in JAX operations. It must be convex in f, with a continuous derivative.
+        """Returns the loss, computed in JAX operations. It must be convex in f, with a continuous derivative.
 
         Args:
             y: one target, as it was given but in floats.
@@ -70,7 +68,7 @@ class Loss(Parametrised, built_in=True):
         )
 
     def predict(self, f: jax.Array) -> jax.Array:
-        """What `Model.predict` gives.
+        """Turns the model's values into what `Model.predict` returns.
 
         Args:
             f: the model's values, (m,) or (m, t).
@@ -80,10 +78,10 @@ class Loss(Parametrised, built_in=True):
         """
         return f
 
-    # The library's side. As defined here, these serve any smooth loss.
+    # The library calls the methods below. As defined here, they serve any smooth loss.
 
     def _bind(self, problem: Problem) -> Self:
-        """The loss with what it learns from the targets' form, and with any user code traced."""
+        """Returns the loss with what it learns from the targets, such as their labels, and any user code traced."""
         if not is_users(self, "evaluate"):
             return self
         number = jax.ShapeDtypeStruct((), problem.y.dtype)
@@ -91,15 +89,15 @@ class Loss(Parametrised, built_in=True):
         return self._replace(_traced=TracedMethod.trace(self, "evaluate", finish, number, number))
 
     def _rules(self, problem: Problem) -> list[Rule]:
-        """What a masked problem must satisfy. A rule with an entry a row names the first row that breaks it."""
+        """Returns what a masked problem must satisfy. A rule with an entry for each row names the first to fail."""
         return [(problem.lam > 0, f"{type(self).__name__} needs lam above zero.")]
 
     def _targets(self, problem: Problem) -> jax.Array:
-        """A column for each of the function's outputs."""
+        """Returns the targets as the loss takes them, with a column for each of the function's outputs."""
         return problem.Y
 
     def _start(self, Y: jax.Array, share: jax.Array) -> jax.Array:
-        """A constant prediction to start from, for each column of centred targets."""
+        """Returns a constant prediction to start from, for each column of centred targets."""
         return jnp.zeros_like(Y[0])
 
     def _probabilities(self, f: jax.Array) -> jax.Array:
@@ -116,11 +114,11 @@ class Loss(Parametrised, built_in=True):
 
     @property
     def _is_users(self) -> bool:
-        """Then nothing is known of it: it may be negative, or not convex after all."""
+        """Whether a user wrote the formula. If so, it may be negative, or not convex after all."""
         return is_users(self, "evaluate")
 
     def _values(self, Y: jax.Array, F: jax.Array) -> jax.Array:
-        """L at each row, for `_targets` Y."""
+        """Returns L at each row, where Y comes from `_targets`."""
         if not self._is_users:
             return self.evaluate(Y, F)
         return jnp.vectorize(lambda y, f: self._traced(self, y, f) if self._traced else self.evaluate(y, f))(
@@ -129,11 +127,13 @@ class Loss(Parametrised, built_in=True):
 
 
 def obeys_rules(loss: Loss, problem: Problem) -> jax.Array:
-    """Whether `check_rules` would pass, for traced values."""
+    """Returns whether `check_rules` would pass. It works on traced values."""
     return jnp.all(jnp.array([loss._in_range(), *(holds.all() for holds, _ in loss._rules(problem))], bool))
 
 
 class FunctionLoss(Loss, built_in=True):
+    """The loss that `jk.loss` makes from a user's function."""
+
     _code: UserCode
 
     def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
@@ -158,8 +158,8 @@ def loss(fn: Callable[[jax.Array, jax.Array], Scalar]) -> Loss:
     """Make a loss from a function. For parameters or a likelihood, subclass `Loss` instead.
 
     Args:
-        fn: `fn(y, f)` gives one number for two, in JAX operations. It must be convex in f, with a continuous
-            derivative. Gradients reach the values that it closes over.
+        fn: `fn(y, f)` takes two numbers and gives one, in JAX operations. It must be convex in f, with a
+            continuous derivative. Gradients reach the values that it closes over.
 
     Returns:
         The loss, for `fit` and `tune` with any solver.
@@ -198,7 +198,7 @@ SQUARED = Squared()
 
 
 class Classifier(Loss, built_in=True):
-    """With two classes, f is one column that is positive for the second. With more, a column a class."""
+    """A loss on class labels. f has a column for each class, or for two, one that is positive for the second."""
 
     classes: int | None = static(None)
     _boolean: bool = derived(False, static=True)  # whether the labels came as booleans
@@ -220,7 +220,7 @@ class Classifier(Loss, built_in=True):
         return self._replace(_lowest=-(jnp.any(y == -1) & (self.classes == 2)).astype(y.dtype))
 
     def _targets(self, problem: Problem) -> jax.Array:
-        """+1 for a row's class and −1 for the others."""
+        """Returns +1 for a row's class and −1 for the others."""
         Y = problem.Y
         chosen = jnp.equal(Y, 1 if self._binary else jnp.arange(self.classes, dtype=Y.dtype)[None])
         return 2 * chosen.astype(Y.dtype) - 1
@@ -237,7 +237,7 @@ class Classifier(Loss, built_in=True):
         return [*super()._rules(problem), (holds, message)]
 
     def _every_class(self, problem: Problem) -> list[Rule]:
-        """For losses that never reach zero, which would send a missing class's intercept to −∞."""
+        """Requires a row in every class. A loss that never reaches zero would send a missing one's intercept to −∞."""
         targets = self._targets(problem)
         present = jnp.all(jnp.any(targets > 0, axis=0) & jnp.any(targets < 0, axis=0))
         message = (

@@ -1,6 +1,7 @@
-"""The dual of a loss with kinks: minimise ½ αᵀKα − Σ (targetᵢ αᵢ − ε |αᵢ|) in a box, with Σα = 0 for an intercept.
+"""The dual of a loss with kinks, and sequential minimal optimisation (SMO) on it.
 
-A `gradient` is that of the smooth part, Kα − target. A row is free if its α is off the bounds and off the kink at zero.
+The problem is to minimise ½ αᵀKα − Σ (targetᵢ αᵢ − ε |αᵢ|) in a box, with Σα = 0 if there is an intercept. A `gradient`
+is that of the smooth part, Kα − target. A row is free if its α is off the bounds and off the kink at zero.
 """
 
 from typing import NamedTuple
@@ -15,9 +16,11 @@ from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.saddle import Pair
 from jaxkern._linalg.systems import KernelSystem
 
+_BLOCK = 256  # rows in a working set, few enough that their kernel matrix fits a CPU's cache
+
 
 class Box(NamedTuple):
-    """Each field has an entry a row."""
+    """The dual's linear terms and bounds. Each field has an entry for each row."""
 
     target: jax.Array
     epsilon: jax.Array
@@ -28,7 +31,7 @@ class Box(NamedTuple):
         return (alpha > self.lower) & (alpha < self.upper) & ((alpha != 0) | (self.epsilon == 0))
 
     def bound_at(self, alpha: jax.Array, residual: jax.Array) -> jax.Array:
-        """Where each α that is not free lies, with the box's derivatives.
+        """Returns the bound, or zero, on which each α that is not free lies. It carries the bounds' derivatives.
 
         A masked row's box is a point, so its residual y − f − b says which bound its α would follow.
         """
@@ -38,18 +41,18 @@ class Box(NamedTuple):
         return jnp.where(side > 0, self.upper, jnp.where(side < 0, self.lower, 0))
 
     def piece(self, alpha: jax.Array) -> Pair:
-        """How far down and up each α can go before it meets a bound or the kink at zero."""
+        """Returns the least and the greatest value that each α can reach without crossing a bound or the kink."""
         kinked = self.epsilon > 0
         return jnp.where(kinked & (alpha > 0), 0, self.lower), jnp.where(kinked & (alpha < 0), 0, self.upper)
 
     def one_sided_derivatives(self, alpha: jax.Array, gradient: jax.Array) -> Pair:
-        """The dual's right and left derivatives in each α. They are infinite where a bound stops that move."""
+        """Returns the dual's right and left derivatives in each α. They are infinite where a bound stops that move."""
         right = gradient + jnp.where(alpha >= 0, self.epsilon, -self.epsilon)
         left = gradient + jnp.where(alpha > 0, self.epsilon, -self.epsilon)
         return jnp.where(alpha < self.upper, right, jnp.inf), jnp.where(alpha > self.lower, left, -jnp.inf)
 
     def violation(self, alpha: jax.Array, gradient: jax.Array, intercept: bool) -> jax.Array:
-        """Of the KKT conditions, by which −b lies between every row's left and right derivative."""
+        """Returns the violation of the KKT conditions, which put −b between each row's left and right derivative."""
         right, left = self.one_sided_derivatives(alpha, gradient)
         gap = (
             left.max() - right.min()
@@ -59,7 +62,7 @@ class Box(NamedTuple):
         return jnp.where(jnp.isfinite(gradient).all(), jnp.maximum(gap, 0), jnp.nan)
 
     def intercept(self, alpha: jax.Array, gradient: jax.Array) -> jax.Array:
-        """The free rows' mean. With none, any value in an interval is optimal, and this is its middle."""
+        """Returns the mean intercept that the free rows imply. With none, it is the middle of the optimal range."""
         free, (right, left) = self.free(alpha), self.one_sided_derivatives(alpha, gradient)
         on_kink = jnp.sum(jnp.where(free, right, 0)) / jnp.maximum(free.sum(dtype=right.dtype), 1)
         high, low = right.min(), left.max()
@@ -67,20 +70,17 @@ class Box(NamedTuple):
         return -jnp.where(free.any(), on_kink, middle)
 
     def gap(self, alpha: jax.Array, residual: jax.Array) -> jax.Array:
-        """The duality gap over λ: the sum over rows of the loss at y − f − b, less its lower bound from α."""
+        """Returns the duality gap over λ: the sum over rows of the loss at y − f − b, less its lower bound from α."""
         self, residual = lax.stop_gradient((self, residual))
         low, high, found = (a * residual - self.epsilon * jnp.abs(a) for a in (self.lower, self.upper, alpha))
         return jnp.sum(jnp.maximum(jnp.maximum(low, high), 0) - found)
 
     def unit(self, largest_kernel_value: jax.Array) -> jax.Array:
-        """The size beside which a violation is large or small: a typical target's."""
+        """Returns the scale by which violations are measured, which is a typical target's size."""
         unit = typical_size(self.target[:, None], self.lower < self.upper)[0]
-        # If the targets are nearly all equal, an outlier could be the median of the rest. So cap it at f's reach.
+        # If the targets are nearly all equal, an outlier could be the median of the rest. So a bound on f caps it.
         reach = jnp.sum(self.upper - self.lower) * largest_kernel_value
         return jnp.minimum(jnp.where(unit > 0, unit, 1), jnp.where(reach > 0, reach, 1))
-
-
-_BLOCK = 256  # rows in a working set, whose kernel matrix then fits a CPU's cache
 
 
 def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, tol: jax.Array) -> jax.Array:
@@ -119,7 +119,10 @@ def smo_descend(
     tol: jax.Array,
     most: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
-    """α with a violation of at most `tol`, or after `most` blocks, and the number of blocks. K is never held."""
+    """Runs SMO until the violation is at most `tol`, or for `most` blocks. Returns α and the number of blocks.
+
+    It never holds K.
+    """
     n, k = len(alpha), system.kernel
     size = min(n, _BLOCK)
     # With no intercept, a spare α that costs nothing and has no bounds absorbs Σα.
@@ -127,7 +130,7 @@ def smo_descend(
     spare = 0.0, 0.0, -reach, reach
 
     def choose(alpha: jax.Array, gradient: jax.Array, last: jax.Array) -> jax.Array:
-        """The worst rows on each side, and the newer half of the last block, which stops zigzags."""
+        """Returns the next working set: the worst rows on each side, and half of the last set, to stop zigzags."""
         if size == n:
             return last
         right, left = box.one_sided_derivatives(alpha, gradient)

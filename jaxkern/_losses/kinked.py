@@ -16,13 +16,13 @@ from jaxkern._solvers.spans import Span
 
 
 class Kinked(Loss, built_in=True):
-    """The greatest of a (y − f) − ε |a| over the a between two slopes."""
+    """A piecewise linear loss, which is the maximum of a (y − f) − ε |a| over all a between two slopes."""
 
     _matrices = 0.6, 0.6
     _has_kinks = True
 
     def _shape(self, y: jax.Array) -> tuple[Scalar, Scalar, Scalar]:
-        """ε and the two slopes."""
+        """Returns ε, the lower slope and the upper slope."""
         raise NotImplementedError
 
     def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
@@ -30,16 +30,18 @@ class Kinked(Loss, built_in=True):
         return jax.nn.relu(y - f - epsilon) * upper - jax.nn.relu(f - y - epsilon) * lower
 
     def _box(self, terms: Terms, span: Span) -> Box:
-        y, reach = terms.Y[:, 0], terms.weights / span.lam
+        """Returns the dual problem's targets and bounds, for one column of targets."""
+        y, C = terms.Y[:, 0], terms.weights / span.lam
         epsilon, lower, upper = self._shape(y)
         target = y if terms.known is None else y - terms.known[:, 0]
-        return Box(target, jnp.ones_like(reach) * epsilon, reach * lower, reach * upper)
+        return Box(target, jnp.ones_like(C) * epsilon, C * lower, C * upper)
 
 
 class Hinge(Classifier, Kinked, built_in=True):
-    """max(0, 1 − y f): the support vector machine, with C = 1/λ. More classes are fitted one against the rest.
+    """max(0, 1 − y f): the support vector machine, with C = 1/λ.
 
-    `lam=0` asks for a hard margin, which is refused unless the kernel separates the classes.
+    More than two classes are fitted one against the rest. `lam=0` asks for a hard margin, which is refused unless the
+    kernel separates the classes.
 
     Args:
         classes: how many there are. It is read from concrete labels, so give it only if more than two are traced.

@@ -17,6 +17,7 @@ from jaxkern._solvers.problem import Problem
 
 
 def log_likelihood(terms: Terms, fitted: Fitted, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
+    """Returns Laplace's approximation at the optimum `fitted`."""
     k = problem.kernel
     f = kernel_product(k, k._embed(problem.X), k._embed(fitted.centers), fitted.alpha)
     terms, F = terms.differentiable_at(f + (fitted.offsets - terms.centre[None]))
@@ -35,9 +36,9 @@ def log_likelihood(terms: Terms, fitted: Fitted, problem: Problem, solver: Solve
 
 
 def gaussian_problems(terms: Terms, F: jax.Array, problem: Problem) -> list[Problem]:
-    """The least-squares problems that have Laplace's covariance, times λ: one for each output, with no targets.
+    """Returns a least-squares problem for each output, whose posterior covariance is λ times Laplace's.
 
-    A softmax couples its classes, so it has one problem, in which each row is observed once for each class.
+    Their targets are zero. A softmax couples its classes, so it has one problem, with a row for each point and class.
     """
     terms, F = terms.differentiable_at(F)
     # The weights stay outside the curvature's root, which has no derivative at zero.
@@ -55,6 +56,7 @@ def gaussian_problems(terms: Terms, F: jax.Array, problem: Problem) -> list[Prob
 
 
 def for_each_class(rows: Tree, classes: int, like: jax.Array) -> tuple[Tree, jax.Array]:
+    """Returns each row once for each class, with the unit loadings that select that class."""
     units = jnp.tile(jnp.eye(classes, dtype=like.dtype), (row_count(rows), 1))
     return jax.tree.map(lambda leaf: jnp.repeat(leaf, classes, axis=0), rows), units
 
@@ -62,10 +64,10 @@ def for_each_class(rows: Tree, classes: int, like: jax.Array) -> tuple[Tree, jax
 def _of_masked_rows(
     masked: jax.Array, terms: Terms, F: jax.Array, problem: Problem, solver: Solver, centers: Tree
 ) -> jax.Array:
-    """Their part of the log determinant, log |I + D C|, where C is their covariance given the counted rows.
+    """Returns the masked rows' part of the log determinant, log |I + D C|.
 
-    It is tr D C less half of tr (D C)², and so on. Since C falls by C D C as D rises, the trace at half their
-    weights is right to second order.
+    D holds their weights, and C is their covariance given the other rows. The series is tr D C − ½ tr (D C)² + ….
+    Since C falls by C D C as D rises, tr D C with C taken at half the weights is right to second order.
     """
     classes, total = terms.loss._coupled_classes, jnp.zeros_like(problem.lam)
     solver = with_centers(solver, for_each_class(centers, classes, F) if classes > 1 else centers)

@@ -1,4 +1,4 @@
-"""The one way from a loss to a solver: which method minimises each loss, and what gives its likelihood."""
+"""Where a loss meets a solver: the method that minimises each loss, and the one that gives its likelihood."""
 
 import functools
 from functools import partial
@@ -24,7 +24,7 @@ from jaxkern._solvers.spans import Span
 
 @functools.singledispatch
 def optimum(loss: Loss, problem: Problem, solver: Solver) -> Fitted:
-    """Newton's method serves any smooth loss."""
+    """Returns the fit, by the method that is registered for the loss. The default is Newton's method."""
     return newton.fit(terms_of(loss, problem), solver.span(problem, loss._structure))
 
 
@@ -53,11 +53,11 @@ def _(loss: Kinked, problem: Problem, solver: Solver) -> Fitted:
 
 @optimum.register
 def _(loss: Hinge, problem: Problem, solver: Solver) -> Fitted:
-    """A hard margin is a soft one whose bounds no α reaches."""
+    """A hard margin, at λ = 0, is solved as a soft one with bounds so large that no α reaches them."""
     hard, eps = problem.lam == 0, float(jnp.finfo(problem.lam.dtype).eps)
-    if problem.is_weighted:  # a hard margin holds for every row that counts
+    if problem.is_weighted:  # a hard margin holds for every unmasked row
         problem = problem._replace(given_weights=jnp.where(hard, jnp.sign(problem.weights), problem.weights))
-    # The method of multipliers takes its first steps as long as the bounds, so it needs nearer ones.
+    # The first steps of the method of multipliers are as long as the bounds, so it needs smaller bounds.
     least = lax.stop_gradient(problem.kernel_scale()) * (eps if solver._is_exact else 1e-4)
     fitted = optimum.dispatch(Kinked)(loss, problem._replace(lam=jnp.where(hard, least, problem.lam)), solver)
     separated = ~hard | _separates(*lax.stop_gradient((problem, loss._targets(problem), fitted[:3])))
@@ -70,7 +70,7 @@ def _separates(problem: Problem, signs: jax.Array, expansion: tuple[Tree, ...]) 
 
 
 def minimise(problem: Problem, loss: Loss, solver: Solver) -> Fitted:
-    """The fit of a masked problem. It is pure, raises nothing for a value, and reports through `Info`."""
+    """Returns the fit of a masked problem. It never raises for a bad value, but reports a failure in `Info`."""
 
     def attempt(inputs: tuple[Problem, Loss, Solver], lam: jax.Array) -> tuple[Fitted, Info]:
         fitted = _with_fallback(inputs[0]._replace(lam=lam), *inputs[1:])
@@ -80,21 +80,20 @@ def minimise(problem: Problem, loss: Loss, solver: Solver) -> Fitted:
     fitted, info = with_jitter(
         solver.jitter, attempt, (problem, loss, solver), problem.lam, problem.kernel_scale
     )
-    # These agree already, but their cotangents come from the user's code, and start the derivative's solve.
+    # All devices hold the same values here, but must also agree on the cotangents, which come from the user's code.
     alpha, offsets = solver._devices.agreed((fitted.alpha, fitted.offsets))
     return fitted._replace(alpha=alpha, offsets=offsets, info=info)
 
 
 def _with_fallback(problem: Problem, loss: Loss, solver: Solver) -> Fitted:
-    """If the solver has a second method, the program branches to it, so that traced fits get it as eager ones do."""
+    """Returns the optimum, by the solver's fallback if the first try fails. The branch is in the compiled program."""
     fitted, other = optimum(loss, problem, solver), fallback(solver, problem, loss._structure)
     if other is None:
         return fitted
     first = fitted.alpha, fitted.offsets, fitted.info
 
-    @partial(
-        jax.checkpoint, prevent_cse=False
-    )  # so that the other branch need not fill in what a gradient stores
+    # Without the checkpoint, the other branch would have to fill in all that this one stores for a gradient.
+    @partial(jax.checkpoint, prevent_cse=False)
     def retried() -> Tree:
         second = optimum(loss, problem, other)
         return jax.tree.map(
@@ -106,7 +105,7 @@ def _with_fallback(problem: Problem, loss: Loss, solver: Solver) -> Fitted:
 
 
 def log_likelihood(problem: Problem, loss: Loss, solver: Solver) -> tuple[jax.Array, Info]:
-    """The log marginal likelihood of a masked problem: exact for the squared loss, and Laplace's for any other."""
+    """Returns a masked problem's log marginal likelihood: exact for the squared loss, and otherwise Laplace's."""
 
     def attempt(inputs: tuple[Problem, Loss, Solver], lam: jax.Array) -> tuple[jax.Array, Info]:
         problem, loss, solver = inputs[0]._replace(lam=lam), *inputs[1:]
@@ -121,7 +120,7 @@ def log_likelihood(problem: Problem, loss: Loss, solver: Solver) -> tuple[jax.Ar
 
 
 def _agreed(problem: Problem, solver: Solver) -> Problem:
-    """Rows that are sharded have one copy already."""
+    """Returns the problem with the first device's values on all devices. Sharded rows have only one copy anyway."""
     if solver.mesh is None:
         return problem
     names = ["kernel", "trend", "lam"] + ([] if solver._devices.sharded else ["X", "y", "given_weights"])
@@ -129,5 +128,5 @@ def _agreed(problem: Problem, solver: Solver) -> Problem:
 
 
 def masked_for_likelihood(problem: Problem, loss: Loss) -> Problem:
-    """A Gaussian's log density falls without limit as a weight goes to zero, so there it has no derivative."""
+    """Masks a problem for its likelihood. A Gaussian's has no derivative at a weight of zero, where it tends to −∞."""
     return problem.masked() if loss._is_quadratic else problem.masked_differentiably()

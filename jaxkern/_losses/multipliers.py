@@ -24,16 +24,23 @@ from jaxkern._losses.dual import Box
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.spans import Span
 
-_ROUNDS = 60  # most fits take about ten
-_STEPS_A_ROUND = 40  # of Newton's method, which takes about seven unless rounding decides them
-_NARROWING = 5  # a round. A faster one leaves Newton's method too few rows with curvature to start from
-_DERIVATIVE_ROUNDS = 4  # each divides the error by about the width
-_SIDE_CHANGES = 2  # rows that change sides escape a first-order estimate of error. Set by `bench.sweep`
-_BROAD = 0.1  # a width whose curvature stands for that of many kinks together
+_MAX_ROUNDS = 60  # a generous cap, since most fits take about ten rounds
+# A generous cap on the Newton steps of a round, which are about seven unless rounding errors drive them.
+_MAX_NEWTON_STEPS = 40
+# Each round divides the width by this. A larger factor leaves Newton's method too few rows with curvature at its start.
+_NARROWING = 5
+# Each round of a derivative's solve multiplies its error by about the width, which is 1e-3 or less unless rounding
+# stopped the narrowing. So four rounds leave little error.
+_DERIVATIVE_ROUNDS = 4
+# This multiplies the first-order estimate of error, which misses rows that cross their kinks. `bench.sweep` set it.
+_SIDE_CHANGES = 2
+# At this width, the curvature is that of many kinks together. The error is estimated there, and the search gives up if
+# it cannot go narrower. The value is a judgement.
+_BROAD_WIDTH = 0.1
 
 
 def _least_width(dtype: jnp.dtype) -> float:
-    """Over the targets' size. A solve's condition number grows as its inverse."""
+    """Returns the least width, relative to the targets' size. A solve's condition number grows as its inverse."""
     return 1e-3 if dtype == jnp.float32 else 1e-7
 
 
@@ -43,7 +50,7 @@ class _Envelope(Terms):
     box: Box
     lam: jax.Array
     multipliers: jax.Array  # in the box
-    width: jax.Array  # of the rounded kink, over the targets' size
+    width: jax.Array  # the width of the rounded kink, relative to the targets' size
     penalty: jax.Array  # for each row, the box's size over that width
 
     def next_multipliers(self, F: jax.Array) -> jax.Array:
@@ -63,7 +70,7 @@ class _Envelope(Terms):
 
 
 def _stand_in(box: Box, free: jax.Array) -> jax.Array:
-    """If no row is free, marks one that counts."""
+    """If no row is free, marks one unmasked row to stand in for a free one."""
     widths = lax.optimization_barrier(box.upper - box.lower)  # XLA takes seconds to search a long constant
     return ~free.any() & (jnp.arange(len(free)) == jnp.argmax(widths))
 
@@ -82,12 +89,13 @@ class _Round(NamedTuple):
 class _Optimum(NamedTuple):
     span: Span
     box: Box
-    multipliers: jax.Array  # these three have no derivative: they only say where each row is
+    multipliers: jax.Array  # these three carry no derivative, and only say which rows are free
     free: jax.Array
     penalty: jax.Array
 
 
 def minimise(terms: Terms, span: Span, box: Box) -> tuple[Pair, Info]:
+    """Returns α and the intercept, with derivatives from the optimality conditions, and the report."""
     coefficients, optimum, info = _search(*lax.stop_gradient((terms, span, box)))
     found = optimum.multipliers
     root = implicit_root(
@@ -120,7 +128,7 @@ def _search(terms: Terms, span: Span, box: Box) -> tuple[Tree, _Optimum, Info]:
     def one_round(old: _Round) -> _Round:
         smooth, tol = envelope(old.multipliers, old.width), jnp.minimum(old.width, old.violation) / 10
         tolerances = jnp.maximum(tol, aim), jnp.maximum(tol, limit)
-        end = newton.descend(smooth, span, old.coefficients, target_size, *tolerances, _STEPS_A_ROUND)
+        end = newton.descend(smooth, span, old.coefficients, target_size, *tolerances, _MAX_NEWTON_STEPS)
         multipliers = smooth.next_multipliers(end.F)
         # The new point is exactly optimal for targets that are moved by this much.
         moved = old.width * jnp.max(jnp.where(sizes > 0, jnp.abs(multipliers - old.multipliers) / sizes, 0))
@@ -133,15 +141,15 @@ def _search(terms: Terms, span: Span, box: Box) -> tuple[Tree, _Optimum, Info]:
         )
         least = jnp.where(solved, old.least_width, old.width * _NARROWING)
         stalled = (old.width <= least) & (violation <= limit) & (violation > old.violation / 2)
-        running = (violation > aim) & ~stalled & (least < _BROAD) & (old.rounds + 1 < _ROUNDS)
+        running = (violation > aim) & ~stalled & (least < _BROAD_WIDTH) & (old.rounds + 1 < _MAX_ROUNDS)
         width = jnp.maximum(old.width / _NARROWING, least)
         return _Round(
             coefficients, multipliers, width, least, violation, old.steps + end.steps, old.rounds + 1, running
         )
 
-    one, none = jnp.ones_like(unit), jnp.int32(0)
+    one, zero = jnp.ones_like(unit), jnp.int32(0)
     start = span.constant(terms.start), jnp.zeros_like(sizes), one, one * _least_width(dtype), one
-    end = lax.while_loop(lambda state: state.running, one_round, _Round(*start, none, none, jnp.array(True)))
+    end = lax.while_loop(lambda state: state.running, one_round, _Round(*start, zero, zero, jnp.array(True)))
 
     # A multiplier within rounding of a bound is on it.
     floors, ceilings = box.piece(end.multipliers)
@@ -149,9 +157,9 @@ def _search(terms: Terms, span: Span, box: Box) -> tuple[Tree, _Optimum, Info]:
     multipliers = jnp.where(near(floors), floors, jnp.where(near(ceilings), ceilings, end.multipliers))
     free = box.free(multipliers) | (span.intercept & _stand_in(box, box.free(multipliers)))
     optimum = _Optimum(span, box, multipliers, free, envelope(multipliers, end.least_width).penalty)
-    curvature = envelope(multipliers, _BROAD * one).curvature(span.values(end.coefficients), floor=1)
-    sound = span.resolves(end.coefficients, curvature, _SIDE_CHANGES)
-    return end.coefficients, optimum, Info.of(end.violation, limit, end.steps)._requiring(sound)
+    curvature = envelope(multipliers, _BROAD_WIDTH * one).curvature(span.values(end.coefficients), floor=1)
+    resolved = span.resolves(end.coefficients, curvature, _SIDE_CHANGES)
+    return end.coefficients, optimum, Info.of(end.violation, limit, end.steps)._requiring(resolved)
 
 
 def _conditions(root: tuple[Tree, jax.Array], optimum: _Optimum) -> tuple[Tree, jax.Array]:
@@ -166,7 +174,7 @@ def _conditions(root: tuple[Tree, jax.Array], optimum: _Optimum) -> tuple[Tree, 
 
 
 def _inverse_jacobian(root: tuple[Tree, jax.Array], optimum: _Optimum) -> Callable[[Tree], Tree]:
-    """The conditions are linear, and the same method solves them, with one solve a round."""
+    """Returns a solver of the conditions. They are linear, so each round of the method is one linear solve."""
     span, free, penalty = optimum.span, optimum.free, jnp.where(optimum.free, optimum.penalty, 0)
     inverse = span.inverse(Curvature(jnp.sqrt(span.lam * penalty)[:, None]), default_aim(penalty.dtype) / 100)
 

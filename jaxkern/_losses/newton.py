@@ -18,26 +18,38 @@ from jaxkern._losses.terms import Terms, fit_columns
 from jaxkern._solvers.base import Fitted
 from jaxkern._solvers.spans import Span
 
-_MAX_STEPS = 300  # most fits take about ten. Huber's loss with a narrow quadratic part can take hundreds
-_LOOSEST, _TIGHTEST = 0.03, 1e-3  # a step's solve is as accurate as the last step was short, within these
-_FAILED_SOLVE = 0.3  # a solve with a larger relative residual says nothing about the step's size
+# Most fits take about ten steps, but Huber's loss with a narrow quadratic part can take hundreds.
+_MAX_STEPS = 300
+# A step's solve is given the last step's relative size as its tolerance, within these bounds.
+# The loosest trades cheap early solves against poor directions.
+# The tightest saves CG steps near the optimum, where the next Newton step corrects what is left.
+_LOOSEST, _TIGHTEST = 0.03, 1e-3
+# A solve with a larger relative residual says nothing about the step's size, so it cannot show convergence. The value
+# is a judgement: a lower one would distrust solves that are merely loose.
+_FAILED_SOLVE = 0.3
+_MAX_LINE_SEARCH_STEPS = (
+    80  # enough for a line search to shrink a step by 4⁴⁰, and then to bisect it to rounding
+)
 
 
 class Descent(NamedTuple):
+    """The state of Newton's method."""
+
     coefficients: Tree
-    F: jax.Array  # their values
-    size: jax.Array  # of the last step in f, relative to f
+    F: jax.Array  # the function's values at the rows
+    size: jax.Array  # the size of the last step in f, relative to f
     steps: jax.Array
     running: jax.Array
     tightness: jax.Array  # multiplies the tolerance of a step's solve
 
 
 def fit(terms: Terms, span: Span) -> Fitted:
+    """Returns the minimiser of a smooth loss in the span."""
     return fit_columns(_minimise, terms, span)
 
 
 def _minimise(terms: Terms, span: Span) -> tuple[Pair, Info]:
-    """α and the intercept. Their derivatives come from the optimality conditions."""
+    """Returns α and the intercept, with derivatives from the optimality conditions, and the report."""
     coefficients, info = _search(*lax.stop_gradient((terms, span)))
     return span.expand(implicit_root(_conditions, _inverse_jacobian, coefficients, (terms, span))), info
 
@@ -50,9 +62,9 @@ def _search(terms: Terms, span: Span) -> tuple[Tree, Info]:
     # An intercept with no curvature takes no step, though it may have far to go. So test its own condition too.
     allowed_move = limit * _scale_of(terms, end.F, slopes, curvature, target_size)
     slack = jnp.abs(slopes) / 100 + allowed_move * curvature.diagonal()
-    level = jnp.all(jnp.abs(slopes.sum(axis=0)) <= slack.sum(axis=0)) | (not span.intercept)
-    sound = level & terms.is_convex(end.F) & span.resolves(end.coefficients, curvature)
-    return end.coefficients, Info.of(end.size, limit, end.steps)._requiring(sound)
+    intercept_converged = jnp.all(jnp.abs(slopes.sum(axis=0)) <= slack.sum(axis=0)) | (not span.intercept)
+    ok = intercept_converged & terms.is_convex(end.F) & span.resolves(end.coefficients, curvature)
+    return end.coefficients, Info.of(end.size, limit, end.steps)._requiring(ok)
 
 
 def descend(
@@ -64,7 +76,7 @@ def descend(
     limit: jax.Array | float,
     max_steps: int = _MAX_STEPS,
 ) -> Descent:
-    """Steps until one is within `aim`, or is within `limit` and no longer halves."""
+    """Takes Newton steps until one is smaller than `aim`, or is smaller than `limit` and over half the last."""
     dtype = terms.Y.dtype
 
     def step(old: Descent) -> Descent:
@@ -105,7 +117,7 @@ def descend(
 
 
 def size_of_targets(terms: Terms) -> jax.Array:
-    """The largest target, with outliers pulled in."""
+    """Returns the largest magnitude of the targets, after winsorising outliers."""
     return _largest(terms, winsorised(terms.Y, terms.weights != 0))
 
 
@@ -116,14 +128,14 @@ def _largest(terms: Terms, F: jax.Array) -> jax.Array:
 def _scale_of(
     terms: Terms, F: jax.Array, slopes: jax.Array, curvature: Curvature, target_size: jax.Array
 ) -> jax.Array:
-    """What a change in f is large or small beside. An offset counts a little, for the rounding that it brings."""
+    """Returns the scale by which a change in f is measured. An offset counts a little, for the rounding it brings."""
     unit = jnp.fmin(jnp.abs(slopes).sum() / curvature.diagonal().sum(), target_size)
     middle = jnp.mean(F, where=jnp.broadcast_to((terms.weights != 0)[:, None], F.shape))
     return _largest(terms, F - middle) + unit + jnp.abs(middle) / 100
 
 
 def _first_point(terms: Terms, span: Span) -> Tree:
-    """A constant, plus the multiple of a guess at α that helps most."""
+    """Returns the starting point: a constant, plus the best multiple of any guess at α."""
     constant = span.constant(terms.start)
     if span.guess is None:
         return constant
@@ -148,16 +160,13 @@ def _inverse_jacobian(coefficients: Tree, inputs: tuple[Terms, Span]) -> Callabl
     return span.inverse(terms.curvature(span.values(coefficients)), default_aim(terms.Y.dtype) / 100)
 
 
-_MOST_TRIES = 80  # enough to shrink a step by 4⁴⁰, and then to bisect it to rounding
-
-
 def step_length(
     slope: Callable[[jax.Array], jax.Array], first: jax.Array, longest: jax.Array | float = jnp.inf
 ) -> jax.Array:
-    """The step at which a convex function's slope, `first` at zero, has fallen to a twentieth. It tries 1 first.
+    """Returns a step at which a convex function's slope has fallen to a twentieth of `first`, its value at zero.
 
-    It doubles the step only up to `longest`.
-    Slopes stay accurate near the optimum, where differences of values are lost to rounding.
+    This line search tries 1 first, and doubles the step only up to `longest`. It uses slopes, since they stay accurate
+    near the optimum, where differences of values are lost to rounding.
     """
 
     def narrow(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -172,6 +181,6 @@ def step_length(
 
     start: tuple = jnp.ones_like(first), jnp.zeros_like(first), jnp.full_like(first, jnp.inf), ~(first < 0), 0
     length, low, _, done, _ = lax.while_loop(
-        lambda state: ~state[3] & (state[4] < _MOST_TRIES), narrow, start
+        lambda state: ~state[3] & (state[4] < _MAX_LINE_SEARCH_STEPS), narrow, start
     )
     return jnp.where(done, length, low)

@@ -117,13 +117,13 @@ class Poisson(Loss, built_in=True):
 
 
 class Softmax(Classifier, built_in=True):
-    """log Σ exp(f) − f[y], for labels from 0. f has a column a class, and the columns sum to zero.
+    """log Σ exp(f) − f[y], for labels from 0. f has a column for each class, and the columns sum to zero.
 
     Args:
         classes: how many there are, at least 2.
 
     Raises:
-        ValueError: for a count that is no whole number, or is below 2.
+        ValueError: for a count that is not a whole number, or is below 2.
 
     >>> model = jk.fit(jk.RBF(), [0.0, 2.0, 4.0], [0, 1, 2], loss=jk.Softmax(3))
     >>> model.predict_proba([3.9]).argmax(axis=1).tolist()
@@ -138,7 +138,7 @@ class Softmax(Classifier, built_in=True):
         super().__init__(reading.as_count(classes, "classes", least=2))
 
     def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
-        """Here y and f have an entry a class, and y is positive at the true one."""
+        """Here y and f have an entry for each class, and y is positive at the true one."""
         return -jnp.sum(jnp.where(y > 0, jax.nn.log_softmax(f), 0), axis=-1, keepdims=True)
 
     def predict(self, f: jax.Array) -> jax.Array:

@@ -23,16 +23,18 @@ from jaxkern._solvers.spans import Span, shaped_guess
 
 
 class Terms(Pytree):
-    """Y and F have a row a point and a column an output. By default the derivatives come from autodiff."""
+    """The weighted loss as a function of F, the values at the rows. By default, autodiff gives its derivatives.
+
+    Y and F have a row for each point and a column for each output.
+    """
 
     loss: Loss
-    Y: jax.Array  # less `centre`
+    Y: jax.Array  # the targets, less `centre`
     weights: jax.Array
     centre: jax.Array  # a constant that the intercept absorbs. It keeps an offset out of the solves
     start: jax.Array  # a constant to start from
-    known: (
-        jax.Array | None
-    )  # the mean, which the loss sees added to F. A loss of the residual has it out of Y
+    # The given mean, which is added to F. A loss of the residual subtracts it from Y instead, and has None here.
+    known: jax.Array | None
     has_masks: bool = static()  # whether a masked row may hold values at which the loss is not finite
 
     @classmethod
@@ -52,7 +54,7 @@ class Terms(Pytree):
         return F if self.known is None else F + self.known
 
     def slopes(self, F: jax.Array) -> jax.Array:
-        """The first derivatives, weighted."""
+        """Returns the weighted first derivatives."""
         return self.weighted(self._first(F))
 
     def weighted(self, values: jax.Array) -> jax.Array:
@@ -62,7 +64,7 @@ class Terms(Pytree):
         )
 
     def differentiable_at(self, F: jax.Array) -> tuple[Self, jax.Array]:
-        """The terms and F, with a counted row's values wherever a masked row's loss is not finite."""
+        """Returns the terms and F, with an unmasked row's values wherever a masked row's loss is not finite."""
         if not self.has_masks:
             return self, F
         frozen, at = lax.stop_gradient((self, F))
@@ -72,7 +74,7 @@ class Terms(Pytree):
         return self._replace(Y=Y, known=known, weights=jnp.where(kept, self.weights, 0)), F
 
     def curvature(self, F: jax.Array, floor: jax.Array | float = 0, negligible: float = 0) -> Curvature:
-        """The second derivatives, at least `floor`, weighted, and then zero if `negligible`."""
+        """Returns the second derivatives, raised to `floor`, then weighted, then zeroed if at most `negligible`."""
         second = self._second(F)
         return Curvature(root_above(self.weighted(jnp.where(second < floor, floor, second)), negligible))
 
@@ -91,6 +93,7 @@ class Terms(Pytree):
 
 @functools.singledispatch
 def terms_of(loss: Loss, problem: Problem) -> Terms:
+    """Returns a problem's `Terms`. A loss may register a subclass with its own derivatives."""
     return Terms.of(loss, problem)
 
 

@@ -1,1 +1,1 @@
-"""Weighted least squares in a kernel's function space, by three methods."""
+"""Weighted least squares in a kernel's function space, by `Cholesky`, `CG`, `Nystrom` or `StateSpace`."""

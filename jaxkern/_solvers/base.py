@@ -1,4 +1,7 @@
-"""What a solver provides. It solves weighted least squares, and is told the structure of a loss's curvature, never the loss."""
+"""The interface of a solver, and the log determinants that are computed through it.
+
+A solver solves weighted least squares. It is told the structure of a loss's curvature, but never the loss.
+"""
 
 import functools
 import math
@@ -35,20 +38,20 @@ CONSTANT_CURVATURE = Structure(is_constant=True)
 class Posterior(Pytree):
     """What a least-squares fit keeps in order to give variances.
 
-    A subclass defines `explained` and `leave_one_out`, and overrides the others only if it has a quicker way.
-    Queries come with a process, since those of a slope or of a component are not those of the fit.
+    A subclass defines `explained` and `leave_one_out`, and overrides the others only if it has a quicker way. Each
+    query brings its own kernel or process, since those of a slope or a component differ from the fit's.
     """
 
     def explained(self, kernel: Kernel, queries: Design, full: bool) -> jax.Array:
-        """The prior's covariance less the posterior's, or its diagonal."""
+        """Returns the prior covariance minus the posterior covariance, or only its diagonal unless `full`."""
         raise NotImplementedError
 
     def leave_one_out(self, problem: Problem, fitted: "Fitted") -> tuple[jax.Array, jax.Array]:
-        """At each row that counts, the error and the variance of the model fitted without it."""
+        """Returns, for each unmasked row, the error and the variance of the model fitted without it."""
         raise NotImplementedError
 
     def variances(self, process: Process, Z: Tree, centers: int) -> jax.Array:
-        """At any number of rows Z, which are not embedded. The number of `centers` sets how many are taken at once."""
+        """Returns the variances at rows Z, which are not embedded. The number of `centers` sets the tile size."""
 
         def tile(z: Tree) -> jax.Array:
             k, rows = process.kernel, process.kernel._embed(z)
@@ -58,16 +61,18 @@ class Posterior(Pytree):
         return map_rows(tile, Z, query_tile(centers))
 
     def covariance(self, process: Process, Z: Tree) -> jax.Array:
-        """Between rows Z, which are not embedded."""
+        """Returns the posterior covariance between rows Z, which are not embedded."""
         k, rows = process.kernel, process.kernel._embed(Z)
         prior = kernel_matrix(k, rows, rows)
         return prior - self.explained(k, Design(rows, process.trend.columns(Z, prior.dtype)), full=True)
 
 
 class Fitted(NamedTuple):
+    """A fit's expansion, with its posterior and its report."""
+
     centers: Tree
     alpha: jax.Array  # (centers, t)
-    offsets: jax.Array  # the trend's coefficients, (terms, t). With no intercept, they are one row of zeros
+    offsets: jax.Array  # the trend's coefficients, (terms, t), or one row of zeros with no intercept
     posterior: Posterior | None
     info: Info
 
@@ -75,7 +80,7 @@ class Fitted(NamedTuple):
 class Solver(Pytree):
     """`Cholesky`, `CG`, `Nystrom` or `StateSpace`. These methods are for the library: they take masked problems."""
 
-    # These are options of some solvers, which the library applies around their work. The others lack them.
+    # The library applies these options around a solver's work. A solver that lacks one has this default.
     jitter = cast(float | str, 0.0)
     _devices = Devices()
 
@@ -87,31 +92,31 @@ class Solver(Pytree):
         return self._devices.mesh
 
     def bind(self, problem: Problem) -> Self:
-        """The solver, with its options checked against a problem. The door calls this once, before any other method."""
+        """Returns the solver with its options checked against a problem. It is called before any other method."""
         return self
 
     def solve(self, problem: Problem) -> Fitted:
-        """The minimiser of Σ wᵢ (yᵢ − f(xᵢ) − trend(xᵢ))² + λ ‖f‖², with its posterior."""
+        """Returns the minimiser of Σ wᵢ (yᵢ − f(xᵢ) − trend(xᵢ))² + λ ‖f‖², with its posterior."""
         raise NotImplementedError
 
     def span(self, problem: Problem, structure: Structure) -> Span:
-        """The same problem, prepared for many solves under changing weights of this structure."""
+        """Returns the problem prepared for many solves, under changing weights of this structure."""
         raise NotImplementedError
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
-        """log N(y; trend, K + λ/w), summed over the targets."""
+        """Returns log N(y; trend, K + λ/w), summed over the targets."""
         raise NotImplementedError
 
 
 @functools.singledispatch
 def with_centers(solver: Solver, centers: Tree) -> Solver:
-    """The solver for another problem on the same rows, in the span of the centres that a fit chose."""
+    """Returns a solver for another problem on the same rows, which keeps the centres that a fit chose."""
     return solver
 
 
 @functools.singledispatch
 def fallback(solver: Solver, problem: Problem, structure: Structure) -> Solver | None:
-    """What to try if a fit fails by a method that the solver itself chose. It must have the same centres."""
+    """Returns a solver with the same centres, to try if a method that this one chose itself fails, or None."""
     return None
 
 
@@ -122,7 +127,7 @@ def as_tolerance(tol: float | None) -> float | None:
 
 
 def likelihood_constant(problem: Problem) -> jax.Array:
-    """What turns the density of the scaled equations into the log marginal likelihood."""
+    """Returns the constant that turns the log density of the scaled equations into the log marginal likelihood."""
     active = problem.weights != 0
     terms = jnp.log(jnp.where(active, problem.weights, 1)) - math.log(2 * math.pi)
     return problem.Y.shape[1] / 2 * jnp.sum(jnp.where(active, terms, 0))
@@ -131,10 +136,10 @@ def likelihood_constant(problem: Problem) -> jax.Array:
 def curvature_log_determinant(
     solver: Solver, problem: Problem, curvature: Curvature
 ) -> tuple[jax.Array, Info]:
-    """log |I + W K/λ|, for the weights W of a loss's curvature."""
+    """Returns log |I + W K/λ|, where W is a loss's curvature."""
     if curvature.shares is not None:
         return coupled_log_determinant(solver, problem, curvature)
-    # With λ in the weights, its derivative is no difference of two large traces, one of them estimated.
+    # λ goes into the weights, or its derivative would be a difference of two large traces, one of them estimated.
     by_column, info = lax.map(
         partial(_from_likelihood, solver, problem), curvature.diagonal().T / problem.lam
     )
@@ -143,13 +148,16 @@ def curvature_log_determinant(
 
 @functools.singledispatch
 def coupled_log_determinant(solver: Solver, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
-    """For weights that couple the classes. Any solver gives it from a problem with a row for each point and class."""
+    """Returns log |I + W K/λ| where W couples the classes. The default uses the likelihood of `by_class_problem`."""
     entries = by_class_problem(problem, curvature.over(problem.lam))
     return _from_likelihood(solver, entries, (curvature.scale.ravel() != 0).astype(problem.lam.dtype))
 
 
 def by_class_problem(problem: Problem, curvature: Curvature) -> Problem:
-    """With each row observed once for each class, through a column of the curvature's root. It has no targets."""
+    """Returns a problem with a row for each point and class, and targets of zero.
+
+    Each row observes the classes' functions through one column of the curvature's square root.
+    """
     n, classes = curvature.scale.shape
     points = jax.tree.map(lambda leaf: jnp.repeat(leaf, classes, axis=0), problem.X)
     return problem.with_process(by_class_process(problem.process))._replace(
@@ -160,13 +168,14 @@ def by_class_problem(problem: Problem, curvature: Curvature) -> Problem:
 
 
 def by_class_process(process: Process) -> Process:
+    """Returns the process that has an independent function for each class, and no mean."""
     return Process(
         ByClass._assembled(kernel=process.kernel), TrendByClass(of_points=process.trend._replace(mean=None))
     )
 
 
 def _from_likelihood(solver: Solver, problem: Problem, weights: jax.Array) -> tuple[jax.Array, Info]:
-    """log |I + diag(weights) K|, from the likelihood of targets that are zero."""
+    """Returns log |I + diag(weights) K|, from the likelihood of targets that are zero."""
     gaussian = problem.without_mean()._replace(
         y=jnp.zeros_like(weights), given_weights=weights, lam=jnp.ones_like(problem.lam), intercept=False
     )

@@ -1,4 +1,4 @@
-"""The matrix-free, exact solver."""
+"""The exact solver that needs only products with K: preconditioned conjugate gradients."""
 
 from __future__ import annotations
 
@@ -34,36 +34,43 @@ from jaxkern._solvers.exact import ExactPosterior, exact_ridge, scaled_equations
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.spans import Preconditioner, RowSpan, shaped_guess
 
-_MOST_RANK = 2048  # the preconditioner takes about 3 n · rank² operations, and holds n · rank values
+# The cap on the default rank trades fewer steps against a preconditioner that takes about 3 n · rank² operations and
+# holds n · rank values.
+_MAX_RANK = 2048
+# The default `max_steps` trades finishing hard solves against the time that a hopeless one takes to fail.
 DEFAULT_CG_STEPS = 1000
-_HELD_SHARE = 1 / 8  # of the device's memory
+# K is held by default if that takes at most this share of the device's memory. The rest is left for the preconditioner
+# and the user's program.
+_HELD_SHARE = 1 / 8
 
 
 class HasAlpha(Protocol):
-    """An earlier model."""
+    """An earlier model, whose α can start a solve."""
 
     @property
     def alpha(self) -> jax.Array: ...
 
 
 class CG(Solver):
-    """Exact, by preconditioned conjugate gradients: n²/2 kernel values a step, and at least n·rank values of memory.
+    """An exact solver, by preconditioned conjugate gradients.
+
+    Each step takes n²/2 kernel values, and a solve holds at least n·rank values.
 
     Args:
         tol: the `info.residual` to reach, under any loss. By default it aims for 1e-4 in float32 and 1e-8 in float64,
             and accepts 1e-3 and 1e-6 if rounding stops it.
-        max_steps: of one solve. Past this, a squared loss's fit is not `ok`.
-        rank: of the preconditioner; by default an eighth of the rows, at most 2,048.
+        max_steps: the most steps in one solve. A fit with the squared loss that needs more is not `ok`.
+        rank: the rank of the preconditioner. By default it is an eighth of the rows, and at most 2,048.
         mesh: devices among which to share the rows.
         start: an earlier model, or its α of shape (n,) or (n, t), to start from. It may have fewer rows.
-        probes: random vectors for the likelihood's estimate.
-        key: for the preconditioner and the probes.
-        progress: show a bar, for the squared loss; by default only on long interactive runs.
-        hold: keep half of K during a least-squares solve, and so compute it once; by default if that takes at most
-            an eighth of the device's memory. Never with a mesh.
+        probes: how many random vectors estimate the likelihood.
+        key: the random key for the preconditioner and the probes.
+        progress: whether to show a bar, for the squared loss. By default, only long interactive runs do.
+        hold: whether to keep half of K during a least-squares solve, and so compute it once. By default it is kept
+            if that takes at most an eighth of the device's memory. It is never kept with a mesh.
 
     Raises:
-        ValueError: for a `tol` outside (0, 1), or a count that is no whole number.
+        ValueError: for a `tol` outside (0, 1), or a count that is not a whole number.
 
     >>> x = np.linspace(0.0, 6.0, 500)
     >>> model = jk.fit(jk.RBF(), x, np.sin(x), lam=0.01, solver=jk.CG(tol=1e-3))
@@ -120,7 +127,6 @@ class CG(Solver):
         return exact_ridge(problem, invert, self._tolerances(problem.y.dtype)[1], self._matrix_free)
 
     def span(self, problem: Problem, structure: Structure) -> RowSpan:
-
         system = self._matrix_free(unweighted_system(problem))
         rank = -(-self._rank_for(system) // structure.classes)
         preconditioner = Preconditioner(self.max_steps, rank, self._devices, self._keys()[0])
@@ -157,10 +163,9 @@ class CG(Solver):
             needed = rank * system.size * system.shift.itemsize // self._devices.count
             check_size(f"rank={self.rank:,} on {system.size:,} rows", needed, None, "Lower rank.")
             return rank
-        affordable = (
-            self._devices.count * total_bytes() / (8 * system.shift.nbytes)
-        )  # an eighth of the memory
-        return int(max(32, min(system.size // 8, _MOST_RANK, affordable)))
+        # The preconditioner may take an eighth of the memory.
+        affordable = self._devices.count * total_bytes() / (8 * system.shift.nbytes)
+        return int(max(32, min(system.size // 8, _MAX_RANK, affordable)))
 
     def _invert(self, system: KernelSystem, terms: int, start: jax.Array | None = None) -> IterativeInverse:
         preconditioner = low_rank(system, self._rank_for(system), self._keys()[0], self._devices)
@@ -185,7 +190,6 @@ def _(solver: CG, centers: Tree) -> CG:
 
 @coupled_log_determinant.register
 def _(solver: CG, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
-
     system = CoupledSystem.of(solver._matrix_free(unweighted_system(problem)), curvature.over(problem.lam))
     inverse = solver._invert(system.by_entries(), 0)
     value, info = solver._log_density(system, inverse, jnp.zeros_like(system.shift)[:, None], None)
@@ -193,7 +197,7 @@ def _(solver: CG, problem: Problem, curvature: Curvature) -> tuple[jax.Array, In
 
 
 def _first_guess(start: HasAlpha | ArrayLike) -> jax.Array:
-    """α as columns. A model with an intercept also has the solution for that, which a bare α lacks."""
+    """Returns α as columns. A model with an intercept adds the solution for the trend's column."""
     posterior = getattr(start, "_posterior", None)
     if isinstance(posterior, ExactPosterior):
         solved, alpha = posterior.system.scale[:, None] * posterior.solved, cast(HasAlpha, start).alpha

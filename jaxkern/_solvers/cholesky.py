@@ -19,16 +19,18 @@ from jaxkern._solvers.exact import exact_ridge, scaled_equations, unweighted_sys
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.spans import Preconditioner, RowSpan
 
-_LIKELIHOOD_RESIDUAL = (
-    3e-2  # a coarse test only, since `Density.resolved` weighs the residual's effect on the value
-)
+# The largest relative residual of a likelihood's solve. It is loose, and catches only gross failures, since
+# `Density.resolved` tests the residual's effect on the value.
+_LIKELIHOOD_RESIDUAL = 3e-2
 
 
 class Cholesky(Solver):
-    """Exact, in n³/3 operations and a little over n²/2 values of memory, or on a CPU up to 8,192 rows, 3n²/2.
+    """An exact solver, by a Cholesky factorisation of n³/3 operations.
+
+    It holds a little over n²/2 values, or 3n²/2 on a CPU with up to 8,192 rows.
 
     Args:
-        jitter: a number to add to λ, or "auto" for the least on a tenfold ladder that makes the fit `ok`.
+        jitter: a number to add to λ, or "auto" to raise it by factors of ten until the fit is `ok`.
             `info.jitter` reports it.
 
     Raises:
@@ -53,13 +55,12 @@ class Cholesky(Solver):
 
     def span(self, problem: Problem, structure: Structure) -> RowSpan:
         system, small = unweighted_system(problem), problem.size <= plan().whole_rows
-        # One class's factor is exact but for rounding. Coupled classes have one each, which leaves more to do.
+        # With one class the factor is exact but for rounding. Coupled classes get one each, so CG needs more steps.
         factor = Preconditioner(20 if structure.classes == 1 else 1000)
-        # A large factor costs about a hundred products with K, so a low-rank one gets fifty first.
+        # A large factor costs about a hundred products with K, so fifty steps with a low-rank one are tried first.
         rough = Preconditioner(50 * structure.classes, max(problem.size // (8 * structure.classes), 8))
-        held = (
-            lax.stop_gradient(system).dense().K if small or not structure.is_sparse else None
-        )  # SMO needs few products
+        # SMO needs few products, so a large K is not held for a loss with kinks.
+        held = lax.stop_gradient(system).dense().K if small or not structure.is_sparse else None
         return RowSpan.of(problem, system, held, [factor] if small else [rough, factor])
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
@@ -71,7 +72,6 @@ class Cholesky(Solver):
 
 @coupled_log_determinant.register
 def _(solver: Cholesky, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
-
     value = softmax_log_determinant(unweighted_system(problem).dense().K, curvature.over(problem.lam))
     return value, Info.of(jnp.zeros_like(value), RESIDUAL_LIMIT)._requiring(jnp.isfinite(value))
 

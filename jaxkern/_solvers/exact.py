@@ -1,6 +1,6 @@
 """Kernel ridge regression on all rows, given any means of inverting its matrix.
 
-With S = diag(√w), it solves (S K S + λI) β = S (y − b) and gives α = S β. Unlike K + λ/w, this form stays
+With S = diag(√w) and A = S K S + λI, it solves A β = S (y − T b) and gives α = S β. Unlike K + λ/w, this form stays
 finite as weights go to zero.
 """
 
@@ -28,11 +28,16 @@ from jaxkern._solvers.problem import Design, Problem
 
 
 class MaskedRows(Pytree):
+    """Adds the terms that give derivatives in weights of zero. The last section of this file has the formulas."""
+
     weights: jax.Array  # of all rows
     lam: jax.Array
 
     def add_term(self, to: jax.Array, fn: Callable[..., jax.Array], *inputs: Tree) -> jax.Array:
-        """`to + fn(D, *inputs)`. At λ = 0 any weight at all makes a row exact, so there is no derivative."""
+        """Returns `to + fn(D, *inputs)`, where D holds the masked rows' weights over λ.
+
+        At λ = 0 a row with any positive weight is interpolated, so there is no derivative, and D is zero.
+        """
 
         def term(masked: jax.Array, lam: jax.Array, *inputs: Tree) -> jax.Array:
             return fn(masked * jnp.where(lam > 0, 1 / jnp.where(lam > 0, lam, 1), 0), *inputs)
@@ -45,11 +50,13 @@ class MaskedRows(Pytree):
 
 
 class ExactPosterior(Posterior):
+    """The posterior of a fit in which every row is a centre."""
+
     system: KernelSystem
     inverse: implicit.Inverse
-    solved: jax.Array  # A⁻¹ of the targets, and then of the trend's columns
+    solved: jax.Array  # A⁻¹ times the scaled targets, and then the trend's scaled columns
     masked: MaskedRows | None
-    trend: jax.Array | None  # its columns at the rows, without their weights
+    trend: jax.Array | None  # the trend's columns at the rows, not scaled
 
     def explained(self, kernel: Kernel, queries: Design, full: bool) -> jax.Array:
         cross = kernel_matrix(kernel, queries.embedded, self.system.rows).T
@@ -65,12 +72,12 @@ class ExactPosterior(Posterior):
         )
 
     def _trends_alpha(self) -> jax.Array:
-        """The coefficients of a fit with no trend, whose targets are the trend's own columns."""
+        """Returns the α of a fit with no trend, whose targets are the trend's own columns."""
         assert self.trend is not None
         return row_scale(self.system)[:, None] * self.solved[:, -self.trend.shape[1] :]
 
     def _of_trend(self, unmatched: jax.Array, full: bool) -> jax.Array:
-        """The trend is estimated too, which adds to the variance: equation 2.41 of Rasmussen and Williams."""
+        """Returns the variance that estimating the trend adds: equation 2.41 of Rasmussen and Williams."""
         assert self.trend is not None
         precision = cross_products(self.trend, self._trends_alpha())
         return implicit.inner(unmatched, solve_terms(precision, unmatched), full)
@@ -103,7 +110,7 @@ def _change_in_diagonal(precisions: jax.Array, system: KernelSystem, inverse: im
 
 
 def without_trend(diagonal: jax.Array, solved: jax.Array, trend: jax.Array | None) -> jax.Array:
-    """From A⁻¹'s diagonal, that of the matrix which takes y to β while the trend is refitted."""
+    """Given A⁻¹'s diagonal, returns the diagonal of the matrix that takes y to β when the trend is refitted."""
     if trend is None:
         return diagonal
     of_trend = solved[:, -trend.shape[1] :]
@@ -117,27 +124,33 @@ def scaled_equations(problem: Problem) -> tuple[KernelSystem, jax.Array, jax.Arr
     return system, scale * Y, None if T is None else scale * T, offsets
 
 
+def unweighted_system(problem: Problem) -> KernelSystem:
+    """Returns K + λI, ignoring the problem's weights."""
+    return KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)
+
+
 def exact_ridge(
     problem: Problem,
     invert: Callable[[System], implicit.Inverse],
     limit: float,
     arrange: Callable[[KernelSystem], KernelSystem] = lambda system: system,
 ) -> Fitted:
-    """A fit on all rows, with its posterior, its derivatives and its report.
+    """Returns a fit on all rows, with its posterior, its derivatives and its report.
 
     Args:
+        problem: a masked problem.
         invert: prepares an inverse of the system, which it gets with no derivatives.
         limit: the greatest relative residual at which the fit is `ok`.
         arrange: gives the system another way to multiply, if the solver has one.
     """
-    system, Y, trend, means = scaled_equations(problem)
+    system, Y, trend, first_offsets = scaled_equations(problem)
     system = arrange(system)
     held = system.held_if_small()
     inverse = invert(jax.lax.stop_gradient(held))
     B = with_trend(Y, trend)
-    # A kernel's factors give the derivative's product for less than the derivative of a held matrix costs.
-    moving = system if low_rank_factors(system.kernel, system.rows, system.rows) else held
-    solution = implicit.attach(moving, inverse, B, inverse.solve(*jax.lax.stop_gradient((held, B))))
+    # It costs less to differentiate a product through a kernel's low-rank factors than through a held matrix.
+    differentiated = system if low_rank_factors(system.kernel, system.rows, system.rows) else held
+    solution = implicit.attach(differentiated, inverse, B, inverse.solve(*jax.lax.stop_gradient((held, B))))
     solved, scale, masked = solution.X, system.scale, MaskedRows.of(problem)
     T = problem.trend_at(problem.X)
     if masked:
@@ -148,29 +161,32 @@ def exact_ridge(
     residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
     posterior = ExactPosterior(system, inverse, solved, masked, T)
     info = Info.of(residual, limit, solution.steps)._requiring(inverse.resolves(system))
-    return Fitted(problem.X, scale[:, None] * beta, means + offsets, posterior, info)
+    return Fitted(problem.X, scale[:, None] * beta, first_offsets + offsets, posterior, info)
 
 
-def unweighted_system(problem: Problem) -> KernelSystem:
-    return KernelSystem.of(problem.kernel, problem.X, jnp.ones_like(problem.weights), problem.lam)
+def row_factor(posterior: Posterior | None) -> Factor | None:
+    """Returns the posterior's Cholesky factor over all rows, which new rows can extend, or None."""
+    if isinstance(posterior, ExactPosterior) and isinstance(posterior.inverse, DirectInverse):
+        return posterior.inverse.factor if isinstance(posterior.inverse.factor, Factor) else None
+    return None
 
 
-# What masked rows add to an exact solve. It is zero, but its derivatives in their weights are not.
+# The functions below give what masked rows add to a solve. That is zero, but its derivatives in their weights are not.
 #
 # The solvers work with S = √w, which has no derivative at zero. So a masked row is brought in as new data would be.
-# With M = (K + λ/w)⁻¹ over the counted rows, and D holding the masked rows' weights over λ, M B gains (I − M K) G,
+# With M = (K + λ/w)⁻¹ over the unmasked rows, and D holding the masked rows' weights over λ, M B gains (I − M K) G,
 # where G = D (I − K M) (B − K G).
 
 
 def row_scale(system: KernelSystem) -> jax.Array:
-    """What turns β into α: S, but 1 in a masked row, where β is α itself."""
+    """Returns the factors that turn β into α. They are S, but 1 in a masked row, where β is α itself."""
     return jnp.where(system.scale != 0, system.scale, 1)
 
 
 def change_in_solution(
     precisions: jax.Array, system: KernelSystem, inverse: implicit.Inverse, B: jax.Array
 ) -> jax.Array:
-    """What β gains, for right-hand sides B that are not scaled."""
+    """Returns what masked rows add to β, for right-hand sides B that are not scaled."""
     G = _coefficients(precisions, system, inverse, _unexplained(system, inverse, B))
     return G - implicit.apply_inverse(system, inverse, system.scale[:, None] * system.kernel_times(G))
 
@@ -178,13 +194,13 @@ def change_in_solution(
 def change_in_quadratic(
     precisions: jax.Array, system: KernelSystem, inverse: implicit.Inverse, B: jax.Array, *, full: bool
 ) -> jax.Array:
-    """What Bᵀ M B gains, or its diagonal."""
+    """Returns what masked rows add to Bᵀ M B, or only to its diagonal unless `full`."""
     residual = _unexplained(system, inverse, B)
     return implicit.inner(residual, _coefficients(precisions, system, inverse, residual), full)
 
 
 def _unexplained(system: KernelSystem, inverse: implicit.Inverse, B: jax.Array) -> jax.Array:
-    """(I − K M) B."""
+    """Returns (I − K M) B."""
     scale = system.scale[:, None]
     return B - system.kernel_times(scale * implicit.apply_inverse(system, inverse, scale * B))
 
@@ -196,16 +212,12 @@ def _coefficients(
     residual: jax.Array,
     order: int = 1,
 ) -> jax.Array:
-    """G, as a series in D, from the term of this order on. A later one is traced only for a derivative of its order."""
+    """Returns G as a power series in D, from the term of this order on.
+
+    A later term is traced only when a derivative of its order is taken.
+    """
     term = precisions[:, None] * residual
     for _ in range(order - 1):
         term = -precisions[:, None] * _unexplained(system, inverse, system.kernel_times(term))
     rest = partial(_coefficients, order=order + 1)
     return add_term(term, rest, precisions, system, inverse, residual, order=order + 1)
-
-
-def row_factor(posterior: Posterior | None) -> Factor | None:
-    """A Cholesky factor over all rows, which new rows can extend, if the posterior has one."""
-    if isinstance(posterior, ExactPosterior) and isinstance(posterior.inverse, DirectInverse):
-        return posterior.inverse.factor if isinstance(posterior.inverse.factor, Factor) else None
-    return None

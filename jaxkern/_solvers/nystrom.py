@@ -1,4 +1,8 @@
-"""The approximate solver, whose answer is a sum over a few centres."""
+"""The approximate solver, whose answer is a sum over a few centres.
+
+This file chooses the centres and the method, and bounds the likelihood. The two methods are in `nystrom_direct.py` and
+`nystrom_iteration.py`.
+"""
 
 from __future__ import annotations
 
@@ -54,26 +58,29 @@ from jaxkern._solvers.nystrom_iteration import IterativeSpan, fit_iteratively
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.spans import Span
 
-_DIRECT_MATRICES = 10  # of m × m, that the direct route may hold
+# The direct method is allowed this many m × m matrices, for K, the basis, the moments, factors and their copies. It is
+# an estimate, which trades a risk of running out of memory against iterating needlessly.
+_DIRECT_MATRICES = 10
 
-_FALLBACK_SHARE = (
-    1 / 8
-)  # of the device's memory. A program reserves its fallback's memory even if it never runs it
+# The direct method is a fallback only if it takes at most this share of the device's memory. That trades a second try
+# against the memory that a program reserves for it, even if it never runs.
+_FALLBACK_SHARE = 1 / 8
 
 
 class Nystrom(Solver):
-    """Approximate: the best function in the span of m centres, with a few m² values of memory.
+    """An approximate solver, which finds the best function in the span of m centres. It holds a few m² values.
 
-    The direct route takes n·m² operations. The iterative one takes m³, and n·m kernel values in each of some 30 steps.
+    The direct method takes n·m² operations. The iterative one takes m³, and n·m kernel values in each of some 30 steps.
 
     Args:
         centers: how many rows to use as centres, or the points themselves, shaped as X, which are then differentiable.
         mesh: devices among which to share the rows.
         method: "uniform" draws the rows evenly; "pivoted" favours those that the others do not explain.
-        key: for that draw.
-        tol: the `info.residual` at which the iterative route stops, which is about f's relative error at the rows. By
+        key: the random key for that draw.
+        tol: the `info.residual` at which the iterative method stops, which is about f's relative error at the rows. By
             default it aims for 1e-3 in float32 and 1e-7 in float64, and accepts 5e-3 and 1e-3 if rounding stops it.
-        iterative: whether to take that route; by default, if it costs less or the direct one would not fit in memory.
+        iterative: whether to use the iterative method. By default it is used if it costs less, or if the direct
+            method would not fit in memory.
 
     Raises:
         ValueError: for a count below 1, another method, or a `tol` outside (0, 1).
@@ -89,7 +96,7 @@ class Nystrom(Solver):
     method: str = static()
     _devices: Devices = static()
     _key: jax.Array | None
-    _labels: Labels = static()  # of the points' columns
+    _labels: Labels = static()  # the names of the points' columns
     tol: float | None = static()
     iterative: bool | None = static()
     _is_exact = False
@@ -120,7 +127,7 @@ class Nystrom(Solver):
 
     @property
     def centers(self) -> int | Points:
-        """As given: a count, or the points."""
+        """The `centers` argument, which is a count or the points."""
         return self._count or self._points
 
     def __repr__(self) -> str:
@@ -136,7 +143,7 @@ class Nystrom(Solver):
         if self._count:
             return self
         reading.check_not_empty(self._points, "centers")
-        if isinstance(self._points, ObservedRows):  # which an earlier fit chose
+        if isinstance(self._points, ObservedRows):  # an earlier fit chose these, so they are already read
             return self
         points = self._points_for(problem.labels)
         points = read_queries(problem.kernel, points, problem.X, problem.y.dtype, "X", "centers")
@@ -148,7 +155,7 @@ class Nystrom(Solver):
     def _choose(self, problem: Problem) -> Tree:
         if self._count is None:
             return self._points
-        # A centre may be a masked row, if too few count, and must then hold a counted row's values.
+        # A centre may be a masked row, if too few are unmasked, and must then hold an unmasked row's values.
         problem = problem.masked() if problem.keeps_masked_rows else problem
         count, key = min(self._count, problem.size), jax.random.key(0) if self._key is None else self._key
         if self.method == "uniform":
@@ -166,7 +173,10 @@ class Nystrom(Solver):
         return min(self._count, problem.size) if self._count else row_count(self._points)
 
     def _direct_share(self, problem: Problem) -> float:
-        """The share of the device's memory that the direct method takes. All hosts must agree, so free memory is not read."""
+        """Returns the share of the device's memory that the direct method takes.
+
+        It reads the total memory and not the free memory, since all hosts must choose the same method.
+        """
         return _DIRECT_MATRICES * self._size(problem) ** 2 * problem.lam.dtype.itemsize / total_bytes()
 
     def _iterates(self, problem: Problem, structure: Structure) -> bool:
@@ -190,7 +200,7 @@ class Nystrom(Solver):
             fitted = fit_iteratively(problem, centers, self._probes(problem), self.tol, self._devices)
             return fitted._replace(posterior=self._deferred(problem, centers))
         system = self._equations(problem, centers)
-        Y, means = problem.centred()
+        Y, first_offsets = problem.centred()
         frozen, targets = lax.stop_gradient((system, Y))
         moments, B = frozen.moments(targets)
         held = frozen.features.normal_matrix(moments, frozen.lam)
@@ -198,7 +208,9 @@ class Nystrom(Solver):
             frozen.features, frozen.lam, held, B, lambda U: frozen.residual(U, targets)
         )
         U = implicit.implicit_root(_conditions, _inverse_jacobian, U, (system, inverse, Y))
-        return NystromPosterior(system.features, system, inverse, problem.lam).fitted(centers, U, means, info)
+        return NystromPosterior(system.features, system, inverse, problem.lam).fitted(
+            centers, U, first_offsets, info
+        )
 
     def _deferred(self, problem: Problem, centers: Tree) -> Posterior:
         return DeferredPosterior(problem, with_centers(self, centers)._replace(iterative=False))
@@ -219,7 +231,7 @@ class Nystrom(Solver):
         return IterativeSpan(*common, sums, prior, lax.stop_gradient(sums).nearest())
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
-        """Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""
+        """Returns Titsias's lower bound: the likelihood under the centres' kernel Q, less Σ w (k − Q)ᵢᵢ / 2λ."""
         system, (Y, _), lam = self._equations(problem, self._choose(problem)), problem.centred(), problem.lam
         weights, m = problem.weights, system.features.count
         (moments, B), penalty = system.moments(Y), system.features.differentiable_penalty()
@@ -232,10 +244,10 @@ class Nystrom(Solver):
             jnp.sum(weights * problem.kernel._diagonal(system.rows.embedded)),
             jnp.sum(weights != 0, dtype=lam.dtype),
         )
-        log_ratio, missed = _determinant_bound(moments[None, None, :m, :m], penalty[:m, :m], trace, lam)
-        value = -(misfit + Y.shape[1] * (log_ratio + counted * jnp.log(lam) + missed)) / 2
+        log_ratio, trace_term = _determinant_bound(moments[None, None, :m, :m], penalty[:m, :m], trace, lam)
+        value = -(misfit + Y.shape[1] * (log_ratio + counted * jnp.log(lam) + trace_term)) / 2
         info = Info.of(implicit.relative_residual(solution.residual, B), RESIDUAL_LIMIT, solution.steps)
-        info = info._requiring(_resolved((trace + squares / Y.shape[1]) / lam, misfit + missed, counted))
+        info = info._requiring(_resolved((trace + squares / Y.shape[1]) / lam, misfit + trace_term, counted))
         return value + likelihood_constant(problem), info._replace(jitter=system.features.prior.shift.mean())
 
 
@@ -253,7 +265,7 @@ def _(solver: Nystrom, centers: Tree) -> Nystrom:
 
 @coupled_log_determinant.register
 def _(solver: Nystrom, problem: Problem, curvature: Curvature) -> tuple[jax.Array, Info]:
-    """An upper bound, as in `log_likelihood`. Coupled classes need a matrix of m · classes rows."""
+    """Returns an upper bound, as in `log_likelihood`. Coupled classes need a matrix of m · classes rows."""
     assert curvature.shares is not None
     system, lam = solver._equations(problem._replace(intercept=False), solver._choose(problem)), problem.lam
     squares, (rows, classes) = curvature.scale**2, curvature.scale.shape
@@ -266,29 +278,29 @@ def _(solver: Nystrom, problem: Problem, curvature: Curvature) -> tuple[jax.Arra
     places = np.zeros((classes, classes), int)
     places[first, second] = places[second, first] = np.arange(len(first))
     trace = jnp.sum(curvature.diagonal().sum(axis=1) * problem.kernel._diagonal(system.rows.embedded))
-    log_ratio, missed = _determinant_bound(
+    log_ratio, trace_term = _determinant_bound(
         lower[places], system.features.differentiable_penalty(), trace, lam
     )
-    resolved = _resolved(trace / lam, missed, jnp.asarray(rows, lam.dtype)) & jnp.isfinite(log_ratio)
-    return log_ratio + missed, Info.of(jnp.zeros_like(lam), RESIDUAL_LIMIT)._requiring(resolved)
+    resolved = _resolved(trace / lam, trace_term, jnp.asarray(rows, lam.dtype)) & jnp.isfinite(log_ratio)
+    return log_ratio + trace_term, Info.of(jnp.zeros_like(lam), RESIDUAL_LIMIT)._requiring(resolved)
 
 
 def _determinant_bound(
     moments: jax.Array, penalty: jax.Array, trace: jax.Array, lam: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """log |I + W Q/λ| and tr W (K − Q)/λ, from tr W K and the moments (classes, classes, m, m) under W."""
+    """Returns log |I + W Q/λ| and tr W (K − Q)/λ, given tr W K and the moments under W, (classes, classes, m, m)."""
     classes, m = moments.shape[1:3]
     prior = MatrixSystem(jnp.zeros_like(penalty[0]), penalty)
     blocks = moments + lam * jnp.eye(classes, dtype=lam.dtype)[:, :, None, None] * penalty[None, None]
     posterior = MatrixSystem(jnp.tile(prior.shift, classes), blocks.swapaxes(1, 2).reshape(classes * m, -1))
     factor = cholesky(prior)
     in_prior = classes * (log_determinant(prior, factor) + m * jnp.log(lam))
-    missed = (trace - jnp.sum(inverse_matrix(prior, factor) * jnp.trace(moments))) / lam
-    return log_determinant(posterior, cholesky(posterior)) - in_prior, missed
+    trace_term = (trace - jnp.sum(inverse_matrix(prior, factor) * jnp.trace(moments))) / lam
+    return log_determinant(posterior, cholesky(posterior)) - in_prior, trace_term
 
 
 def _resolved(sums: jax.Array, difference: jax.Array, rows: jax.Array) -> jax.Array:
-    """Whether rounding in large sums moves their small difference by only about two nats, or little beside it."""
+    """Returns whether rounding in large sums moves their difference by only about two nats, or a small share of it."""
     return float(jnp.finfo(sums.dtype).eps) * sums <= 4 + 5e-3 * rows + 2e-4 * difference
 
 

@@ -1,7 +1,8 @@
-"""The span of m centres, in a basis of nearly orthonormal functions.
+"""Nyström's direct method: its features, its normal equations, its span for other losses, and its posterior.
 
-The basis is a constant change of variables, so derivatives pass only through kernel values, never through
-a factorisation. Working in it keeps float32 from squaring K's condition number.
+It works in a whitened basis, whose functions are nearly orthonormal, so that K's condition number is not squared, which
+float32 could not bear. The basis is a constant change of variables, so derivatives pass only through kernel values, and
+never through a factorisation.
 """
 
 import functools
@@ -35,21 +36,26 @@ from jaxkern._solvers.base import Fitted, Posterior, Solver
 from jaxkern._solvers.problem import Design, Problem, Process
 from jaxkern._solvers.spans import Span, by_class
 
-HIGHER_ORDERS = 3  # the jitter's whole effect over its first order, as set against float64 on `bench.sweep`
-ERROR_LIMIT = 1e-2  # of f's spread: the accuracy that `ok` promises
+# The ratio of the jitter's whole effect on f to its first-order effect, as set against float64 on `bench.sweep`.
+HIGHER_ORDERS = 3
+ERROR_LIMIT = 1e-2  # the error that `ok` allows, relative to f's spread, as docs/nystrom.md promises
+# A Newton step's preconditioner uses this many rows for each centre, drawn in proportion to their weights. They
+# precondition about as well as all rows do, and cost less.
+ROWS_A_CENTRE = 8
+_MAX_CG_STEPS = 500  # a generous cap, since CG usually takes about ten steps with that preconditioner
 
 
 def spread_of(f: jax.Array) -> jax.Array:
-    """Each column's range, or a small part of its size if it is nearly constant."""
+    """Returns each column's range, or a thirtieth of its largest magnitude if it is nearly constant."""
     return jnp.maximum(jnp.ptp(f, axis=0), jnp.abs(f).max(axis=0) / 30)
 
 
 class Features(Pytree):
-    """ψ(x) = [k(x, centres), trend(x)] @ basis. The trend's columns are there only if it is fitted."""
+    """The features ψ(x) = [k(x, centres), trend(x)] @ basis. The trend's columns are there only if it is fitted."""
 
     kernel: Kernel
     centers: Tree  # embedded
-    trend: jax.Array | None  # its columns at the centres, with no derivative
+    trend: jax.Array | None  # the trend's columns at the centres, with no derivative
     prior: MatrixSystem  # the centres' Gram matrix, with the least shift that gives it a factor
     basis: jax.Array  # upper triangular
 
@@ -67,7 +73,8 @@ class Features(Pytree):
         jitter, L = jitter_for_centers(factorise, m, K.dtype)
         basis = solve_triangular(L, jnp.eye(m, dtype=K.dtype), lower=True).T
         if T is not None and seen is not None:
-            # The last functions are the terms less their parts in the span, so that they are not nearly dependent on the rest.
+            # The last features are the trend's terms less their parts in the centres' span. Otherwise they would be
+            # nearly dependent on the other features.
             in_span, terms = matmul(basis, _part_in_span(basis, frozen, T)), jnp.eye(len(seen), dtype=K.dtype)
             last = jnp.vstack([-in_span, terms]) * seen[None].astype(K.dtype)
             basis = jnp.hstack([jnp.pad(basis, ((0, len(seen)), (0, 0))), last])
@@ -78,11 +85,11 @@ class Features(Pytree):
         return self.prior.size
 
     def at(self, rows: Design) -> jax.Array:
-        """ψ, with one column for each row."""
+        """Returns ψ, with one column for each row."""
         return jnp.concatenate(self.in_blocks(self.strips(), rows))
 
     def strips(self) -> list[jax.Array]:
-        """The transposed basis, in blocks of rows without their trailing zeros."""
+        """Returns the transposed basis in blocks of rows, without their trailing zeros."""
         size = len(self.basis)
         step = size if size < 2 * plan().factor_tile[0] else even_size(size, -(-size // 4) + 15)
         return [self.basis[: start + step, start : start + step].T for start in range(0, size, step)]
@@ -93,11 +100,11 @@ class Features(Pytree):
         return [matmul(strip, K[: strip.shape[1]]) for strip in strips]
 
     def _unseen(self) -> jax.Array:
-        """For each term of the trend, 1 if no row observes it."""
+        """Returns, for each term of the trend, 1 if no row observes it and otherwise 0."""
         return 1 - jnp.diagonal(self.basis)[self.count :]
 
     def expand(self, U: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """α and the trend's offsets, for coefficients U."""
+        """Returns α and the trend's offsets, for coefficients U."""
         full = matmul(self.basis, U)
         return full[: self.count], jnp.zeros_like(full[:1]) if self.trend is None else full[self.count :]
 
@@ -107,29 +114,30 @@ class Features(Pytree):
         return f if rows.trend is None else f + matmul(rows.trend, offsets)
 
     def project(self, rows: Design, V: jax.Array) -> jax.Array:
-        """Σᵢ ψ(xᵢ) Vᵢ."""
+        """Returns Σᵢ ψ(xᵢ) Vᵢ."""
         sums = kernel_product(self.kernel, self.centers, rows.embedded, V)
         sums = sums if rows.trend is None else jnp.concatenate([sums, cross_products(rows.trend, V)])
         return matmul(sums.T, self.basis).T
 
     def penalised(self, U: jax.Array) -> jax.Array:
-        """The gradient of ‖f‖²/2."""
+        """Returns the gradient of ‖f‖²/2 with respect to U."""
         gradient = matmul(self.prior.times(self.expand(U)[0]).T, self.basis[: self.count]).T
         if self.trend is None:
             return gradient
         return gradient.at[self.count :].add(self._unseen()[:, None] * U[self.count :])
 
     def jitter_gradient(self, U: jax.Array) -> jax.Array:
-        """The part of `penalised` that is the jitter's. float64's jitter is part of what `Nystrom` means."""
+        """Returns the jitter's part of `penalised`, or zero in float64, where the jitter is not counted as error."""
         if U.itemsize == 8:
             return jnp.zeros_like(U)
         return matmul((self.prior.shift[:, None] * self.expand(U)[0]).T, self.basis[: self.count]).T
 
     def relative_error(self, U: jax.Array, change: jax.Array) -> jax.Array:
-        """How far f may be from the jitter-free answer at most centres, beside its spread there, in the worst column.
+        """Estimates how far f is from the jitter-free answer at nine centres in ten, relative to its spread.
 
-        `change` is the first-order move of U to that answer. Directions far below the jitter escape it, hence
-        the factor. Large coefficients that cancel add their rounding.
+        `change` is the first-order move of U towards that answer. It misses directions whose eigenvalues are far below
+        the jitter, so it is multiplied by `HIGHER_ORDERS`. Large coefficients that cancel add their rounding. The
+        result is that of the worst column.
         """
         self, U, change = lax.stop_gradient((self, U, change))
         (alpha, offsets), (moves, moved) = self.expand(U), self.expand(change)
@@ -142,7 +150,7 @@ class Features(Pytree):
         return jnp.max(jnp.where(errors == 0, 0, jnp.nan_to_num(errors / spread, nan=jnp.inf)))
 
     def penalty(self) -> jax.Array:
-        """The matrix of `penalised`, as the basis makes it but for rounding."""
+        """Returns the matrix that `penalised` applies, as it would be in exact arithmetic."""
         m = self.count
         identity = jnp.eye(m, dtype=self.basis.dtype)
         if self.trend is None:
@@ -151,6 +159,7 @@ class Features(Pytree):
         return jnp.block([[identity, last], [last.T, cross_products(last, last) + jnp.diag(self._unseen())]])
 
     def differentiable_penalty(self) -> jax.Array:
+        """Returns the value of `penalty`, with the derivatives of `penalised`."""
         computed = self.penalised(jnp.eye(len(self.basis), dtype=self.basis.dtype))
         return self.penalty() + (computed - lax.stop_gradient(computed))
 
@@ -159,9 +168,9 @@ class Features(Pytree):
 
 
 def _part_in_span(basis: jax.Array, K: jax.Array, T: jax.Array) -> jax.Array:
-    """For each of the trend's columns, the coefficients of the function that equals it at the centres.
+    """Returns, for each of the trend's columns, the coefficients of the function that equals it at the centres.
 
-    If only the jitter lets one fit, as with a linear kernel, they are huge and would cancel. Then they are zero.
+    If only the jitter lets a column be fitted, as with a linear kernel, they would be huge and cancel, so are zeroed.
     """
     coefficients = cross_products(T, basis).T
     sizes = jnp.sum(coefficients**2, axis=0) * jnp.diagonal(K).mean()
@@ -169,7 +178,7 @@ def _part_in_span(basis: jax.Array, K: jax.Array, T: jax.Array) -> jax.Array:
 
 
 class FeatureSystem(System):
-    """Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ + λ · penalty, a block of rows at a time. `shift` is zero."""
+    """The matrix Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ + λ · penalty, computed a block of rows at a time. `shift` is zero."""
 
     features: Features
     rows: Design
@@ -195,12 +204,12 @@ class FeatureSystem(System):
         return self.project(self.weights[:, None] * self.values(V)) + self.lam * self.features.penalised(V)
 
     def residual(self, U: jax.Array, Y: jax.Array) -> jax.Array:
-        """Of the normal equations. Subtracting row by row keeps large sums from cancelling."""
+        """Returns the residual of the normal equations. Subtracting row by row keeps large sums from cancelling."""
         errors = self.weights[:, None] * (Y - self.values(U))
         return self.project(errors) - self.lam * self.features.penalised(U)
 
     def moments(self, Y: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ and Σᵢ wᵢ ψ(xᵢ) Yᵢ. `project` would magnify the second sum's rounding."""
+        """Returns Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ and Σᵢ wᵢ ψ(xᵢ) Yᵢ. `project` would magnify the second sum's rounding."""
 
         def on_route(features: Features, rows: Design, V: jax.Array) -> Tree:
             return on_one_route(
@@ -236,8 +245,11 @@ def solve_normal_equations(
     B: jax.Array,
     residual: Callable[[jax.Array], jax.Array],
 ) -> tuple[DirectInverse, jax.Array, Info]:
-    """Rounding in the moments can outweigh λ, and the factor then gets a margin. It must not move the answer,
-    and nor must the centres' jitter."""
+    """Returns the inverse of the normal matrix, the coefficients U, and the report.
+
+    Rounding in the moments can outweigh λ, and a margin is then added to the diagonal. The fit is `ok` only if that
+    margin and the centres' jitter barely move the answer.
+    """
     rounding = 2 * float(jnp.finfo(B.dtype).eps) * held.size**0.5 * held.diagonal()
     safely_definite = jnp.isfinite(cholesky(held._replace(shift=-rounding)).pivots).all()
     margin = jnp.where(safely_definite, 0, rounding)
@@ -245,19 +257,16 @@ def solve_normal_equations(
     solution = inverse.refined(B, residual)
     info = Info.of(implicit.relative_residual(solution.residual, B), ERROR_LIMIT, solution.steps)
     U = solution.X
-    # The residual's first order is its whole effect. It is mostly rounding, so a factor on it would refuse by luck.
+    # The residual has only a first-order effect, so `HIGHER_ORDERS` is divided out. It is mostly rounding, and
+    # magnifying it would refuse fits at random.
     shifts = lam * features.jitter_gradient(U) + margin[:, None] * U
     change = inverse.apply(held, shifts + solution.residual / HIGHER_ORDERS)
     error = features.relative_error(U, change)
     return inverse, U, info._requiring(inverse.resolves(held) & (error <= ERROR_LIMIT))
 
 
-ROWS_A_CENTRE = 8  # so many rows, drawn in proportion to their weights, precondition about as well as all
-_MAX_CG_STEPS = 500  # of conjugate gradients, which with that preconditioner usually takes about ten
-
-
 class CenterSpan(Span):
-    """The coefficients are those of the centres' features."""
+    """The span of the centres for the direct method. The coefficients are those of the features ψ."""
 
     system: FeatureSystem
 
@@ -308,7 +317,7 @@ class CenterSpan(Span):
 
 
 def all_rows_count(weights: jax.Array, centers: int, ridge: jax.Array) -> jax.Array:
-    """False if sums over the rows would lose the ordinary ones beside one that is far heavier."""
+    """Returns False if one row is so heavy that rounding would lose the ordinary rows from a sum."""
     ordinary = (
         median(weights[:, None], weights != 0)[0] * jnp.sum(weights != 0, dtype=weights.dtype) / centers
     )
@@ -328,15 +337,15 @@ class NystromPosterior(Posterior):
         )
 
     def explained(self, kernel: Kernel, queries: Design, full: bool) -> jax.Array:
-        """What the centres' values explain, less the uncertainty that remains in those."""
+        """Returns the covariance that the centres' values explain, less the uncertainty that remains in them."""
         psi, m = self.features._replace(kernel=kernel).at(queries), self.features.count
         known = implicit.quadratic(
-            _WhitePrior(self.system.shift[:m], self.features), _Identity(), psi[:m], full
+            _WhitenedPrior(self.system.shift[:m], self.features), _Identity(), psi[:m], full
         )
         return known - self.lam * implicit.quadratic(self.system, self.inverse, psi, full)
 
     def variances_in_span(self, problem: Problem) -> jax.Array:
-        """At each row, the part of the variance that the data can lower."""
+        """Returns, at each row, the part of the variance that lies in the centres' span, which data can lower."""
 
         def tile(rows: Design) -> jax.Array:
             return self.lam * implicit.quadratic(self.system, self.inverse, self.features.at(rows), False)
@@ -344,7 +353,7 @@ class NystromPosterior(Posterior):
         return map_rows(tile, problem.design(), query_tile(self.features.count))
 
     def leave_one_out(self, problem: Problem, fitted: Fitted) -> tuple[jax.Array, jax.Array]:
-        """The centres stay, even the one that came from the row left out."""
+        """Leaves out each row but keeps all the centres, even one that came from that row."""
         k = problem.kernel
 
         def spreads(rows: Design) -> jax.Array:
@@ -359,7 +368,10 @@ class NystromPosterior(Posterior):
 
 
 class DeferredPosterior(Posterior):
-    """Of an iterative fit, which leaves no factor. The direct method's gives a variance for less than a solve would."""
+    """The posterior of an iterative fit, which runs the direct method when a variance is first needed.
+
+    The iteration leaves no factor, and the direct method's gives a variance for less than a solve would cost.
+    """
 
     problem: Problem
     direct: Solver
@@ -370,7 +382,7 @@ class DeferredPosterior(Posterior):
 
     @functools.cached_property
     def completed_once(self) -> NystromPosterior:
-        """For the shell to call on a concrete posterior, since the work costs as much as a fit."""
+        """The cached result of `completed`, which costs as much as a fit. Use it only on a concrete posterior."""
         return self.completed()
 
     def explained(self, kernel: Kernel, queries: Design, full: bool) -> jax.Array:
@@ -384,12 +396,12 @@ class DeferredPosterior(Posterior):
 
 
 def completed(posterior: Posterior) -> Posterior:
-    """With the work done that it put off until a variance was asked for."""
+    """Returns the posterior, after doing any work that it deferred."""
     return posterior.completed() if isinstance(posterior, DeferredPosterior) else posterior
 
 
-class _WhitePrior(System):
-    """The centres' Gram matrix in the basis: the identity, but with a derivative."""
+class _WhitenedPrior(System):
+    """The centres' Gram matrix in the whitened basis. It is the identity, but has a derivative."""
 
     features: Features
 

@@ -1,4 +1,7 @@
-"""Nyström's iterative route, and when it is the cheaper."""
+"""Nyström's iterative method, and the estimate of when it costs less than the direct method.
+
+With Φ = K(rows, centres), it solves (ΦᵀWΦ + λ K_mm) α = ΦᵀWy by the conjugate gradients of `_linalg/centers.py`.
+"""
 
 import math
 from collections.abc import Callable
@@ -38,23 +41,27 @@ from jaxkern._solvers.nystrom_direct import (
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.spans import Span
 
+# How many random rows estimate the part of the kernel that the centres miss, for the preconditioner. More rows would
+# steady that estimate, at m² operations each.
 PROBES = 256
-_CAUTION = 1.5  # the direct route is more accurate, so it may cost this much more
-# CG steps in one Newton step, under smooth and under sparse weights. The direct method takes about ten.
+# The direct method is more accurate, so it is chosen until it costs this many times more. The value is a judgement.
+_DIRECT_PREFERENCE = 1.5
+# These are rough counts of CG steps in one Newton step, of which the direct method takes about ten. A smooth loss takes
+# about twice as many here, and a loss with kinks about ten times as many: see docs/nystrom.md.
 _SMOOTH_STEPS, _SPARSE_STEPS = 25, 120
 
 
 def own_tolerances(tol: float | None, dtype: DTypeLike) -> tuple[float, float]:
-    """What to work towards, and what to accept if rounding stops the work."""
+    """Returns the error that this method aims for, and the error that it accepts if rounding stops it."""
     return (tol, tol) if tol else (1e-3, 5e-3) if dtype == jnp.float32 else (1e-7, RESIDUAL_LIMIT)
 
 
 def is_cheaper(problem: Problem, m: int, tol: float | None, structure: Structure) -> bool:
-    """Than the direct route, by counts of operations at the rate of a matrix product."""
+    """Returns whether this method costs less than the direct one, in operations at a matrix product's speed."""
     k, n = problem.kernel, problem.size
 
     def operations(X: Tree) -> jax.Array:
-        """For one kernel value, as the length of an array."""
+        """Returns an array whose length is the cost of one kernel value, so that `eval_shape` can read it."""
         rows = k._embed(X)
         features = sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
         return jnp.zeros(25 * values_per_pair(k, rows) + 5 * features // 2)
@@ -64,17 +71,20 @@ def is_cheaper(problem: Problem, m: int, tol: float | None, structure: Structure
     if not structure.is_constant:
         direct = 2.5 * min(n, ROWS_A_CENTRE * m) * m**2 + 10 * product
         return (
-            _CAUTION * ((_SPARSE_STEPS if structure.is_sparse else _SMOOTH_STEPS) * product + 0.35 * m**3)
+            _DIRECT_PREFERENCE
+            * ((_SPARSE_STEPS if structure.is_sparse else _SMOOTH_STEPS) * product + 0.35 * m**3)
             < direct
         )
     steps = 10 * math.log10(1 / own_tolerances(tol, problem.y.dtype)[0]) ** 1.3
-    return _CAUTION * (steps * product + 0.7 * m**3) < 2.5 * n * m**2 + 2.3 * m**3 + 5 * n * m * entry
+    return (
+        _DIRECT_PREFERENCE * (steps * product + 0.7 * m**3) < 2.5 * n * m**2 + 2.3 * m**3 + 5 * n * m * entry
+    )
 
 
 def equations(
     problem: Problem, centers: Tree, probes: Tree, devices: Devices
 ) -> tuple[CenterSystem, CenterPrior]:
-    """`probes` are rows drawn at random."""
+    """Returns the normal equations and the centres' prior. `probes` are rows drawn at random."""
     k = problem.kernel
     unshifted = jnp.zeros(row_count(centers), problem.lam.dtype), k, k._embed(centers), k._embed(problem.X)
     system = CenterSystem(*unshifted, problem.weights, problem.lam, problem.trend_at(problem.X), devices)
@@ -84,18 +94,22 @@ def equations(
 def fit_iteratively(
     problem: Problem, centers: Tree, probes: Tree, tol: float | None, devices: Devices
 ) -> Fitted:
-    """Under the squared loss, with no posterior."""
-    (Y, means), tolerances = problem.centred(), own_tolerances(tol, problem.y.dtype)
+    """Returns the fit under the squared loss. It has no posterior."""
+    (Y, first_offsets), tolerances = problem.centred(), own_tolerances(tol, problem.y.dtype)
     system, prior = equations(problem, centers, probes, devices)
     frozen, units = lax.stop_gradient((system, column_sizes(Y)))
-    if problem.given_weights is None:  # which spares a pass over the rows
+    if problem.given_weights is None:  # equal masses save a pass over the rows
         masses = jnp.full(system.size, frozen.weights.sum() / system.size)
     else:
         masses = frozen.masses(frozen.nearest(), frozen.weights)
     preconditioner = CenterPreconditioner.of(frozen, prior, masses)
     targets = lax.stop_gradient(Y) / units
     end = descend(
-        frozen, preconditioner.solve, frozen.centred(targets), _energy(frozen, masses, targets), *tolerances
+        frozen,
+        preconditioner.solve,
+        frozen.centred(targets),
+        _target_sum_of_squares(frozen, masses, targets),
+        *tolerances,
     )
 
     def inverse_jacobian(_: jax.Array, inputs: Tree) -> Callable[[jax.Array], jax.Array]:
@@ -114,21 +128,22 @@ def fit_iteratively(
     drift = frozen.centred(lax.stop_gradient(errors) / units) - end.errors
     resolved = _resolves(frozen, preconditioner, end, targets, drift, tolerances[1])
     info = Info.of(end.size, tolerances[1], end.steps)._requiring(resolved)
-    return Fitted(centers, alpha, means + offsets, None, info._replace(jitter=system.shift.mean()))
+    return Fitted(centers, alpha, first_offsets + offsets, None, info._replace(jitter=system.shift.mean()))
 
 
-def _ordinary(weights: jax.Array) -> jax.Array:
-    """With the heavy ones cut to the geometric mean."""
+def _capped_weights(weights: jax.Array) -> jax.Array:
+    """Returns the weights, capped at their geometric mean."""
     logs = jnp.log(jnp.where(weights != 0, weights, 1))
     return jnp.minimum(weights, jnp.exp(jnp.mean(logs, where=weights != 0)))
 
 
-def _energy(system: CenterSystem, masses: jax.Array, Y: jax.Array) -> jax.Array:
-    """Σ w y² as an error is to be judged beside it.
+def _target_sum_of_squares(system: CenterSystem, masses: jax.Array, Y: jax.Array) -> jax.Array:
+    """Returns the Σ w y² to which a squared error is compared.
 
-    An offset counts little, and the weights are scaled to those of the lightest region, whose errors would else hide.
+    A constant offset in y counts little. The weights are scaled down to those of the most lightly weighted region,
+    whose errors would otherwise go unnoticed.
     """
-    weights = _ordinary(system.weights)[:, None]
+    weights = _capped_weights(system.weights)[:, None]
     mean = jnp.sum(weights * Y, axis=0, keepdims=True) / weights.sum()
     share = jnp.minimum(1, system.size * lightest(masses + system.lam / system.sizes()) / weights.sum())
     return share * jnp.sum(weights * ((Y - mean) ** 2 + (mean / 30) ** 2), axis=0)
@@ -142,21 +157,21 @@ def _resolves(
     drift: jax.Array,
     limit: float,
 ) -> jax.Array:
-    """Whether the jitter, and the rounding of coefficients that cancel, move f by little beside its spread.
+    """Returns whether the jitter, and the rounding of coefficients that cancel, move f little relative to its spread.
 
-    `drift` is the rounding that the descent gathered in its running errors.
+    `drift` is the rounding error that has built up in the residuals that CG updates at each step.
     """
     f = Y - end.errors
     spread = spread_of(f)
     room = max(limit, ERROR_LIMIT) * spread - jnp.maximum(
         system.rounding(end.alpha), jnp.abs(drift).max(axis=0)
     )
-    if Y.itemsize == 8:  # float64's jitter is part of what `Nystrom` means
+    if Y.itemsize == 8:  # in float64, the jitter is part of the model and not an error
         return jnp.all(room >= 0)
-    # The penalty that the jitter adds is at least four times the energy of its first-order effect. Only if that
+    # The penalty that the jitter adds is at least four times Σ w δf² for its first-order effect δf. Only if that
     # bound is too loose does the solve for the effect itself take any steps.
     jitter_gradient = system.lam * system.shift[:, None] * end.alpha
-    bound = jnp.sqrt(inner(end.alpha, jitter_gradient) / _ordinary(system.weights).sum()) / 2
+    bound = jnp.sqrt(inner(end.alpha, jitter_gradient) / _capped_weights(system.weights).sum()) / 2
     bounded = jnp.all(HIGHER_ORDERS * bound <= room)
     aim = jnp.where(bounded, jnp.inf, 3e-2).astype(Y.dtype)
     moved = system.prior().times(solved(system, preconditioner.solve, jitter_gradient, aim, aim)[0])
@@ -165,11 +180,11 @@ def _resolves(
 
 
 class IterativeSpan(Span):
-    """The coefficients are α, and then any intercept as a last row."""
+    """The span of the centres for the iterative method. The coefficients are α, and any intercept as a last row."""
 
     system: CenterSystem
     prior: CenterPrior
-    nearest: jax.Array  # each row's centre
+    nearest: jax.Array  # the index of each row's nearest centre
 
     def constant(self, offsets: jax.Array) -> jax.Array:
         return self._joined(jnp.zeros((self.system.size, len(offsets)), offsets.dtype), offsets)
@@ -203,12 +218,12 @@ class IterativeSpan(Span):
         return self.transposed(slopes) + self.lam * self.penalised(coefficients)
 
     def _preconditioner(self, curvature: Curvature) -> Operator:
-        """One for all classes, in which each centre has the curvature of the rows nearest to it."""
+        """Returns one preconditioner for all classes, in which each centre has its nearest rows' curvature."""
         masses = self.system.masses(self.nearest, curvature.diagonal().mean(axis=1))
         rough = CenterPreconditioner.of(self.system, self.prior, masses)
         if not self.intercept:
             return rough.solve
-        # The α that stands in best for an intercept.
+        # This is the α that best imitates an intercept.
         level = rough.second.solve(jnp.ones_like(masses)[:, None])
 
         def bordered(V: jax.Array) -> jax.Array:
@@ -227,7 +242,7 @@ class IterativeSpan(Span):
     def resolves(self, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
         system, (alpha, offsets) = self.system, self.expand(coefficients)
         f, error = self._at_centers(coefficients), system.rounding(alpha)
-        if f.itemsize < 8:  # float64's jitter is part of what `Nystrom` means
+        if f.itemsize < 8:  # in float64, the jitter is part of the model and not an error
             jitter_gradient = self._joined(self.lam * system.shift[:, None] * alpha, jnp.zeros_like(offsets))
             moved = jnp.abs(self._at_centers(self.solve(curvature, jitter_gradient, 3e-2)[0]))
             error += HIGHER_ORDERS * jnp.quantile(moved, 0.9, axis=0)
@@ -241,7 +256,7 @@ class IterativeSpan(Span):
 
 
 class _NewtonStep(NamedTuple):
-    """Its normal equations."""
+    """The normal equations of one Newton step, in the form that `descend` takes."""
 
     span: IterativeSpan
     curvature: Curvature

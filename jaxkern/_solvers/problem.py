@@ -1,4 +1,4 @@
-"""What a solver is given: the checked inputs of a fit, as one pytree, with the trend that lies beside the kernel's part."""
+"""The `Problem` that a solver is given: the checked inputs of a fit, with the model's kernel and trend."""
 
 from functools import partial
 from typing import NamedTuple, Self
@@ -26,22 +26,23 @@ from jaxkern._linalg.trend import regression
 
 
 class Trend(Pytree):
-    """mean(x) + columns(x) @ b. Here there is one column, the constant 1, and b is the intercept.
+    """The part of a model that is not penalised: mean(x) + columns(x) @ b.
 
-    A row from `jk.at` observes its operator applied to the mean and to the constant. A slope sees no intercept.
+    This class has one column, the constant 1, so b is the intercept. A row from `jk.at` observes its operator applied
+    to the mean and to the constant. A slope, for example, does not depend on the intercept.
     """
 
     mean: UserCode | None = None
     programs: dict[str, UserCode] | None = None  # each operator, traced on the constant and on the mean
 
     def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
-        """(rows, terms), for rows that may be embedded or not."""
+        """Returns the trend's columns, of shape (rows, terms). The rows may be embedded or not."""
         if not isinstance(X, ObservedRows):
             return jnp.ones((row_count(X), 1), dtype)
         return self._observed(X, X.value, "level", dtype)[:, None]
 
     def mean_at(self, X: Tree, dtype: DTypeLike) -> jax.Array | None:
-        """(rows, 1) or (rows, t), if there is a mean."""
+        """Returns the mean, of shape (rows, 1) or (rows, t), or None if there is none."""
         if self.mean is None:
             return None
         mean = jax.vmap(self.mean)
@@ -50,14 +51,14 @@ class Trend(Pytree):
         return self._observed(X, None if X.value is None else X.of(mean), "mean", dtype, self.mean)
 
     def values(self, X: Tree, offsets: jax.Array) -> jax.Array:
-        """(rows, t), for offsets of shape (terms, t)."""
+        """Returns the trend, of shape (rows, t), for offsets of shape (terms, t)."""
         values, mean = matmul(self.columns(X, offsets.dtype), offsets), self.mean_at(X, offsets.dtype)
         return values if mean is None else values + mean
 
     def _observed(
         self, X: ObservedRows, jets: jax.Array | None, name: str, dtype: DTypeLike, *arguments: Tree
     ) -> jax.Array:
-        """`jets`, which hold what the rows of values and slopes observe, with a program's results in the other rows."""
+        """Returns what each row observes: `jets` for values and slopes, and its operator's program for the rest."""
         parts, one = [] if jets is None else [jets], jnp.ones((), dtype)
         for i, (x, output) in operator_rows(X):
             assert self.programs is not None
@@ -67,7 +68,7 @@ class Trend(Pytree):
 
 
 class NoTrend(Trend):
-    """For one component of a model, which leaves the intercept to the whole."""
+    """The zero trend of one component of a model. The intercept belongs to the whole model."""
 
     def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
         return jnp.zeros((row_count(X), 1), dtype)
@@ -89,15 +90,15 @@ class TrendByClass(Trend):
 
 
 def class_contrasts(classes: int, dtype: DTypeLike) -> jax.Array:
-    """(classes, classes − 1): an orthonormal basis of the vectors that sum to zero."""
+    """Returns an orthonormal basis of the vectors that sum to zero, of shape (classes, classes − 1)."""
     return jnp.asarray(scipy.linalg.helmert(classes).T, dtype)
 
 
 class Design(NamedTuple):
-    """Rows as a solver takes them."""
+    """Embedded rows, together with the trend's columns at those rows."""
 
     embedded: Tree
-    trend: jax.Array | None  # its columns, or None if it is not fitted
+    trend: jax.Array | None  # None if the trend is not fitted
 
 
 class Process(NamedTuple):
@@ -107,13 +108,13 @@ class Process(NamedTuple):
     trend: Trend
 
     def values(self, Z: Tree, centers: Tree, alpha: jax.Array, offsets: jax.Array) -> jax.Array:
-        """A fit's values at rows Z, of shape (rows, t). Neither Z nor the centres are embedded."""
+        """Returns a fit's values at rows Z, of shape (rows, t). Neither Z nor the centres are embedded."""
         k = self.kernel
         return kernel_product(k, k._embed(Z), k._embed(centers), alpha) + self.trend.values(Z, offsets)
 
 
 class Problem(Pytree):
-    """Σ wᵢ L(yᵢ, f(xᵢ) + trend(xᵢ)) + (λ/2) ‖f‖², without its loss. Every array is in one float type."""
+    """The objective Σ wᵢ L(yᵢ, f(xᵢ) + trend(xᵢ)) + (λ/2) ‖f‖², without its loss. All floats have one type."""
 
     kernel: Kernel
     trend: Trend
@@ -122,10 +123,10 @@ class Problem(Pytree):
     given_weights: jax.Array | None  # booleans mark only the padding of a problem that had no weights
     lam: jax.Array
     intercept: bool = static()  # whether the trend's coefficients are fitted. If not, they are zero
-    labels: Labels = static()  # of a DataFrame's columns
+    labels: Labels = static()  # the names of X's columns, if it was a DataFrame
     boolean: bool = static()  # whether y came as booleans
     target_labels: Labels = static()
-    noise_groups: jax.Array | None = None  # while `tune` learns a noise for each: numbered from 0
+    noise_groups: jax.Array | None = None  # each row's group, from 0, while `tune` learns their noises
     keeps_masked_rows: bool = static(default=False)  # set by `masked_differentiably`
 
     @property
@@ -139,7 +140,7 @@ class Problem(Pytree):
         return self._replace(trend=self.trend._replace(mean=None))
 
     def trend_at(self, X: Tree) -> jax.Array | None:
-        """The trend's columns at any rows, (rows, terms), if it is fitted."""
+        """Returns the trend's columns at rows X, of shape (rows, terms), or None if it is not fitted."""
         return self.trend.columns(X, self.y.dtype) if self.intercept else None
 
     @property
@@ -148,7 +149,7 @@ class Problem(Pytree):
         return jax.eval_shape(self.trend_at, self.X).shape[1] if self.intercept else 0
 
     def design(self, X: Tree = None) -> Design:
-        """Of the problem's own rows, or of others."""
+        """Returns the design of rows X, which by default are the problem's own."""
         X = self.X if X is None else X
         return Design(self.kernel._embed(X), self.trend_at(X))
 
@@ -172,16 +173,20 @@ class Problem(Pytree):
 
     @property
     def is_weighted(self) -> bool:
-        """If not, every row holds valid values, and has weight 1 or is padding."""
+        """Whether weights were given. If not, every row holds valid values, and has weight 1 or is padding."""
         return self.given_weights is not None and self.given_weights.dtype != bool
 
     @property
     def share(self) -> jax.Array:
+        """The weights, normalised to sum to 1."""
         total = self.weights.sum()
         return self.weights / jnp.where(total > 0, total, 1)
 
     def masked(self) -> Self:
-        """With a counted row's values in each masked row, whose weight then has no derivative."""
+        """Returns the problem with each masked row's values copied from an unmasked row.
+
+        A weight of zero then has no derivative.
+        """
         if not self.is_weighted:
             return self
         X, y = fill_masked((self.X, self.y), self.weights)
@@ -189,7 +194,7 @@ class Problem(Pytree):
         return self._replace(X=X, y=y, given_weights=weights, keeps_masked_rows=False)
 
     def masked_differentiably(self) -> Self:
-        """For solving. If the weights are differentiated, a masked row may hold any finite values of its own."""
+        """Masks the problem for a solve. If the weights are differentiated, a masked row may keep finite values."""
         if not self.is_weighted:
             return self
         (X, y), weights = masked_differentiably(
@@ -198,7 +203,7 @@ class Problem(Pytree):
         return self._replace(X=X, y=y, given_weights=weights, keeps_masked_rows=True)
 
     def mean_at_rows(self, outputs: int) -> jax.Array | None:
-        """(rows, 1) or (rows, outputs), if there is a mean."""
+        """Returns the mean at the problem's rows, of shape (rows, 1) or (rows, outputs), or None."""
         mean = self.trend.mean_at(self.X, self.y.dtype)
         if mean is not None and mean.shape[1] not in (1, outputs):
             raise ValueError(f"The mean gives {mean.shape[1]} numbers a point, but the model has {outputs}.")
@@ -219,27 +224,27 @@ class Problem(Pytree):
         return Y - matmul(T, offsets), offsets
 
     def random_ranks(self, key: jax.Array) -> jax.Array:
-        """A random number a row, with the highest for masked rows."""
+        """Returns a random number for each row. Masked rows get the highest."""
         return jnp.where(self.weights != 0, jax.random.uniform(key, (self.size,), jnp.float32), 2)
 
     def random_rows(self, key: jax.Array) -> jax.Array:
-        """The row numbers shuffled, with masked rows last."""
+        """Returns the row numbers shuffled, with masked rows last."""
         return jnp.argsort(self.random_ranks(key))
 
     def evened(self) -> Self:
-        """With the few weights that are far above the rest lowered, for choosing scales."""
+        """Returns the problem with its weights capped at 100 times their median, for choosing scales."""
         if not self.is_weighted:
             return self
         usual = median(self.weights[:, None], self.weights != 0)[0]
         return self._replace(given_weights=jnp.minimum(self.weights, 100 * usual))
 
     def kernel_scale(self) -> jax.Array:
-        """The mean of wᵢ k(xᵢ, xᵢ), against which λ is large or small."""
+        """Returns the mean of wᵢ k(xᵢ, xᵢ), which is the scale that λ is compared with."""
         counted = jnp.maximum(jnp.sum(self.weights != 0), 1).astype(self.y.dtype)
         return mean_diagonal(self.kernel, self.kernel._embed(self.X), self.evened().weights / counted)
 
     def valid(self) -> jax.Array:
-        """For a masked problem, whether `check_problem` would pass."""
+        """Returns whether a masked problem would pass `check_problem`. It works on traced values."""
         in_range = (self.lam >= 0) & self.kernel._in_range() & jnp.all(self.weights >= 0)
         return all_finite((self.X, self.lam)) & in_range & is_kernel(self.kernel, self.X)
 
@@ -249,24 +254,31 @@ def _variances_and_mean(process: Process, rows: tuple[Tree, jax.Array]) -> tuple
     return k._diagonal(k._embed(X)), process.trend.mean_at(X, rows[1].dtype)
 
 
-def _is_in_doubt(k: Kernel, X: Tree) -> bool:
-    """Built-in kernels need no test. The points of an operator's rows may be stand-ins, outside a kernel's domain."""
+def _needs_kernel_test(k: Kernel, X: Tree) -> bool:
+    """Returns whether to test the kernel, which is only if a user wrote part of it.
+
+    Rows with operators are not tested, since their points may be placeholders outside the kernel's domain.
+    """
     return any(has_own_formula(part) for part in k._walk()) and not getattr(X, "applied", None)
 
 
 def with_next_rows(k: Kernel, X: Tree) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns k(x, x), k(x, z) and k(z, x) with the next row for z; where the bound fails; and where symmetry does."""
+    """Tests the kernel between each row x and the next row z.
+
+    Returns the stack of k(x, x), k(x, z) and k(z, x), the rows where the Cauchy–Schwarz bound fails, and the rows where
+    symmetry fails.
+    """
     k, X = lax.stop_gradient((unobserved(k), points_of(X)))
     A = k._embed(X)
 
     def sides(order: tuple[int, ...]) -> Tree:
         return jax.tree.map(lambda rows: jnp.stack([jnp.roll(rows, -shift, axis=0) for shift in order]), A)
 
-    own, there, back = values = jax.vmap(jax.vmap(k._pair))(sides((0, 0, 1)), sides((0, 1, 0)))
-    broken = breaks_bound(there, own, jnp.roll(own, -1)) | breaks_bound(own, own, own)
-    return values, broken, jnp.abs(there - back) > BOUND_SLACK * jnp.abs(own).max()
+    own, forward, backward = values = jax.vmap(jax.vmap(k._pair))(sides((0, 0, 1)), sides((0, 1, 0)))
+    broken = breaks_bound(forward, own, jnp.roll(own, -1)) | breaks_bound(own, own, own)
+    return values, broken, jnp.abs(forward - backward) > BOUND_SLACK * jnp.abs(own).max()
 
 
 def is_kernel(k: Kernel, X: Tree) -> jax.Array | bool:
-    """Whether a user's formula passes, between each row and the next."""
-    return ~jnp.stack(with_next_rows(k, X)[1:]).any() if _is_in_doubt(k, X) else True
+    """Returns whether a user's formula passes the tests of `with_next_rows`."""
+    return ~jnp.stack(with_next_rows(k, X)[1:]).any() if _needs_kernel_test(k, X) else True

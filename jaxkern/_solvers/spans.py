@@ -26,70 +26,71 @@ class Solves(Protocol):
 class Span(Pytree):
     """The functions among which a solver searches. An exact solver uses `RowSpan`, and need not write one.
 
-    Coefficients are a pytree, linear in the function. Values have a row a point and a column a class. A subclass
-    defines the first six methods.
+    Coefficients are a pytree that is linear in the function. Values have a row for each point and a column for each
+    class. A subclass defines the first six methods.
     """
 
     centers: Tree
     lam: jax.Array
     intercept: bool = static()
     largest_kernel_value: jax.Array
-    tol: float | None = static()  # the user's, in place of a method's own tolerances
-    guess: jax.Array | None  # the user's, at α
+    tol: float | None = static()  # the user's tolerance, which replaces a method's own
+    guess: jax.Array | None  # the user's first guess at α
 
     def values(self, coefficients: Tree) -> jax.Array:
+        """Returns the function's values at the rows, with the intercept."""
         raise NotImplementedError
 
     def inner(self, coefficients: Tree, other: Tree, other_values: jax.Array) -> jax.Array:
-        """The function space's inner product."""
+        """Returns the inner product of two functions in the kernel's function space."""
         raise NotImplementedError
 
     def constant(self, offsets: jax.Array) -> Tree:
-        """Coefficients of the function that is `offsets` if there is an intercept, and else zero."""
+        """Returns the coefficients of the constant function `offsets`, or of zero if there is no intercept."""
         raise NotImplementedError
 
     def expand(self, coefficients: Tree) -> Pair:
-        """α and the intercept."""
+        """Returns α and the intercept."""
         raise NotImplementedError
 
     def conditions(self, coefficients: Tree, slopes: jax.Array) -> Tree:
-        """Zero at the optimum, given the weighted loss's derivatives."""
+        """Returns the optimality conditions, which are zero at the optimum, given the weighted loss's derivatives."""
         raise NotImplementedError
 
     def solve(self, curvature: Curvature, rhs: Tree, tol: jax.Array | float) -> tuple[Tree, jax.Array]:
-        """Weighted least squares: the inverse of the Jacobian of `conditions`, and its relative residual."""
+        """Returns the inverse Jacobian of `conditions` times `rhs`, and the relative residual of that solve."""
         raise NotImplementedError
 
     def inverse(self, curvature: Curvature, tol: float) -> Callable[[Tree], Tree]:
-        """`solve` as a linear function that JAX can transpose. It gives NaN if it fails."""
+        """Returns `solve` as a linear function that JAX can transpose. That gives NaN if the solve fails."""
         return linear_form(partial(self.hessian_times, curvature), partial(self.solve, curvature, tol=tol))
 
     def hessian_times(self, curvature: Curvature, coefficients: Tree) -> Tree:
         return self.conditions(coefficients, curvature.times(self.values(coefficients)))
 
     def as_dual(self) -> "RowSpan | None":
-        """The span itself if its coefficients are the dual variables, one for each row, as a method on the dual needs."""
+        """Returns the span itself if its coefficients are the dual variables, one for each row, and else None."""
         return None
 
     def longest_step(self, change: Tree, squared_norm: jax.Array) -> jax.Array | float:
-        """The multiple of a Newton step past which its rounding would matter."""
+        """Returns the multiple of a Newton step past which its rounding would matter."""
         return jnp.inf
 
     def differentiable(self) -> Self:
-        """Without what it holds for speed, which carries no derivative."""
+        """Returns the span without the arrays that it caches for speed, which carry no derivative."""
         return self
 
     def resolves(self, coefficients: Tree, curvature: Curvature, margin: float = 1) -> jax.Array:
-        """False if the optimum in this span may be far from exact arithmetic's. `margin` multiplies that estimate."""
+        """Returns False if rounding or jitter may have moved the optimum far. `margin` multiplies their estimate."""
         return jnp.array(True)
 
     def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
-        """What to work towards and what to accept, given a method's own choices."""
+        """Returns the error to aim for and the error to accept, given a method's defaults."""
         return (self.tol, self.tol) if self.tol else (aim, limit)
 
 
 def by_class(invert: Callable[[jax.Array], Solves], weights: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """A preconditioner for each column, from that column's weights."""
+    """Returns a preconditioner that treats each column by itself, with that column's weights."""
     if weights.shape[1] == 1:
         return invert(weights[:, 0]).solve
     inverses = lax.map(invert, weights.T)
@@ -97,7 +98,7 @@ def by_class(invert: Callable[[jax.Array], Solves], weights: jax.Array) -> Calla
 
 
 def shaped_guess(guess: jax.Array, rows: int, targets: int, columns: int) -> jax.Array:
-    """An earlier α as (rows, columns). It may have fewer rows, and one more column than there are targets."""
+    """Pads or cuts an earlier α to (rows, columns). It may have fewer rows, and a column for the intercept."""
     if guess.shape[1] - targets not in (0, 1):
         raise ValueError(f"start has shape {guess.shape} but α has shape {(rows, targets)}.")
     guess = jnp.nan_to_num(lax.stop_gradient(guess[:, :columns]), posinf=0, neginf=0)
@@ -105,7 +106,7 @@ def shaped_guess(guess: jax.Array, rows: int, targets: int, columns: int) -> jax
 
 
 class Preconditioner(Pytree):
-    """How to build one, and how many steps of conjugate gradients it deserves."""
+    """How to build a preconditioner, and the most steps of conjugate gradients to take with it."""
 
     max_steps: int = static()
     rank: int | None = static(default=None)  # None for a whole Cholesky factor
@@ -119,13 +120,13 @@ class Preconditioner(Pytree):
 
 
 class RowSpan(Span):
-    """The coefficients are α and b."""
+    """The span in which every row is a centre. The coefficients are α and the intercept b."""
 
     system: KernelSystem  # unweighted
     held: jax.Array | None  # K, if there is room for it. It carries no derivative
     preconditioners: list[Preconditioner]  # tried in turn, cheapest first
-    balance: jax.Array  # for the rows of a residual
-    has_cheap_solves: ClassVar[bool] = False  # whether one costs about as much as a product
+    balance: jax.Array  # scales the rows of a residual, to undo uneven weights
+    has_cheap_solves: ClassVar[bool] = False  # whether a solve costs about as much as a product with K
 
     @classmethod
     def of(
@@ -160,7 +161,7 @@ class RowSpan(Span):
         return self
 
     def among(self, chosen: jax.Array) -> tuple[jax.Array, Self]:
-        """An order of the rows, and the span in that order, which may skip the work for rows not chosen."""
+        """Returns an order of the rows, and the span in that order, which may skip the rows that are not chosen."""
         if self.held is not None:
             return jnp.arange(len(chosen)), self
         order, system = jnp.argsort(~chosen), self.system
@@ -190,6 +191,8 @@ class RowSpan(Span):
     def saddle(
         self, curvature: Curvature, shift: jax.Array, rough_shift: jax.Array, balance: jax.Array | int = 1
     ) -> Saddle:
+        """Returns a step's saddle-point system. Its preconditioners are built with `rough_shift` for `shift`."""
+
         def attempt(preconditioner: Preconditioner) -> Attempt:
             def for_weights(weights: jax.Array) -> Solves:
                 shifts = jnp.full_like(weights, rough_shift)
@@ -218,7 +221,7 @@ class RowSpan(Span):
         return apply
 
     def _reduced(self, curvature: Curvature, rhs: Pair) -> tuple[Pair, jax.Array]:
-        """The saddle's right-hand side, and the part of δα that needs no solve.
+        """Returns the saddle-point system's right-hand side, and the part of δα that needs no solve.
 
         The equation is λ δα + S Sᵀ δf = q. For any split q = S η + rest, δα = S β + rest/λ with β from the saddle.
         Dividing by S is accurate for rows that have curvature, and dividing by λ for those that have none.

@@ -1,4 +1,4 @@
-"""The exact solver for long series."""
+"""The exact solver for long series, by the Kalman filter."""
 
 from functools import partial
 from typing import Self
@@ -32,17 +32,19 @@ from jaxkern._solvers.exact import (
 from jaxkern._solvers.problem import Problem, Process
 from jaxkern._solvers.spans import Preconditioner, RowSpan
 
-_ROUNDING_LIMIT = 2e-3  # of the targets' size. The greatest error is up to five times the estimate
+# The most estimated rounding in a prediction, relative to the targets' size. The greatest error is up to five times the
+# estimate, so this holds it to about 1%.
+_ROUNDING_LIMIT = 2e-3
 
 
 class StateSpace(Solver):
-    """Exact, in time and memory linear in n, for points of one feature, such as times.
+    """An exact solver for points of one feature, such as times. Its time and memory are linear in n.
 
     The kernel must be made of `Matern`, `Laplacian`, `Cosine` and numbers, by sums and products. The times may be
     unsorted, repeated and unevenly spaced. It takes no arguments.
 
     Raises:
-        ValueError: in use, for any other kernel, or for points of more features.
+        ValueError: when it is used with any other kernel, or on points of more features.
 
     >>> t = np.linspace(0.0, 60.0, 500)
     >>> model = jk.fit(jk.Matern(0.01) * jk.Cosine(6.0), t, np.cos(np.pi * t / 3), 0.01, solver=jk.StateSpace())
@@ -78,7 +80,7 @@ class StateSpace(Solver):
 
 
 def state_size(k: Kernel, X: Tree) -> int | None:
-    """How many numbers the state has, if the kernel has a `Markov` form on these points."""
+    """Returns the dimension of the state, or None if the kernel has no `Markov` form on these points."""
     prior = jax.eval_shape(
         lambda X: (form := markov_form(k, k._embed(X))) and form.prior, without_remainders(X)
     )
@@ -86,6 +88,7 @@ def state_size(k: Kernel, X: Tree) -> int | None:
 
 
 def _refusal(k: Kernel, X: Tree) -> str:
+    """Returns the reason why the kernel has no state-space form on these points."""
     if isinstance(X, ObservedRows):
         return "fits f's values, and not observations from jk.at. Use jk.Cholesky() or jk.CG()."
     one_time = jnp.zeros((1, 1), jax.tree.leaves(k)[0].dtype) if jax.tree.leaves(k) else None
@@ -107,18 +110,22 @@ def _refusal(k: Kernel, X: Tree) -> str:
 
 
 def filter_inverse(system: Tree) -> DirectInverse:
+    """Returns the system's inverse by the Kalman filter, which carries no derivative."""
     return DirectInverse(KalmanFactor.of(lax.stop_gradient(system)))
 
 
 def _sums_resolve(system: SeriesSystem, alpha: jax.Array, Y: jax.Array) -> jax.Array:
-    """Whether rounding each term of a prediction moves it little. The scan's own residual can be small by luck."""
+    """Returns whether rounding each term of a prediction moves it little.
+
+    The scan's own residual cannot show that, since it may be small by chance.
+    """
     signs = jax.random.rademacher(jax.random.key(0), alpha.shape, jnp.float32).astype(alpha.dtype)
     scale, noise = system.scale[:, None], float(jnp.finfo(Y.dtype).eps) * system.kernel_times(signs * alpha)
     return relative_residual(scale * noise, scale * Y, system.balance()) <= _ROUNDING_LIMIT
 
 
 def _density(system: SeriesSystem, _: str, Y: jax.Array, trend: jax.Array | None) -> Density:
-    """The filter solves nothing, so there is no residual, and the scaled innovations stand in for β."""
+    """Returns the log density. The filter solves nothing, so there is no residual, and scaled innovations replace β."""
     factor = KalmanFactor.of(system)
     white = factor.whiten(with_trend(Y, trend))
     if trend is not None:
@@ -141,10 +148,12 @@ class _SeriesSpan(RowSpan):
 
 
 class SeriesPosterior(ExactPosterior):
+    """An exact posterior whose variances come from Kalman filters, in time linear in n."""
+
     system: SeriesSystem
 
     def variances(self, process: Process, Z: Tree, centers: int) -> jax.Array:
-        """Slopes and components have no state here, and cost a pass over the rows each."""
+        """Slopes and components have no state-space form here, so each of those queries costs a pass over the rows."""
         if state_size(process.kernel, Z) is None:
             return super().variances(process, Z, centers)
         return self._by_filters(process, Z, full=False)
@@ -166,7 +175,9 @@ class SeriesPosterior(ExactPosterior):
         return found + self._of_trend((process.trend.columns(Z, found.dtype) - matched).T, full)
 
     def inverse_diagonal(self) -> jax.Array:
-        return 1 / (self.system.scale**2 * even_at_ties(_without_own_row, self.system) + self.system.shift)
+        return 1 / (
+            self.system.scale**2 * even_at_ties(_leave_one_out_variances, self.system) + self.system.shift
+        )
 
 
 def _change_by_masked_rows(
@@ -185,22 +196,23 @@ def _change_by_masked_rows(
     return tile(rows) if full else map_rows(tile, rows, query_tile(system.size))
 
 
-def _placed(system: SeriesSystem, side: str, rows: Tree) -> tuple[Markov, jax.Array]:
-    """Returns the queries' form, and how many rows come before each."""
+def _locate_queries(system: SeriesSystem, side: str, rows: Tree) -> tuple[Markov, jax.Array]:
+    """Returns the queries' state-space form, and how many rows come before each query."""
     queries = form_of(system.kernel, rows)
     assert queries.times is not None
     return queries, system.series().cuts(queries.times, side)
 
 
 def _variances(system: SeriesSystem, side: str, rows: Tree) -> jax.Array:
-    queries, past = _placed(system, side, rows)
+    queries, past = _locate_queries(system, side, rows)
     return smoothed(system, queries, past, system.size - past)
 
 
 def _covariance(system: SeriesSystem, side: str, rows: Tree) -> jax.Array:
-    return smoothed_covariance(system, *_placed(system, side, rows))
+    return smoothed_covariance(system, *_locate_queries(system, side, rows))
 
 
-def _without_own_row(system: SeriesSystem, _: str) -> jax.Array:
+def _leave_one_out_variances(system: SeriesSystem, _: str) -> jax.Array:
+    """Returns the variance at each row, given all the other rows."""
     past = jnp.zeros_like(system.order).at[system.order].set(jnp.arange(system.size, dtype=jnp.int32))
     return smoothed(system, system.series().form, past, system.size - 1 - past)
