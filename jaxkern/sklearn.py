@@ -200,6 +200,10 @@ class _Estimator(BaseEstimator):
             raise ValueError(f"A precomputed kernel must be a square matrix, but X has shape {K.shape}.")
         K, n, self.scaler_ = reading.as_array(K, "X"), K.shape[0], None
         k, options = jk.Precomputed(K), self._tune_options()
+        if options and options.get("mean") is not None:
+            raise ValueError(
+                "A mean is a function of a point, and a precomputed X holds none. Subtract it from y instead."
+            )
         if options and isinstance(options.get("validation"), tuple):
             cross, *rest = options["validation"]
             # The values among the validation rows are unknown and never read, so they go past the checks.
@@ -255,6 +259,7 @@ class _Estimator(BaseEstimator):
         alpha, intercept = np.asarray(model.alpha, float), np.asarray(model.intercept, float)
         if rest := model._remainders:
             alpha, intercept = alpha + np.asarray(rest.alpha), intercept + np.asarray(rest.intercept)
+
         columns = np.asarray(model.centers, int).ravel()
         f = jax.numpy.asarray(float(model.kernel.variance) * cross[:, columns] @ alpha + intercept)
         answers = {"predict": "predict", "predict_proba": "_probabilities"}

@@ -57,7 +57,7 @@ is_widened = jax.make_user_context(False)  # whether a float32 call is now worki
 
 
 def platform() -> str:
-    """Returns the platform on which work now runs. `placement.runs_beside` makes it that of a call's data."""
+    """Returns the platform on which work now runs. `placement.runs_on_device_of` makes it that of a call's data."""
     device = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 

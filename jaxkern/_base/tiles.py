@@ -14,7 +14,7 @@ from jaxkern._base.pytree import Tree, one_row, row_count
 Index = int | jax.Array
 
 
-def even_size(n: int, largest: int) -> int:
+def balanced_tile_size(n: int, largest: int) -> int:
     """Returns a tile size of at most `largest` that covers n rows with little left over."""
     if n <= largest:
         return n
@@ -24,8 +24,8 @@ def even_size(n: int, largest: int) -> int:
 
 def tile_shape(entries: int, A: Tree, B: Tree) -> tuple[int, int]:
     """Returns the height and width of a tile of about `entries` values. It is square unless one side has few rows."""
-    height = even_size(row_count(A), max(math.isqrt(entries), entries // max(1, row_count(B))))
-    return height, even_size(row_count(B), max(1, entries // max(1, height)))
+    height = balanced_tile_size(row_count(A), max(math.isqrt(entries), entries // max(1, row_count(B))))
+    return height, balanced_tile_size(row_count(B), max(1, entries // max(1, height)))
 
 
 def widest_pair(block: Callable[[Tree, Tree], jax.Array], rows: Tree) -> int:
@@ -98,7 +98,7 @@ def map_rows(fn: Callable[[Tree], jax.Array], rows: Tree, largest: int, axis: in
     The last tile overlaps the one before, so neither the rows nor the result are copied for padding.
     """
     n = row_count(rows)
-    size = even_size(n, largest)
+    size = balanced_tile_size(n, largest)
     if size == n:
         return fn(rows)
     fn = jax.jit(fn)  # so that its shape and its loop share one trace

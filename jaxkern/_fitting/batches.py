@@ -20,7 +20,7 @@ from jaxkern._fitting.model import Model
 from jaxkern._host import reading
 from jaxkern._host.compiling import Call, compiled
 from jaxkern._host.float64 import in_float64
-from jaxkern._host.placement import beside, runs_beside
+from jaxkern._host.placement import beside, runs_on_device_of
 from jaxkern._host.precision import NO_FLOAT64, can_widen, rule_applies, unrounded_result
 from jaxkern._host.progress import progress_bar
 from jaxkern._host.tables import Labels, in_order
@@ -81,7 +81,7 @@ def fit_batches(
     if not isinstance(solver, Nystrom):
         raise TypeError(f"fit_batches needs solver=jk.Nystrom(...), not {solver!r}.")
     if solver.iterative:
-        raise ValueError("fit_batches reads each batch once, so it cannot take Nystrom's iterative route.")
+        raise ValueError("fit_batches reads each batch once, so it cannot take Nystrom's iterative method.")
     counted = (placed_for(solver, problem) for problem in _problems(k, batches, lam, intercept))
     first = next(counted, None)
     if first is None:
@@ -89,7 +89,7 @@ def fit_batches(
     return _fit_all(first.X, first, counted, solver, progress)
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def _fit_all(
     X: Tree, first: Problem, rest: Iterator[Problem], solver: Nystrom, progress: bool | None
 ) -> Model:
@@ -137,7 +137,7 @@ def _fit_all(
 
 def _as_float32(twin: Model, first: Problem, solver: Nystrom) -> Model:
     """Returns the float32 model. It has no rows to solve again, so it keeps every digit of the twin's posterior."""
-    model = twin._replace(_posterior=None)._narrowed(first, SQUARED, solver)
+    model = twin._replace(_posterior=None)._to_float32(first, SQUARED, solver)
     return model._replace(_problem=None, _posterior=in_float64(Unrounded.of, twin._posterior))
 
 

@@ -55,7 +55,8 @@ def storage_of(loss: Loss, *, for_likelihood: bool = False) -> Storage:
     if for_likelihood and not loss.is_likelihood:
         raise ValueError(
             f'{loss!r} has no marginal likelihood. Tune it with objective="validation".'
-            + " If it is −log p(y | f), write it as a jk.Loss with is_likelihood = True." * loss._is_users
+            + " If it is −log p(y | f), write it as a jk.Loss with is_likelihood = True."
+            * loss._is_user_defined
         )
     return Storage(loss._matrices[for_likelihood], loss._coupled_classes)
 

@@ -24,7 +24,7 @@ from jaxkern._base.rows import ObservedRows, is_sparse, points_of
 from jaxkern._fitting.choice import choose_solver, has_float64_for, storage_of
 from jaxkern._host.compiling import compiled
 from jaxkern._host.padding import is_small
-from jaxkern._host.parameters import is_users
+from jaxkern._host.parameters import is_user_defined
 from jaxkern._host.placement import on_device
 from jaxkern._host.precision import Flag, Precision, any_of, rule_applies, settled, without_derivatives
 from jaxkern._host.unrounded import Unrounded, holds_unrounded, is_unrounded
@@ -101,10 +101,10 @@ def precision_for(
     """Returns the precision that a call can have on this device, given whether it needs float64."""
     storage = storage_of(loss, for_likelihood=for_likelihood)
     precision = Precision.of(needed, needed is False or has_float64_for(solver, problem, storage))
-    return precision.requiring(is_intact(problem))
+    return precision.requiring(points_survive_cast(problem))
 
 
-def is_intact(problem: Problem) -> Flag:
+def points_survive_cast(problem: Problem) -> Flag:
     """False if tracing has cast the points to a float32 that cannot hold them, which no precision can undo."""
     if not (rule_applies(problem.y.dtype) and is_traced(problem.X)):
         return True
@@ -270,7 +270,7 @@ def known_variance(k: Kernel, X: Tree) -> float | None:
 
 
 @known_variance.register
-def _(k: Constant, X: Tree) -> float | None:
+def _(k: Constant | Tanimoto | Cosine | SpectralMixture, X: Tree) -> float | None:
     return _concrete_sum(k.variance)
 
 
@@ -286,28 +286,13 @@ def _(k: On, X: Tree) -> float | None:
 
 
 @known_variance.register
-def _(k: Tanimoto, X: Tree) -> float | None:
-    return _concrete_sum(k.variance)
-
-
-@known_variance.register
 def _(k: Observed, X: Tree) -> float | None:
     return None if isinstance(X, ObservedRows) else known_variance(k.kernel, X)
 
 
 @known_variance.register
-def _(k: Cosine, X: Tree) -> float | None:
-    return _concrete_sum(k.variance)
-
-
-@known_variance.register
-def _(k: SpectralMixture, X: Tree) -> float | None:
-    return _concrete_sum(k.variance)
-
-
-@known_variance.register
 def _(k: Stationary, X: Tree) -> float | None:
-    return None if is_users(k, "profile") else _concrete_sum(k.variance)
+    return None if is_user_defined(k, "profile") else _concrete_sum(k.variance)
 
 
 # What each solver adds to the test.

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxkern._base.pytree import Tree
-from jaxkern._host.padding import bound_like, placed, resized
+from jaxkern._host.padding import on_device_of, placed, resized
 from jaxkern._inputs.problem import without_padding
 from jaxkern._linalg.factor import Factor
 from jaxkern._linalg.implicit import DirectInverse
@@ -58,7 +58,7 @@ def resized_posterior(posterior: Posterior, size: int) -> Posterior | None:
             rows=resized(system.rows, size),
             scale=resized(system.scale, size, 0),
         ),
-        inverse=DirectInverse(Factor(bound_like(L[None], factor.tiles), resized(factor.pivots, size, 1))),
+        inverse=DirectInverse(Factor(on_device_of(L[None], factor.tiles), resized(factor.pivots, size, 1))),
         solved=resized(posterior.solved, size, 0),
         masked=masked and masked._replace(weights=resized(masked.weights, size, 0)),
         trend=resized(posterior.trend, size),

@@ -24,7 +24,7 @@ from jaxkern._host.compiling import compiled
 from jaxkern._host.float64 import in_float64
 from jaxkern._host.padding import MANY_QUERIES, at_padded_rows, is_eager, padded_size, resized
 from jaxkern._host.parameters import in_column_order
-from jaxkern._host.placement import check_size, runs_beside
+from jaxkern._host.placement import check_size, runs_on_device_of
 from jaxkern._host.points import read_queries
 from jaxkern._host.precision import can_widen
 from jaxkern._host.tables import (
@@ -42,8 +42,8 @@ from jaxkern._kernels.base import Kernel, KernelLike, as_given, as_kernel
 from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.observed import unobserved
 from jaxkern._linalg.markov import markov_form
-from jaxkern._linalg.products import kernel_product, product_on_route
-from jaxkern._linalg.routes import on_one_route
+from jaxkern._linalg.products import kernel_product, product_by_chosen_method
+from jaxkern._linalg.routes import choose_distance_method
 from jaxkern._solvers.problem import Problem, Process, Trend
 
 
@@ -121,13 +121,13 @@ class Expansion(Pytree):
         """The mean function, in the form in which it was given, if there is one."""
         return self._trend.mean.fn if self._trend.mean else None
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def __call__(self, Z: Observations) -> jax.Array:
         """Returns the values, (m,) or (m, t), at m points in the centres' form, or at observations from `at`.
 
         Raises `ValueError` for NaN or other shapes.
         """
-        process, Z, shaped = self._asked(Z)
+        process, Z, shaped = self._read_queries(Z)
         if (outputs := self.intercept.size) > 1:
             needed = row_count(Z) * self.intercept.nbytes
             check_size(
@@ -136,13 +136,13 @@ class Expansion(Pytree):
                 self.intercept,
                 "Ask at fewer.",
             )
-        return shaped(twins.answer(self, Expansion._values, process, Z))
+        return shaped(twins.call_precisely(self, Expansion._values, process, Z))
 
     @property
     def _process(self) -> Process:
         return Process(self._kernel, self._trend)
 
-    def _asked(self, Z: Tree) -> tuple[Process, Tree, Callable[..., jax.Array]]:
+    def _read_queries(self, Z: Tree) -> tuple[Process, Tree, Callable[..., jax.Array]]:
         """Reads queries. Returns the process for them, their rows, and a function that gives a result their shape."""
         self._refuse_batch()
         if not is_observation(Z):
@@ -152,7 +152,7 @@ class Expansion(Pytree):
         process, rows = observations.observe(self._process, groups, dtype, "Z", among=centers)
         return process, rows, partial(observations.shaped, groups=groups, X=Z)
 
-    def _asking(self, process: Process) -> Self:
+    def _with_process(self, process: Process) -> Self:
         """Returns this expansion with the process's kernel and trend."""
         if process.kernel is self._kernel and process.trend is self._trend:
             return self
@@ -174,16 +174,16 @@ class Expansion(Pytree):
             len(f.alpha),
         )
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def norm(self) -> jax.Array:
         """‖f‖ = √(αᵀKα) in the kernel's function space. The intercept has no part in it.
 
         Returns:
             A scalar, or (t,).
         """
-        return twins.answer(self, _norm_of, self._process)
+        return twins.call_precisely(self, _norm_of, self._process)
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def primal_weights(self) -> jax.Array:
         """θ = Σ αₙ φ(xₙ), so that f = kernel.features(Z) @ θ.
 
@@ -191,11 +191,13 @@ class Expansion(Pytree):
             (p,) or (p, t), for a kernel with p features.
 
         Raises:
-            TypeError: for any kernel but `Polynomial` and `Linear`.
+            TypeError: for any kernel but `Polynomial` and `Linear`, and for a model with a mean.
         """
+        if self._trend.mean:
+            raise TypeError("A model with a mean function is no weighted sum of its kernel's features.")
         if not isinstance(self._kernel, Polynomial | Linear):
             raise TypeError(f"Only Polynomial and Linear kernels have primal weights, not {self._kernel!r}.")
-        return twins.answer(self, _primal_weights, self._process)
+        return twins.call_precisely(self, _primal_weights, self._process)
 
     def __getstate__(self) -> dict[str, Tree]:
         return {name: getattr(self, name) for name in self._field_names}
@@ -222,7 +224,7 @@ class Expansion(Pytree):
     def _twin_for_variances(self) -> Expansion:
         return twins.restored_now(self, variances=True)
 
-    def _narrowed(self, problem: Problem, *others: Tree) -> Self:
+    def _to_float32(self, problem: Problem, *others: Tree) -> Self:
         """Returns the float32 expansion that stands for this twin, given the float32 arguments that made it."""
         exact = exactly if holds_unrounded((problem, others)) else rounded
         narrow = in_float64(rounded, self._replace(_kernel=None, _trend=None, centers=None))
@@ -298,14 +300,14 @@ def _evaluate(
 
     def on_route(routed: Kernel) -> jax.Array:
         def tile(z: Tree) -> jax.Array:
-            return product_on_route(routed, k._embed(z), B, V) + process.trend.values(
+            return product_by_chosen_method(routed, k._embed(z), B, V) + process.trend.values(
                 z, intercept.reshape(1, -1)
             )
 
         # A series is scanned once for each tile of queries, so its tiles are as long as the series.
         return map_rows(tile, Z, max(plan().query_rows, len(V) if markov_form(k, B) else 0))
 
-    return on_one_route(on_route, k, B).reshape(row_count(Z), *alpha.shape[1:])
+    return choose_distance_method(on_route, k, B).reshape(row_count(Z), *alpha.shape[1:])
 
 
 @compiled

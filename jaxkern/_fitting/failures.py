@@ -78,7 +78,7 @@ def _(solver: Nystrom, problem: Problem, structure: Structure, info: Info) -> li
     if tried_direct or (not solver.iterative and solver._direct_share(problem) > 1):
         return []
     cause = "converged, but its jitter and rounding may move f by over 1%. Use float64"
-    if not info.residual <= nystrom_iteration.own_tolerances(solver.tol, info.residual.dtype)[1]:
+    if not info.residual <= nystrom_iteration.iterative_tolerances(solver.tol, info.residual.dtype)[1]:
         cause = (
             f"stopped at a relative error of {float(info.residual):.2g}, after {int(info.steps)} steps. "
             "Raise tol or lam"
@@ -134,7 +134,7 @@ def _explain(
             f"{weights.argmax()} has {weights.max():.3g}, and others {usual:.3g}. Lower the largest, or use "
             "jk.Cholesky()."
         )
-    if loss._is_users:
+    if loss._is_user_defined:
         return FitError(
             f"Newton's method found no minimum of {loss!r} in {int(info.steps)} steps. The loss must be finite and "
             "convex in f, with a continuous derivative. For a kink, use jk.Hinge, jk.EpsilonInsensitive or "

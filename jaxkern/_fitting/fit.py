@@ -16,7 +16,7 @@ from jaxkern._fitting.failures import explain, has_failed
 from jaxkern._fitting.model import Model, solve_model
 from jaxkern._host.compiling import compiled
 from jaxkern._host.padding import is_eager
-from jaxkern._host.placement import runs_beside
+from jaxkern._host.placement import runs_on_device_of
 from jaxkern._host.precision import Flag, Precision, scalar_precisely
 from jaxkern._inputs.problem import bind_loss, padded_for, read_problem, takes_padding
 from jaxkern._kernels.base import KernelLike, Mean
@@ -27,7 +27,7 @@ from jaxkern._solvers.cg import CG
 from jaxkern._solvers.problem import Problem
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def fit(
     k: KernelLike,
     X: Observations,
@@ -108,7 +108,7 @@ def log_marginal_likelihood(
     mean: Mean | None = None,
     with_info: Literal[True],
 ) -> tuple[jax.Array, Info]: ...
-@runs_beside("X")
+@runs_on_device_of("X")
 def log_marginal_likelihood(
     k: KernelLike,
     X: Observations,

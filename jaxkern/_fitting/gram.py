@@ -15,7 +15,7 @@ from jaxkern._fitting.conditioning import rows_need_float64
 from jaxkern._host import reading
 from jaxkern._host.compiling import compiled
 from jaxkern._host.parameters import in_column_order
-from jaxkern._host.placement import check_size, runs_beside
+from jaxkern._host.placement import check_size, runs_on_device_of
 from jaxkern._host.points import exact_points, read_queries
 from jaxkern._host.precision import precisely, rule_applies
 from jaxkern._host.tables import check_same_rows, column_labels, feature_labels, in_order
@@ -25,14 +25,14 @@ from jaxkern._inputs.observations import at, observe, read_groups
 from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, takes_vectors
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix, kernel_product, product_entries, symmetric_product
-from jaxkern._linalg.routes import on_one_route
+from jaxkern._linalg.routes import choose_distance_method
 from jaxkern._solvers.problem import Process, Trend
 
 # A product uses symmetry beyond this many tiles. In a grid of 4 × 4, it saves only 6, since the diagonal is needed.
 _MANY_TILES = 16
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def gram(k: KernelLike, X: Observations, Z: Observations | None = None) -> jax.Array:
     """The matrix of k(xᵢ, zⱼ).
 
@@ -63,7 +63,7 @@ def gram(k: KernelLike, X: Observations, Z: Observations | None = None) -> jax.A
     return precisely(_gram, _needs_float64(X, Z, dtype), k, X, Z)
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def matvec(k: KernelLike, X: Observations, Z: Observations, V: ArrayLike) -> jax.Array:
     """`gram(k, X, Z) @ V`, a tile at a time, so that the matrix is never held.
 
@@ -128,7 +128,7 @@ def _embed(k: Kernel, X: Tree, Z: Tree) -> tuple[Tree, Tree]:
 @compiled
 def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
     A, B = _embed(k, X, Z)
-    return on_one_route(lambda k: kernel_matrix(k, A, B), k, B)
+    return choose_distance_method(lambda k: kernel_matrix(k, A, B), k, B)
 
 
 @compiled

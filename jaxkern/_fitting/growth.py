@@ -12,7 +12,7 @@ from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, static, take
 from jaxkern._base.rows import ObservedRows, aligned, equally_wide
 from jaxkern._host.compiling import compiled
-from jaxkern._host.padding import bound_like, padded_size
+from jaxkern._host.padding import on_device_of, padded_size
 from jaxkern._host.precision import unrounded_result
 from jaxkern._host.unrounded import exactly, holds_unrounded
 from jaxkern._linalg.factor import Factor
@@ -54,7 +54,7 @@ def joined_if_small(problem: Problem, new: Problem) -> Problem | None:
         return part.X, part.y, part.given_weights if part.is_weighted else ones
 
     def join(old: jax.Array, added: jax.Array) -> Tree:
-        return bound_like(np.concatenate([np.asarray(old), np.asarray(added, old.dtype)]), old)
+        return on_device_of(np.concatenate([np.asarray(old), np.asarray(added, old.dtype)]), old)
 
     X, y, weights = jax.tree.map(join, by_row(problem), by_row(new))
     return problem._replace(X=X, y=y, given_weights=weights) if padded_size((X, y)) else None
@@ -79,7 +79,7 @@ def filled(problem: Problem, new: Problem, first: jax.Array) -> Problem:
     return problem._replace(X=X, y=y, given_weights=weights)
 
 
-class Extension(Pytree):
+class FactorExtension(Pytree):
     """A Cholesky factor, to be extended to the `count` rows that its problem has gained from `first` on."""
 
     factor: Factor

@@ -24,7 +24,7 @@ from jaxkern._fitting.cutting import BY_ROW, CutOnDemand, cut_fields, resized_po
 from jaxkern._fitting.draws import Draws, VarianceEstimate
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.failures import explain, has_failed, variance_error
-from jaxkern._fitting.growth import Extension
+from jaxkern._fitting.growth import FactorExtension
 from jaxkern._fitting.twins import Origin
 from jaxkern._fitting.variances import (
     Gaussian,
@@ -37,8 +37,8 @@ from jaxkern._fitting.variances import (
 from jaxkern._host import reading
 from jaxkern._host.compiling import Call, compiled
 from jaxkern._host.padding import MANY_QUERIES, at_padded_rows, is_eager, placed, resized
-from jaxkern._host.parameters import is_users
-from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_beside
+from jaxkern._host.parameters import is_user_defined
+from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_on_device_of
 from jaxkern._host.precision import Flag, Precision, any_of
 from jaxkern._host.progress import python_loop
 from jaxkern._host.reading import extent
@@ -124,11 +124,11 @@ class Model(Expansion):
             (m,) or (m, t). Labels have the form in which they were given.
         """
         # A user's `predict` may look at all the rows together, so it gets no padding.
-        if is_users(self.loss, "predict") or self.loss._is_quadratic:
+        if is_user_defined(self.loss, "predict") or self.loss._is_quadratic:
             return self.loss.predict(self(Z))
         return at_padded_rows(lambda f: self.loss.predict(placed(f)), self(Z))
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def variance(self, Z: Observations) -> jax.Array:
         """The posterior variance of f + b, without the noise λ/w.
 
@@ -146,10 +146,10 @@ class Model(Expansion):
             ValueError: for a model that was compacted, or loaded for its mean only.
             FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
         """
-        process, Z, shaped = self._asked(Z)
-        return shaped(self._resolved(twins.answer(self, Model._variance, process, Z, variances=True)))
+        process, Z, shaped = self._read_queries(Z)
+        return shaped(self._resolved(twins.call_precisely(self, Model._variance, process, Z, variances=True)))
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def covariance(self, Z: Observations) -> jax.Array:
         """The posterior covariance of f + b, without the noise. It raises as `variance` does.
 
@@ -159,10 +159,10 @@ class Model(Expansion):
         Returns:
             (m, m), which all targets of the squared loss share. For t outputs of another loss, (m, t, m, t).
         """
-        process, Z, _ = self._asked(Z)
+        process, Z, _ = self._read_queries(Z)
         return self._joint_covariance(process, Z)
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def sample(self, key: jax.Array, Z: Observations, count: int = 1) -> jax.Array:
         """Joint posterior draws of f + b, in time cubic in the queries. It raises as `variance` does.
 
@@ -174,9 +174,9 @@ class Model(Expansion):
         Returns:
             (count, m) or (count, m, t).
         """
-        process, Z, shaped = self._asked(Z)
+        process, Z, shaped = self._read_queries(Z)
         mean, count = (
-            twins.answer(self, Expansion._values, process, Z),
+            twins.call_precisely(self, Expansion._values, process, Z),
             reading.as_count(count, "count", least=0),
         )
         joint = mean if self.loss._is_quadratic else mean.ravel()
@@ -190,7 +190,7 @@ class Model(Expansion):
         found = variances.sample(key, joint, covariance.reshape(len(joint), len(joint)), count)
         return shaped(found.reshape(count, *mean.shape), axis=1)
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def sample_functions(self, key: jax.Array, count: int = 1) -> Draws:
         """Posterior draws of f + b as functions, which can be called and differentiated anywhere.
 
@@ -215,7 +215,7 @@ class Model(Expansion):
         shape = reading.as_count(count, "count"), *self.alpha.shape[1:]
         return Draws(self._bare(), self._deviations("sample_functions", key, shape))
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def variance_estimator(self, key: jax.Array | None = None, count: int = 128) -> VarianceEstimate:
         """A cheap estimate of `variance`, which under `CG` costs a solve for each tile of queries.
 
@@ -235,7 +235,7 @@ class Model(Expansion):
             self._deviations("variance_estimator", jax.random.key(0) if key is None else key, shape)
         )
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def predict_proba(self, Z: Observations, *, averaged: bool = False) -> jax.Array:
         """The probability of each class.
 
@@ -255,8 +255,8 @@ class Model(Expansion):
             return at_mean
         if self.loss._coupled_classes == 1:
             return averaged_logistic(mean, self.variance(Z))
-        process, Z, _ = self._asked(Z)
-        blocks = twins.answer(self, Model._class_covariances, process, Z, variances=True)
+        process, Z, _ = self._read_queries(Z)
+        blocks = twins.call_precisely(self, Model._class_covariances, process, Z, variances=True)
         return averaged_softmax(mean.reshape(blocks.shape[:2]), self._resolved(blocks)).reshape(mean.shape)
 
     def component(self, name: str) -> Component:
@@ -283,9 +283,9 @@ class Model(Expansion):
                 without_remainders(points_of(self.centers)), self._float_type()
             )
         trend = with_operators(NoTrend(programs=self._trend.programs), k, self._float_type())
-        return Component(self._asking(Process(k, trend))._with_twin_of(self))
+        return Component(self._with_process(Process(k, trend))._with_twin_of(self))
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def leave_one_out(self) -> LeaveOneOut:
         """At each training row, what the model fitted without it gives. It raises as `variance` does.
 
@@ -294,10 +294,12 @@ class Model(Expansion):
         """
         self._refuse_batch()
         cancels = self._problem is not None and has_light_rows(self._problem)
-        found = twins.answer(self, Model._leave_one_out, self._process, variances=True, cancels=cancels)
+        found = twins.call_precisely(
+            self, Model._leave_one_out, self._process, variances=True, cancels=cancels
+        )
         return LeaveOneOut(nan_derivatives_unless(self.info.ok, found.mean), self._resolved(found.variance))
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def reserve(self, capacity: int) -> Self:
         """Make room for later rows, so that `update` changes no shape and can run in `lax.scan`.
 
@@ -323,7 +325,7 @@ class Model(Expansion):
             problem = problem._replace(X=problem.X._replace(point_count=None))
         return self._regrown(problem, used, 0, used)
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def update(self, X_new: Observations, y_new: ArrayLike, weights: ArrayLike | None = None) -> Self:
         """Refit with more rows. With the squared loss and `Cholesky`, each costs O(n²).
 
@@ -375,7 +377,7 @@ class Model(Expansion):
             _used=None,
         )
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def check(self) -> Self:
         """Raise what `fit` would have raised on concrete values, for the first failed member of a batch.
 
@@ -398,10 +400,10 @@ class Model(Expansion):
                 error.args = (f"{error} (Member {failed[0].tolist()} of the batch; {len(failed)} failed.)",)
             raise
 
-    # Variances and draws. `twins.answer` calls the first few on the model, or on its float64 twin.
+    # Variances and draws. `twins.call_precisely` calls the first few on the model, or on its float64 twin.
 
     def _leave_one_out(self) -> LeaveOneOut:
-        posterior, problem = self._uncertainty(), self._rows("leave_one_out")
+        posterior, problem = self._require_posterior(), self._rows("leave_one_out")
         if problem.intercept and problem.size == 1:
             raise ValueError("With an intercept, leave_one_out needs at least two rows.")
         padded, (longer, size) = padded_for(self.solver, problem), self._padded_posterior(problem.y)
@@ -429,7 +431,7 @@ class Model(Expansion):
         self._check_size(
             f"The covariance at Z's {row_count(Z):,} points", 2 * m * (m + centers), "Ask at fewer."
         )
-        return self._resolved(twins.answer(self, Model._covariance, process, Z, variances=True))
+        return self._resolved(twins.call_precisely(self, Model._covariance, process, Z, variances=True))
 
     def _covariance(self, Z: Tree) -> jax.Array:
         if self.loss._is_quadratic:
@@ -463,7 +465,7 @@ class Model(Expansion):
         trend, keys = draws.with_prior_draws(self._process, points, scale, key, shape, self._gaussian_count())
         make = Call(_deviations_from, (shape,))
         arguments = problem._replace(trend=trend), self._replace(_posterior=None), scale, keys
-        found = twins.made_precisely(make, needed, *arguments)._with_origin(Origin(make, arguments))
+        found = twins.compute_with_twin(make, needed, *arguments)._with_origin(Origin(make, arguments))
         if not is_traced(found.intercept) and not jnp.isfinite(found.intercept).all():
             raise FitError(f"{self.solver!r} could not resolve the draws. Raise lam.")
         return found
@@ -504,7 +506,7 @@ class Model(Expansion):
             for one in self._gaussians()
         ]
 
-    def _uncertainty(self) -> Posterior:
+    def _require_posterior(self) -> Posterior:
         """Returns the posterior of a squared-loss fit, or raises if the model has none."""
         if not self.loss._is_quadratic:
             raise TypeError(f"leave_one_out is for the squared loss, not for {self.loss!r}.")
@@ -518,8 +520,8 @@ class Model(Expansion):
     def _padded_posterior(self, Z: Tree) -> tuple[Posterior, int]:
         """Returns the posterior, padded if that spares compiling, and its number of centres."""
         if padded := self._as_fitted(Z):
-            return padded._uncertainty(), len(padded.alpha)
-        posterior, size = self._uncertainty(), self._padded_size(Z)
+            return padded._require_posterior(), len(padded.alpha)
+        posterior, size = self._require_posterior(), self._padded_size(Z)
         longer = size and resized_posterior(posterior, size)
         return (longer, size) if longer and size else (posterior, len(self.alpha))
 
@@ -574,20 +576,20 @@ class Model(Expansion):
             jax.lax.stop_gradient(model).check()
         return cast(Self, model)
 
-    def _extension(self, first: jax.Array, count: int) -> Extension | None:
+    def _extension(self, first: jax.Array, count: int) -> FactorExtension | None:
         factor = row_factor(self._posterior)
-        return Extension(factor, self.info.jitter, first, count) if factor else None
+        return FactorExtension(factor, self.info.jitter, first, count) if factor else None
 
     # What `twins` asks of a model.
 
-    def _narrowed(self, problem: Problem, *others: Tree) -> Self:
+    def _to_float32(self, problem: Problem, *others: Tree) -> Self:
         loss, solver = others[:2]
         posterior = None
         if self._posterior is not None:
             inputs = without_remainders((problem, loss, solver))
             posterior = twins.blank(jax.eval_shape(_compiled_solve, *inputs, None, None)._posterior)
         light = self._replace(_problem=None, _posterior=None, loss=None, solver=None)
-        return Expansion._narrowed(light, problem, solver)._replace(
+        return Expansion._to_float32(light, problem, solver)._replace(
             _problem=problem, _posterior=posterior, loss=loss, solver=solver, lam=problem.lam
         )
 
@@ -693,7 +695,7 @@ def _fit_is_ok(problem: Problem, loss: Loss, solver: Solver) -> jax.Array:
 
 
 # The extensions of the factor in the given float type, and of the factor in float64.
-Extensions = tuple[Extension | None, Extension | None]
+Extensions = tuple[FactorExtension | None, FactorExtension | None]
 
 
 def _solve_precisely(
@@ -706,7 +708,7 @@ def _solve_precisely(
     is_padded: bool = False,
 ) -> Model:
     make = Call(_solve_as_given, (is_padded,))
-    return twins.made_precisely(make, precision.wide, problem, loss, solver, extensions, precision.valid)
+    return twins.compute_with_twin(make, precision.wide, problem, loss, solver, extensions, precision.valid)
 
 
 def _solve_as_given(
@@ -723,7 +725,7 @@ def _solve_as_given(
 
 
 def _solve(
-    problem: Problem, loss: Loss, solver: Solver, extension: Extension | None, valid: Flag | None
+    problem: Problem, loss: Loss, solver: Solver, extension: FactorExtension | None, valid: Flag | None
 ) -> Model:
     masked = problem.masked_differentiably()
     fitted = extension.solve(masked) if extension else minimise(masked, loss, solver)

@@ -15,7 +15,7 @@ from jaxkern._fitting.failures import has_failed, solve_error
 from jaxkern._host import reading
 from jaxkern._host.compiling import compiled
 from jaxkern._host.matrices import check_kernel_matrix, is_kernel_matrix
-from jaxkern._host.placement import runs_beside
+from jaxkern._host.placement import runs_on_device_of
 from jaxkern._host.precision import (
     NO_FLOAT64,
     Flag,
@@ -46,7 +46,7 @@ def solve(
 def solve(
     K: ArrayLike, y: ArrayLike, lam: Scalar = 1.0, *, jitter: float | str = 0.0, with_info: Literal[True]
 ) -> tuple[jax.Array, Info]: ...
-@runs_beside("K")
+@runs_on_device_of("K")
 def solve(
     K: ArrayLike, y: ArrayLike, lam: Scalar = 1.0, *, jitter: float | str = 0.0, with_info: bool = False
 ) -> jax.Array | tuple[jax.Array, Info]:

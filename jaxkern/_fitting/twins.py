@@ -97,7 +97,7 @@ class Twinned(Protocol):
     def _twin_for_values(self) -> "Twinned": ...
     @property
     def _twin_for_variances(self) -> "Twinned": ...
-    def _asking(self, process: Process) -> Self: ...
+    def _with_process(self, process: Process) -> Self: ...
     def _as_just_fitted(self) -> Self: ...
     def _can_restore(self, variances: bool) -> bool: ...
     def _restored(self, variances: bool) -> "Twinned": ...
@@ -106,8 +106,8 @@ class Twinned(Protocol):
 # Making a twin.
 
 
-def made_precisely(make: Callable[..., Tree], needed: Flag, *arguments: Tree) -> Tree:
-    """Returns `make(*arguments)`, with a twin if float64 is `needed`. The result must have a `_narrowed` method."""
+def compute_with_twin(make: Callable[..., Tree], needed: Flag, *arguments: Tree) -> Tree:
+    """Returns `make(*arguments)`, with a twin if float64 is `needed`. The result must have a `_to_float32` method."""
     if needed is False:
         made, twin = make(*arguments), None
     elif needed is True:
@@ -119,12 +119,12 @@ def made_precisely(make: Callable[..., Tree], needed: Flag, *arguments: Tree) ->
 
 def _with_twin(arguments: tuple[Tree, ...], make: Callable[..., Tree]) -> tuple[Tree, Tree]:
     twin = unrounded_result(make, True, *arguments)
-    return _narrowed(twin, arguments), twin
+    return _to_float32(twin, arguments), twin
 
 
 @compiled
-def _narrowed(twin: Tree, arguments: tuple[Tree, ...]) -> Tree:
-    return twin._narrowed(*arguments)
+def _to_float32(twin: Tree, arguments: tuple[Tree, ...]) -> Tree:
+    return twin._to_float32(*arguments)
 
 
 @partial(compiled, static_argnums=0)
@@ -156,7 +156,7 @@ def is_wide(f: Twinned) -> Flag:
     return flag if is_traced(flag) else bool(np.any(jax.device_get(flag)))
 
 
-def answer(
+def call_precisely(
     f: Twinned,
     fn: Callable[..., Tree],
     process: Process,
@@ -174,9 +174,9 @@ def answer(
     if cancels is not False and rule_applies(f.intercept.dtype):
         needed, twin = any_of(cancels, needed), None
     if needed is False:
-        return fn(f._asking(process), *queries)
+        return fn(f._with_process(process), *queries)
     if twin is None and not f._can_restore(variances):
-        return nan_if_needed(needed, lambda: fn(f._asking(process), *queries))
+        return nan_if_needed(needed, lambda: fn(f._with_process(process), *queries))
     is_fresh = twin is not None
     if twin is None and not is_traced(f):
         twin = f._twin_for_variances if variances else f._twin_for_values
@@ -198,7 +198,7 @@ def _answer_in_float64(
     def run(f: Twinned, twin: Twinned | None, process: Process, queries: tuple[Tree, ...]) -> Tree:
         twin = f._restored(variances) if twin is None else twin._as_just_fitted() if is_fresh else twin
         asked = twin._process if _is_as_fitted(process) else _with_arrays_of(twin._process, widened(process))
-        return rounded(fn(twin._asking(asked), *widened(queries)))
+        return rounded(fn(twin._with_process(asked), *widened(queries)))
 
     return in_float64(run, f, twin, process, queries)
 
@@ -207,7 +207,7 @@ def _answer_in_float64(
 def _answer_by_either(fn: Callable[..., Tree], wide: Call, needed: jax.Array, *inputs: Tree) -> Tree:
     def narrow(f: Twinned, twin: Twinned | None, process: Process, queries: tuple[Tree, ...]) -> Tree:
         f = f if twin is None else f._as_just_fitted()
-        return fn(f if _is_as_fitted(process) else f._asking(process), *queries)
+        return fn(f if _is_as_fitted(process) else f._with_process(process), *queries)
 
     # Without the checkpoint, the float32 branch would have to fill in all that the float64 one's gradient stores.
     return branch(needed, jax.checkpoint(wide.__call__, prevent_cse=False), narrow, *inputs)
@@ -261,7 +261,7 @@ def restored(expansion: Twinned) -> Tree:
     parts = f._process, f.centers, f.alpha + remainders.alpha, f.intercept + remainders.intercept
     if origin is not None and is_traced(origin):
         parts = _as_made_by(origin, remainders.differentiated, parts)
-    return twin._asking(parts[0])._replace(centers=parts[1], alpha=parts[2], intercept=parts[3])
+    return twin._with_process(parts[0])._replace(centers=parts[1], alpha=parts[2], intercept=parts[3])
 
 
 @scan_safe_custom_jvp

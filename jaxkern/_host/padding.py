@@ -73,7 +73,7 @@ def resized(rows: Tree, size: int, fill: float | None = None) -> Tree:
         old = np.asarray(leaf)
         new = np.empty((size, *old.shape[1:]), old.dtype)
         new[: len(old)], new[len(old) :] = old[:size], old[0] if fill is None else fill
-        return bound_like(new, leaf)
+        return on_device_of(new, leaf)
 
     return jax.tree.map(resize, rows)
 
@@ -90,7 +90,7 @@ def at_padded_rows(fn: Callable[[Tree], jax.Array], rows: Tree, centers: int = 0
     return copied_like(np.asarray(values)[(slice(n),) * axes], values)
 
 
-def bound_like(values: np.ndarray, original: Array) -> Tree:
+def on_device_of(values: np.ndarray, original: Array) -> Tree:
     """Returns `values` on the original's device if it is committed to one, and otherwise still in NumPy."""
     committed = isinstance(original, jax.Array) and original.committed and len(original.devices()) == 1
     return jax.device_put(values, *cast(jax.Array, original).devices()) if committed else values
@@ -107,7 +107,7 @@ def placed(tree: Tree) -> Tree:
 
 def copied_like(values: np.ndarray, original: Array) -> jax.Array:
     """Returns a JAX copy of `values`, on the original's device if it is committed to one."""
-    copy = bound_like(np.array(values, order="C"), original)
+    copy = on_device_of(np.array(values, order="C"), original)
     if isinstance(copy, jax.Array):
         return copy
     return _put_scalar(copy) if not copy.ndim and is_eager() else jax.device_put(copy)

@@ -60,7 +60,7 @@ def _field(default: object, metadata: dict[str, object]) -> object:
     return dataclasses.field(default_factory=factory, metadata=metadata)
 
 
-def is_users(part: object, method: str) -> bool:
+def is_user_defined(part: object, method: str) -> bool:
     """Returns whether a user wrote this method of a kernel or loss. If so, it may read values that change."""
     return not _defining_class(cast(Hashable, type(part)), method).get("_is_built_in")
 
@@ -307,7 +307,7 @@ def _read_field(field: dataclasses.Field, value: Tree) -> Tree:
         array = reading.as_small(leaf, field.name)
         # An array of integers may be a table of indices. Other numbers are parameters.
         stays_integer = hasattr(leaf, "dtype") and np.ndim(array) and not is_float(array)
-        return reading.as_known(array, None if stays_integer else float)
+        return reading.as_concrete_array(array, None if stays_integer else float)
 
     return jax.tree.map(as_leaf, value, is_leaf=lambda node: isinstance(node, Node) or _holds_numbers(node))
 

@@ -92,7 +92,7 @@ def with_shards_kept(tree: Tree, mesh: Mesh) -> Tree:
     return jax.tree.map(kept, tree) if any(map(is_sharded, jax.tree.leaves(tree))) else tree
 
 
-def runs_beside(name: str) -> Callable[[Function], Function]:
+def runs_on_device_of(name: str) -> Callable[[Function], Function]:
     """Makes an entry point plan for the device to which its argument `name` is committed, or for its solver's mesh.
 
     Under `jit` a program's place is not known while it is traced, and the default device's plan is used.

@@ -24,7 +24,7 @@ from jaxkern._host.compiling import compiled
 from jaxkern._host.float64 import in_float64
 from jaxkern._host.padding import placed
 from jaxkern._host.placement import beside, on_device, uncommitted
-from jaxkern._host.precision import can_widen, widely, without_derivatives
+from jaxkern._host.precision import call_in_float64, can_widen, without_derivatives
 from jaxkern._host.reading import (
     USE_FLOAT64,
     as_rows_like,
@@ -120,7 +120,7 @@ def read_queries(
         return Z
     given, rows = cast_queries(Z, without_remainders(X), dtype, X_name, name, weights, for_padding)
     if not is_unrounded(X):
-        return kept_whole(k, given, rows, name, dtype, weights, among=X)
+        return cast_or_exact(k, given, rows, name, dtype, weights, among=X)
     if any(is_traced(leaf) and leaf.dtype == np.float32 for leaf in jax.tree.leaves(given)):
         raise ValueError(
             f"float32 cannot tell nearby values of {X_name} apart, and {name} was cast to it when it was traced. "
@@ -189,7 +189,7 @@ def exact_points(given: Tree, rows: Tree) -> Unrounded:
         return placed(in_float64(exact, given, rows))
 
 
-def kept_whole(
+def cast_or_exact(
     k: AnyKernel,
     given: Tree,
     rows: Tree,
@@ -473,8 +473,8 @@ def _float32_error(k: AnyKernel, A: Tree, B: Tree, name: str) -> float:
         cast = [reading.to_device(rows, np.float32, name) for rows in (A, B)]
         exact = list(map(exact_points, (A, B), cast))
         # The second shows a move that all the rows share, and that later points will not.
-        narrow = np.array([_kernel_values(k, *cast), widely(_kernel_values, k, cast[0], exact[1])])
-        wide = np.asarray(widely(_kernel_values, k, *exact))
+        narrow = np.array([_kernel_values(k, *cast), call_in_float64(_kernel_values, k, cast[0], exact[1])])
+        wide = np.asarray(call_in_float64(_kernel_values, k, *exact))
     known = np.isfinite(wide).all(axis=0)
     errors = np.nan_to_num(np.abs(narrow - wide), nan=np.inf) / np.maximum(np.abs(wide).max(axis=0), 1e-30)
     return errors[..., known].max(initial=0)

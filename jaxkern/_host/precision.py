@@ -118,19 +118,19 @@ def precisely(fn: Callable[..., Tree], needed: Flag, *arguments: Tree) -> Tree:
         return fn(*arguments)
     if not plan().has_float64:
         return nan_if_needed(needed, lambda: fn(*arguments))
-    return widely(fn, *arguments) if needed is True else _branch(fn, needed, arguments)
+    return call_in_float64(fn, *arguments) if needed is True else _branch(fn, needed, arguments)
 
 
-def widely(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
+def call_in_float64(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
     """Returns `fn` of the arguments cast to float64, with its results rounded to float32."""
-    return cached_if_traced(Call(_widely, (fn,)), arguments)
+    return cached_if_traced(Call(_call_in_float64, (fn,)), arguments)
 
 
-def _widely(arguments: tuple[Tree, ...], fn: Callable[..., Tree]) -> Tree:
+def _call_in_float64(arguments: tuple[Tree, ...], fn: Callable[..., Tree]) -> Tree:
     return in_float64(lambda given: rounded(fn(*widened(given))), arguments)
 
 
-def widely_if_unrounded(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
+def in_float64_if_unrounded(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
     """Calls a function that loses no digits, and so needs float64 only for points that float32 cannot hold."""
     return precisely(fn, holds_unrounded(arguments), *arguments)
 
@@ -144,7 +144,7 @@ def branch(
 
 @partial(compiled, static_argnums=0)
 def _branch(fn: Callable[..., Tree], needed: jax.Array, arguments: tuple[Tree, ...]) -> Tree:
-    return branch(needed, partial(widely, fn), fn, *arguments)
+    return branch(needed, partial(call_in_float64, fn), fn, *arguments)
 
 
 def nan_if_needed(needed: Flag, narrow: Callable[[], Tree]) -> Tree:
@@ -175,14 +175,16 @@ def scalar_precisely(fn: Callable[..., tuple[jax.Array, Tree]], needed: Flag, *a
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _scalar_branch(needed: jax.Array, arguments: tuple[Tree, ...], fn: Callable[..., Tree]) -> Tree:
-    return branch(needed, partial(widely, fn), fn, *arguments)
+    return branch(needed, partial(call_in_float64, fn), fn, *arguments)
 
 
 @partial(_scalar_branch.defjvp, symbolic_zeros=True)
 def _scalar_branch_jvp(fn: Callable[..., Tree], primals: tuple, tangents: tuple) -> tuple[Tree, Tree]:
     (needed, arguments), mask = primals, moving(tangents[1])
     differentiated = Call(_with_gradients, (fn, mask))
-    (value, report), gradients = branch(needed, partial(widely, differentiated), differentiated, arguments)
+    (value, report), gradients = branch(
+        needed, partial(call_in_float64, differentiated), differentiated, arguments
+    )
     changes = (jnp.sum(a * b) for a, b in zip(gradients, select(tangents[1], mask), strict=True))
     return (value, report), (sum(changes, jnp.zeros_like(value)), zero_tangents(report))
 

@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from jaxkern._base.pytree import Tree, is_float, is_traced, row_count
 from jaxkern._base.rows import SEGMENT, SparseRows, is_observation, is_sparse
 from jaxkern._base.types import Array, ArrayLike, Points
-from jaxkern._host.padding import bound_like, copied_like, is_small
+from jaxkern._host.padding import copied_like, is_small, on_device_of
 from jaxkern._host.placement import Shards, beside, check_size, gathered, on_device
 from jaxkern._host.tables import columns_of, has_mask
 from jaxkern._host.unrounded import on_host, without_remainders
@@ -34,7 +34,7 @@ def as_array(value: Tree, name: str) -> Array:
         array: Array = np.asarray(value)
     elif isinstance(value, Shards):
         array = value.array
-    elif is_sparse(value) or is_jaxs(value):
+    elif is_sparse(value) or is_jax_sparse(value):
         array = densified(value, name)
     elif is_traced(value):
         array = gathered(jnp.asarray(value))
@@ -80,7 +80,7 @@ def as_small(value: Tree, name: str) -> Array:
     return as_array(np.asarray(value) if on_device(value) else value, name)
 
 
-def as_known(
+def as_concrete_array(
     value: Tree, dtype: DTypeLike | None = None, shape: int | tuple[int, ...] | None = None
 ) -> jax.Array:
     """Returns a JAX array, broadcast to `shape`. A concrete value stays concrete under `jit`, and can be checked."""
@@ -101,7 +101,7 @@ def _is_one_array(value: object) -> bool:
         if any(isinstance(item, Mapping) for item in value):
             raise ValueError("Pass a dict of arrays with one row a point, not a list of dicts.")
         return isinstance(value, list) or not any(getattr(item, "ndim", 0) for item in value)
-    return isinstance(value, SparseRows) or is_jaxs(value)
+    return isinstance(value, SparseRows) or is_jax_sparse(value)
 
 
 def as_rows(X: Points, name: str, *, may_be_sparse: bool = False) -> Tree:
@@ -248,7 +248,7 @@ def to_device(rows: Tree, dtype: DTypeLike, name: str, *, for_padding: bool = Fa
         if on_device(leaf) and leaf.dtype == wanted and not leaf.weak_type:
             return leaf
         if for_padding and _prefers_numpy(leaf):
-            return bound_like(np.array(leaf, wanted), leaf)
+            return on_device_of(np.array(leaf, wanted), leaf)
         with jax.ensure_compile_time_eval():  # so that under jit, concrete values can still be read
             return (
                 copied_like(np.asarray(leaf, wanted), leaf)
@@ -422,7 +422,7 @@ def sparse_rows(matrix: Tree) -> SparseRows:
     return SparseRows(indices, values, features)
 
 
-def is_jaxs(value: object) -> bool:
+def is_jax_sparse(value: object) -> bool:
     """Returns whether the value is one of JAX's sparse arrays, such as a `BCOO`.
 
     As a pytree it would be read as a row for each stored entry, so it is made dense.
@@ -456,6 +456,6 @@ def _check_room(size: int, what: str, cure: str = "") -> None:
     check_size(
         f"{what} would take {size:,} bytes, and the work on them",
         _WORKING_COPIES * size,
-        None,
+        np.zeros(()),
         f"Use fewer rows or columns.{cure}",
     )

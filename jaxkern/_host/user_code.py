@@ -67,7 +67,7 @@ class UserCode(Pytree):
         return structure.unflatten(next(arrays, None) if other is None else other for other in others)
 
     def bind(
-        self, finish: Callable[[Tree], Tree], *arguments: Tree, is_users: bool = True
+        self, finish: Callable[[Tree], Tree], *arguments: Tree, is_user_defined: bool = True
     ) -> tuple[Self, Tree]:
         """Trace `finish(fn(*arguments))`. Returns the traced code and the shapes of its result."""
 
@@ -85,7 +85,7 @@ class UserCode(Pytree):
             raise
         structure = jax.tree.structure(result)
         program = Keyed((closed.jaxpr, structure), (fingerprint(closed.jaxpr), structure))
-        if is_users:
+        if is_user_defined:
             _warn_if_numbers_change(self.fn, closed.jaxpr)
         with jax.ensure_compile_time_eval():
             return self._replace(captured=tuple(map(jnp.asarray, closed.consts)), program=program), result
@@ -117,10 +117,17 @@ class TracedMethod(UserCode):
 
     @classmethod
     def trace(
-        cls, owner: Node, name: str, finish: Callable[[Tree], Tree], *arguments: Tree, is_users: bool = True
+        cls,
+        owner: Node,
+        name: str,
+        finish: Callable[[Tree], Tree],
+        *arguments: Tree,
+        is_user_defined: bool = True,
     ) -> Self:
         method = cls.of(getattr(type(owner), name))
-        return method.bind(finish, owner._replace(_traced=None), *arguments, is_users=is_users)[0]
+        return method.bind(finish, owner._replace(_traced=None), *arguments, is_user_defined=is_user_defined)[
+            0
+        ]
 
     def __call__(self, *arguments: Tree) -> Tree:
         return super().__call__(arguments[0]._replace(_traced=None), *arguments[1:])

@@ -9,14 +9,14 @@ from jaxkern._base.rows import is_sparse
 from jaxkern._base.types import Points
 from jaxkern._host import reading
 from jaxkern._host.matrices import bound_error
-from jaxkern._host.points import kept_whole, points_to_device, prepare
+from jaxkern._host.points import cast_or_exact, points_to_device, prepare
 from jaxkern._host.unrounded import on_host
 from jaxkern._kernels.base import Combination, Constant, Kernel, KernelLike, as_kernel, formula_dispatch
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.networks import DenseNetwork
 from jaxkern._kernels.periodic import Periodic
 from jaxkern._kernels.stationary import Stationary
-from jaxkern._solvers.problem import is_kernel, with_next_rows
+from jaxkern._solvers.problem import check_adjacent_rows, is_kernel
 
 
 @formula_dispatch
@@ -26,7 +26,7 @@ def takes_sparse(k: Kernel) -> bool:
 
 
 @takes_sparse.register
-def _(k: Constant) -> bool:
+def _(k: Constant | Linear | Tanimoto | DenseNetwork) -> bool:
     return True
 
 
@@ -36,33 +36,13 @@ def _(k: Combination) -> bool:
 
 
 @takes_sparse.register
-def _(k: Polynomial) -> bool:
+def _(k: Polynomial | Stationary) -> bool:
     return not k.gamma.ndim
-
-
-@takes_sparse.register
-def _(k: Linear) -> bool:
-    return True
-
-
-@takes_sparse.register
-def _(k: Tanimoto) -> bool:
-    return True
-
-
-@takes_sparse.register
-def _(k: DenseNetwork) -> bool:
-    return True
 
 
 @takes_sparse.register
 def _(k: Periodic) -> bool:
     return False
-
-
-@takes_sparse.register
-def _(k: Stationary) -> bool:
-    return not k.gamma.ndim
 
 
 def rows_for(k: KernelLike, X: Points, name: str) -> Tree:
@@ -85,14 +65,14 @@ def prepare_with_rows(
     reading.check_finite(X, name, weights)
     rows = points_to_device(X, dtype, name, for_padding=for_padding)
     k = prepare(as_kernel(k), rows, dtype)
-    return k, kept_whole(k, X, rows, name, dtype, weights, trust_lengths=trust_lengths)
+    return k, cast_or_exact(k, X, rows, name, dtype, weights, trust_lengths=trust_lengths)
 
 
 def check_kernel(k: Kernel, X: Tree) -> None:
     """Raises if a user's formula is asymmetric, or breaks the Cauchy–Schwarz bound, between neighbouring rows."""
     if is_kernel(k, X):
         return
-    (own, there, back), broken, lopsided = jax.device_get(with_next_rows(k, X))
+    (own, there, back), broken, lopsided = jax.device_get(check_adjacent_rows(k, X))
     i = int(np.argmax(lopsided if lopsided.any() else own < 0 if (own < 0).any() else broken))
     j = (i + 1) % row_count(X)
     if lopsided.any():

@@ -21,8 +21,8 @@ from jaxkern._base.types import Array, ArrayLike, Points
 from jaxkern._host import reading
 from jaxkern._host.compiling import compiled
 from jaxkern._host.points import (
+    cast_or_exact,
     check_rounding,
-    kept_whole,
     lengthscales,
     points_to_device,
     prepare,
@@ -36,7 +36,7 @@ from jaxkern._host.user_code import UserCode
 from jaxkern._inputs import operators
 from jaxkern._inputs.operators import Form, bound_trend, check_smooth, with_operators
 from jaxkern._kernels.base import Kernel, Point
-from jaxkern._kernels.observed import Observed, bound_job, unobserved
+from jaxkern._kernels.observed import Observed, trace_operator_call, unobserved
 from jaxkern._kernels.vector import flatten_rows
 from jaxkern._solvers.problem import Process
 
@@ -126,7 +126,7 @@ def observe(
         if among is None:
             observed = observed._replace(kernel=prepare(observed.kernel, part.points, dtype))
             if trust_lengths and _takes_points(group) and not is_unrounded(rows):
-                rows = kept_whole(observed.kernel, group.rows, rows, name, dtype, weights)
+                rows = cast_or_exact(observed.kernel, group.rows, rows, name, dtype, weights)
             among = masked(rows) if _takes_points(group) else part.points
         points = without_remainders(points_of(among))
         reading.check_alike(part.points, "The point that f takes", points, "the other points")
@@ -183,7 +183,7 @@ def _builder(k: Observed, group: Group, rows: Tree, dtype: np.dtype) -> tuple[Ob
     code = cast_floats(code, dtype)
     nonlinear = operators.nonlinear_rows(code, rows, dtype)
     if form.is_jet:
-        job = bound_job(operators.jet, code.fn, None, one_row(rows), one)
+        job = trace_operator_call(operators.jet, code.fn, None, one_row(rows), one)
         jets = Partial(lambda job, one, rows: _jet_rows(job, rows, one, form.order), job, one)
         return k, Partial(_nan_where_nonlinear, jets, nonlinear)
     same = [

@@ -13,12 +13,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxkern._base.platform import plan
-from jaxkern._base.pytree import Tree, is_float, is_traced, one_row, row_count, take
+from jaxkern._base.pytree import Tree, is_traced, one_row, row_count, take
 from jaxkern._base.rows import ObservedRows, along, embedded, floats_of, with_floats
 from jaxkern._base.tiles import map_rows
 from jaxkern._host import reading
 from jaxkern._host.compiling import compiled
-from jaxkern._host.parameters import is_users
+from jaxkern._host.parameters import is_user_defined
 from jaxkern._host.precision import without_derivatives
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel, On, Plain, Product, Sum
@@ -28,8 +28,8 @@ from jaxkern._kernels.observed import (
     applied,
     applied_to_columns,
     as_argument,
-    bound_job,
     operators_of,
+    trace_operator_call,
 )
 from jaxkern._kernels.stationary import Laplacian, Matern
 from jaxkern._solvers.problem import Trend
@@ -159,17 +159,12 @@ def nonlinear_rows(code: UserCode, rows: Tree, dtype: np.dtype) -> jax.Array | N
     If that depends on traced values, it returns a mask of the rows where it is not linear. Otherwise it returns None.
     """
 
-    def concrete(leaf: jax.Array) -> Tree:
-        if not is_traced(leaf):
-            return leaf
-        return (np.random.default_rng(0).uniform(0.3, 0.9, leaf.shape) * is_float(leaf)).astype(leaf.dtype)
-
     one = np.ones((), dtype)
     x = jax.tree.map(lambda leaf: np.zeros(leaf.shape[1:], leaf.dtype), rows)
-    test, rows = without_derivatives((bound_job(_is_nonlinear, code.fn, None, x, one), rows))
+    test, rows = without_derivatives((trace_operator_call(_is_nonlinear, code.fn, None, x, one), rows))
     traced = is_traced((test, rows))
     # Most such operators are not linear anywhere, so made-up values let a traced call refuse them too.
-    made_up = jax.tree.map(concrete, (test, take(rows, slice(1)) if is_traced(rows) else rows))
+    made_up = jax.tree.map(_concrete, (test, take(rows, slice(1)) if is_traced(rows) else rows))
     with jax.core.eval_context():
         found = np.flatnonzero(_at_every_row(*made_up, one))
     if len(found):
@@ -205,7 +200,7 @@ def check_smooth(k: Kernel, operator: UserCode, order: int, rows: ObservedRows) 
         return
     # Traced values are replaced by made-up ones, which show just as well which columns are differentiated.
     spaced = np.linspace(0, row_count(rows) - 1, min(row_count(rows), _PROBED_ROWS)).astype(int)
-    k, rows = jax.tree.map(_concrete, (k, rows))
+    k, rows = jax.device_get(jax.tree.map(_concrete, (k, rows)))
     rows = take(rows, spaced)._replace(applied=())
     if rows.slope is None:
         rows = rows._replace(slope=[np.ones_like(leaf) for leaf in floats_of(rows.points)])
@@ -225,17 +220,18 @@ def check_smooth(k: Kernel, operator: UserCode, order: int, rows: ObservedRows) 
             )
 
 
-def _concrete(leaf: Tree) -> np.ndarray:
-    if not is_traced(leaf):
-        return np.asarray(leaf)
-    return np.random.default_rng(0).uniform(0.3, 0.9, leaf.shape).astype(leaf.dtype)
+def _concrete(leaf: Tree) -> Tree:
+    """Returns the leaf, or made-up values of its shape if it is traced."""
+    return (
+        np.random.default_rng(0).uniform(0.3, 0.9, leaf.shape).astype(leaf.dtype) if is_traced(leaf) else leaf
+    )
 
 
 def _differentiated_parts(k: Kernel, rows: Tree) -> list[Kernel]:
     """Returns the parts of the kernel whose inputs are differentiated. `rows` holds the embedded points' tangents."""
     if isinstance(k, On):
         return _differentiated_parts(k.kernel, rows)
-    if isinstance(k, Sum | Product) and not is_users(k, "evaluate"):
+    if isinstance(k, Sum | Product) and not is_user_defined(k, "evaluate"):
         return _differentiated_parts(k.left, rows[0]) + _differentiated_parts(k.right, rows[1])
     return k._walk() if any(np.any(np.nan_to_num(leaf)) for leaf in floats_of(rows)) else []
 
@@ -312,9 +308,9 @@ def with_operators(trend: Trend, k: Kernel, dtype: np.dtype) -> Trend:
     """Returns the trend with a program for each of the kernel's operators. Its mean must be bound already."""
     one, programs = np.ones((), dtype), {}
     for i, (code, x) in enumerate(operators_of(k)):
-        programs[f"{i} level"] = bound_job(level, code.fn, None, x, one)
+        programs[f"{i} level"] = trace_operator_call(level, code.fn, None, x, one)
         if trend.mean:
-            programs[f"{i} mean"] = bound_job(_of_mean, code.fn, None, trend.mean, x, one)
+            programs[f"{i} mean"] = trace_operator_call(_of_mean, code.fn, None, trend.mean, x, one)
         before = trend.programs and trend.programs.get(f"{i} level")
         if before and _differ(before, programs[f"{i} level"]):
             raise ValueError(

@@ -16,9 +16,9 @@ from jaxkern._base.pytree import Node, Tree, derived, one_row, take
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._host import reading
 from jaxkern._host.compiling import compiled
-from jaxkern._host.parameters import Parametrised, in_column_order, is_users, positive
-from jaxkern._host.points import bind_kernel, kept_whole, lengthscales, prepare
-from jaxkern._host.precision import widely_if_unrounded
+from jaxkern._host.parameters import Parametrised, in_column_order, is_user_defined, positive
+from jaxkern._host.points import bind_kernel, cast_or_exact, lengthscales, prepare
+from jaxkern._host.precision import in_float64_if_unrounded
 from jaxkern._host.tables import by_feature_name, own_labels
 from jaxkern._host.user_code import TracedMethod, UserCode, one_number, unbound
 
@@ -54,7 +54,7 @@ class Kernel(Parametrised, built_in=True):
     def __init_subclass__(cls, built_in: bool = False) -> None:
         super().__init_subclass__(built_in)
         # These are faster forms of the parent's formula, so a user's subclass with a new formula must not inherit them.
-        for name in ("_pair", "_block", "_diagonal") if is_users(cls._assembled(), "evaluate") else ():
+        for name in ("_pair", "_block", "_diagonal") if is_user_defined(cls._assembled(), "evaluate") else ():
             setattr(cls, name, getattr(Kernel, name))
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
@@ -84,11 +84,11 @@ class Kernel(Parametrised, built_in=True):
             )
         points = reading.to_device(a, dtype, "x"), reading.to_device(b, dtype, "z")
         k = prepare(in_column_order(self, own_labels(x)), points[0], dtype)
-        return widely_if_unrounded(
+        return in_float64_if_unrounded(
             _evaluate,
             k,
-            kept_whole(k, a, points[0], "x", dtype, among=b),
-            kept_whole(k, b, points[1], "z", dtype, among=a),
+            cast_or_exact(k, a, points[0], "x", dtype, among=b),
+            cast_or_exact(k, b, points[1], "z", dtype, among=a),
         )
 
     def on(self, fn: Callable[[Point], Points]) -> Kernel:
@@ -206,7 +206,9 @@ class formula_dispatch(Generic[Arguments, Result]):
         self.register, self.__doc__ = self._by_class.register, default.__doc__
 
     def __call__(self, k: Kernel, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        return (self._default if is_users(k, "evaluate") else self._by_class)(k, *arguments, **keywords)
+        return (self._default if is_user_defined(k, "evaluate") else self._by_class)(
+            k, *arguments, **keywords
+        )
 
 
 @bind_kernel.register(Kernel)
@@ -220,7 +222,7 @@ def bind_formula(k: SomeKernel, X: Tree, dtype: np.dtype) -> SomeKernel:
                 f"{type(k).__name__}.{name} has shape {shape} but the points have shape "
                 f"{reading.shapes(X)}. It must be one number or ({features},)."
             )
-    if not is_users(k, "evaluate"):
+    if not is_user_defined(k, "evaluate"):
         return k
     point = one_row(jax.eval_shape(k._embed, X))
     return k._replace(_traced=TracedMethod.trace(k, "evaluate", one_number(dtype, _ONE_NUMBER), point, point))
@@ -235,12 +237,12 @@ def describe(k: Kernel) -> str:
 @functools.singledispatch
 def has_own_formula(k: Kernel) -> bool:
     """Whether a user wrote the formula, so that it may not be symmetric and positive semi-definite."""
-    return is_users(k, "evaluate")
+    return is_user_defined(k, "evaluate")
 
 
 def takes_vectors(k: Kernel) -> bool:
     """Whether only built-in kernels see the points. They flatten a point, and cast its integers themselves."""
-    return not any(isinstance(part, On | Plain) or is_users(part, "evaluate") for part in k._walk())
+    return not any(isinstance(part, On | Plain) or is_user_defined(part, "evaluate") for part in k._walk())
 
 
 def mean_diagonal(k: Kernel, A: Tree, share: jax.Array) -> jax.Array:

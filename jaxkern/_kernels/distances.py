@@ -102,7 +102,7 @@ def by_either_route(
 ) -> jax.Array:
     """Returns Σⱼ γⱼ (aⱼ − bⱼ)², by a matrix product where that is accurate and a branch costs nothing.
 
-    An accelerator instead chooses once for all tiles, in `on_one_route` in `_linalg/routes.py`.
+    An accelerator instead chooses once for all tiles, in `choose_distance_method` in `_linalg/routes.py`.
     """
     few = A.shape[1] <= _FEW_FEATURES or len(A) * len(B) * A.shape[1] <= _FEW_TERMS
     if plan().avoid_waits or few or _is_written_out(A, B):

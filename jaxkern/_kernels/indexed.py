@@ -12,7 +12,7 @@ from jaxkern._base.pytree import Tree, show, static
 from jaxkern._base.types import ArrayLike, Scalar
 from jaxkern._host import reading
 from jaxkern._host.matrices import as_square_matrix, symmetrised
-from jaxkern._host.parameters import positive
+from jaxkern._host.parameters import is_user_defined, positive
 from jaxkern._host.placement import check_size
 from jaxkern._host.points import bind_kernel, domain_error, takes_row_numbers
 from jaxkern._kernels.base import Kernel, Point, bind_formula, describe
@@ -78,8 +78,8 @@ class Tasks(Kernel, built_in=True):
         self._set(
             count=count,
             rank=rank,
-            factor=reading.as_known(given, float),
-            variance=reading.as_known(own, shape=count),
+            factor=reading.as_concrete_array(given, float),
+            variance=reading.as_concrete_array(own, shape=count),
         )
 
     @property
@@ -88,15 +88,19 @@ class Tasks(Kernel, built_in=True):
         return matmul(self.factor, self.factor.T) + jnp.diag(self.variance)
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
-        return self._pair(
-            *(self._embed(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], one))[0] for one in (x, z))
-        )
+        rows = (self._one_hot(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], one))[0] for one in (x, z))
+        return Tasks._pair(
+            self, *rows
+        )  # a subclass that calls this has the general `_pair`, which would call it back
 
-    def _embed(self, X: Tree) -> jax.Array:
+    def _one_hot(self, X: Tree) -> jax.Array:
         """Returns one-hot rows, with NaN for a number that names no task."""
         numbers = lax.stop_gradient(jax.tree.leaves(X)[0].reshape(-1, 1).astype(self.variance.dtype))
         hot = numbers == jnp.arange(self.count, dtype=numbers.dtype)[None]
         return jnp.where(hot.any(axis=1, keepdims=True), hot.astype(numbers.dtype), jnp.nan)
+
+    def _embed(self, X: Tree) -> Tree:
+        return X if is_user_defined(self, "evaluate") else self._one_hot(X)
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.sum(a[:, None] * self.covariance * b[None])
@@ -120,7 +124,7 @@ def _(k: Tasks, X: Tree, dtype: np.dtype) -> Kernel:
             f"Tasks takes one task number a row, but the points have shape {reading.shapes(X)}. Pick it out, as "
             'in jk.Tasks(3).on(lambda row: row["task"]).'
         )
-    return k
+    return bind_formula(k, X, dtype)
 
 
 class Precomputed(Kernel, built_in=True):
@@ -154,12 +158,20 @@ class Precomputed(Kernel, built_in=True):
         return self._matrix
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
-        return self._pair(*(self._embed(jnp.asarray(number)[None])[0] for number in (x, z)))
+        rows = (
+            self._row_numbers(jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], one))[0] for one in (x, z)
+        )
+        return Precomputed._pair(
+            self, *rows
+        )  # a subclass that calls this has the general `_pair`, which would call it back
 
-    def _embed(self, X: Tree) -> jax.Array:
+    def _row_numbers(self, X: Tree) -> jax.Array:
         """Returns the row numbers, with NaN for an invalid one, for which JAX would silently read another row."""
         numbers = lax.stop_gradient(jax.tree.leaves(X)[0].reshape(-1).astype(self.variance.dtype))
         return jnp.where((numbers >= 0) & (numbers < len(self.K)) & (numbers % 1 == 0), numbers, jnp.nan)
+
+    def _embed(self, X: Tree) -> Tree:
+        return X if is_user_defined(self, "evaluate") else self._row_numbers(X)
 
     def _pair(self, a: jax.Array, b: jax.Array) -> jax.Array:
         values = self.K.at[a.astype(jnp.int32), b.astype(jnp.int32)].get(mode="clip")

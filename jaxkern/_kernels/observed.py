@@ -18,7 +18,7 @@ from jaxkern._kernels.base import Kernel, describe
 LinearOperator = Callable[..., Tree]
 
 
-class Job(Pytree):
+class OperatorCall(Pytree):
     """A call of `job(func, other, …)`, held as a pytree so that tracing finds all that the operators close over."""
 
     func: LinearOperator
@@ -29,11 +29,11 @@ class Job(Pytree):
         return self.job(self.func, *filter(None, [self.other]), *arguments)
 
 
-def bound_job(
+def trace_operator_call(
     job: Callable[..., Tree], operator: LinearOperator, other: LinearOperator | None, *arguments: Tree
 ) -> UserCode:
     """Traces `job(operator, other, *arguments)`, without `other` if it is None, and returns the traced code."""
-    return UserCode.of(Job(operator, other, job)).bind(lambda result: result, *arguments)[0]
+    return UserCode.of(OperatorCall(operator, other, job)).bind(lambda result: result, *arguments)[0]
 
 
 def applied(operator: LinearOperator, f: Callable[[Tree], jax.Array], x: Tree, dtype: np.dtype) -> jax.Array:
@@ -71,9 +71,9 @@ class Observed(Kernel, built_in=True):
         k, one, programs = self.kernel, np.ones((), dtype), {}
         for i, (code, x) in enumerate(self._operators):
             b = one_row(jax.eval_shape(k._embed, points))
-            programs[f"{i} point"] = bound_job(_against_point, code.fn, None, k, x, b, one)
+            programs[f"{i} point"] = trace_operator_call(_against_point, code.fn, None, k, x, b, one)
             for j, (other, z) in enumerate(self._operators[: i + 1]):
-                programs[f"{i} {j}"] = bound_job(_against_operator, code.fn, other.fn, k, x, z, one)
+                programs[f"{i} {j}"] = trace_operator_call(_against_operator, code.fn, other.fn, k, x, z, one)
         return self._replace(_programs=programs, _dtype=np.dtype(dtype))
 
     def _embed(self, X: Tree) -> Tree:

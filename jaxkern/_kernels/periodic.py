@@ -167,7 +167,7 @@ class SpectralMixture(VectorKernel, built_in=True):
                     f"{name} has shape {array.shape}, but must be one number or ({count},)"
                     f"{f', or ({count}, d)' * by_feature}."
                 )
-            self._set(**{name: array if array.ndim else reading.as_known(array, shape=self.count)})
+            self._set(**{name: array if array.ndim else reading.as_concrete_array(array, shape=self.count)})
         self._keep_labels(given)
 
     def _tables(self, features: int) -> list[jax.Array]:

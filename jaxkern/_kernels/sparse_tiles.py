@@ -60,7 +60,7 @@ def sparse_squared_distances(
 ) -> jax.Array:
     """Returns γ ‖a − b‖², by a product where that is accurate.
 
-    An accelerator instead chooses once for all tiles, in `on_one_route` in `_linalg/routes.py`.
+    An accelerator instead chooses once for all tiles, in `choose_distance_method` in `_linalg/routes.py`.
     """
     differences = partial(sparse_differences, square)
     if plan().avoid_waits:

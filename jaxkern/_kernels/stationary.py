@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._base.pytree import Tree, is_float, static
 from jaxkern._base.rows import SparseRows
-from jaxkern._host.parameters import default_of, is_users, positive
+from jaxkern._host.parameters import default_of, is_user_defined, positive
 from jaxkern._host.points import bind_kernel, known, lengthscales
 from jaxkern._host.reading import as_parameter
 from jaxkern._host.user_code import TracedMethod, one_number
@@ -128,7 +128,7 @@ class Stationary(VectorKernel, built_in=True):
 
     def _at(self, s: jax.Array) -> jax.Array:
         """Returns the kernel's values at an array of scaled squared distances."""
-        shape = guarded_profile(self._own_profile, s) if is_users(self, "profile") else self.profile(s)
+        shape = guarded_profile(self._own_profile, s) if is_user_defined(self, "profile") else self.profile(s)
         return self.variance * shape
 
     def _measured(self, A: Tree, B: Tree) -> tuple[Tree, Tree, jax.Array]:
@@ -141,7 +141,7 @@ class Stationary(VectorKernel, built_in=True):
 
     def _is_gentle(self) -> jax.Array | bool:
         """Whether the profile keeps a matrix product's rounding small. A user's is tested by its values."""
-        return is_gentle(self._own_profile, self.gamma.dtype) if is_users(self, "profile") else True
+        return is_gentle(self._own_profile, self.gamma.dtype) if is_user_defined(self, "profile") else True
 
     def _block(self, A: Tree, B: Tree) -> jax.Array:
         if self._allows_products():
@@ -149,13 +149,13 @@ class Stationary(VectorKernel, built_in=True):
         return self._at(summed_differences(*self._measured(A, B), self._term))
 
     def _diagonal(self, A: jax.Array) -> jax.Array:
-        at_zero = self._at(jnp.zeros((), A.dtype)) if is_users(self, "profile") else self.variance
+        at_zero = self._at(jnp.zeros((), A.dtype)) if is_user_defined(self, "profile") else self.variance
         return jnp.broadcast_to(at_zero, len(A))
 
 
 @has_own_formula.register
 def _(k: Stationary) -> bool:
-    return is_users(k, "evaluate") or is_users(k, "profile")
+    return is_user_defined(k, "evaluate") or is_user_defined(k, "profile")
 
 
 @lengthscales.register
@@ -169,7 +169,7 @@ def _(k: Stationary) -> np.ndarray | None:
 @bind_kernel.register
 def _(k: Stationary, X: Tree, dtype: np.dtype) -> Kernel:
     bound = bind_formula(k, X, dtype)
-    if is_users(k, "evaluate") or not is_users(k, "profile"):
+    if is_user_defined(k, "evaluate") or not is_user_defined(k, "profile"):
         return bound
     finish, s = one_number(dtype, "A profile must give one number"), jax.ShapeDtypeStruct((), dtype)
     return bound._replace(_traced=TracedMethod.trace(bound, "profile", finish, s))

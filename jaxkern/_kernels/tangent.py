@@ -21,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from jaxkern._base.derivatives import select, substitute
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Tree, is_float, one_row, row_count, show
-from jaxkern._base.tiles import even_size, map_rows, split, sum_tiles
+from jaxkern._base.tiles import balanced_tile_size, map_rows, split, sum_tiles
 from jaxkern._base.types import ArrayLike, Scalar
 from jaxkern._host import reading
 from jaxkern._host.parameters import positive
@@ -70,7 +70,9 @@ def tangent_kernel(
         if is_code(node):
             return UserCode.of(node)
         name = "params" + jax.tree_util.keystr(path)
-        return node if isinstance(node, jax.Array) else reading.as_known(reading.as_array(node, name))
+        return (
+            node if isinstance(node, jax.Array) else reading.as_concrete_array(reading.as_array(node, name))
+        )
 
     k = Tangent(UserCode.of(apply), jax.tree.map_with_path(held, params, is_leaf=is_code), variance)
     if not _size(k._weights()):
@@ -170,7 +172,7 @@ class Tangent(Plain, built_in=True):
             def part(tile: tuple[Tree, jax.Array]) -> list[jax.Array]:
                 return jax.vjp(lambda weights: self._outputs(weights, tile[0]), weights)[1](tile[1])[0]
 
-            size = even_size(m, most)
+            size = balanced_tile_size(m, most)
             if size == m:
                 return jax.checkpoint(part, prevent_cse=False)((B, v))
             return sum_tiles(part, (split(B, size), split(v, size, zeros=True)))
@@ -206,7 +208,7 @@ def _(k: Tangent, X: Tree, dtype: np.dtype) -> Kernel:
             )
         return jnp.asarray(jax.tree.leaves(value)[0], dtype).reshape(())
 
-    return k._replace(_traced=TracedMethod.trace(k, "_applied", finish, one_row(X), is_users=False))
+    return k._replace(_traced=TracedMethod.trace(k, "_applied", finish, one_row(X), is_user_defined=False))
 
 
 def _size(tree: Tree) -> int:

@@ -1,11 +1,13 @@
 """Draws random Fourier features, or waves: k(a, b) = E amplitude(a) · amplitude(b) · cos(angle(a) − angle(b))."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import logsumexp
+from jax.typing import DTypeLike
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
@@ -13,25 +15,9 @@ from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, has_own_fo
 from jaxkern._kernels.dot_product import Linear
 from jaxkern._kernels.indexed import Tasks
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
-from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, Stationary
+from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic
 from jaxkern._kernels.vector import by_feature
 
-# These are the kernels that `waves` can sample.
-_KNOWN = (
-    Constant,
-    Cosine,
-    On,
-    Product,
-    Sum,
-    Linear,
-    Tasks,
-    RBF,
-    Laplacian,
-    Matern,
-    Periodic,
-    RationalQuadratic,
-    SpectralMixture,
-)
 # With `stretch`, frequencies come from a mixture of this many scaled copies of the spectrum. The value is a judgement:
 # more copies cover the tail more evenly, but leave fewer draws for the spectrum itself.
 _STRETCHES = 4
@@ -44,7 +30,7 @@ class Waves(NamedTuple):
 
 def check_has_waves(k: Kernel, purpose: str) -> None:
     for part in k._walk():
-        if not isinstance(part, _KNOWN) or has_own_formula(part):
+        if waves.dispatch(type(part)) is waves.dispatch(Kernel) or has_own_formula(part):
             raise TypeError(
                 f"{purpose} is for the built-in stationary kernels, Linear and Tasks, with their sums, products and "
                 f"maps, not for {part!r}."
@@ -60,60 +46,89 @@ def term_count(k: Kernel) -> int:
     return term_count(k.kernel) if isinstance(k, On) else k.count if isinstance(k, SpectralMixture) else 1
 
 
+@functools.singledispatch
 def waves(k: Kernel, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
     """Returns `count` random waves at the embedded rows A.
 
     `stretch` draws more high frequencies and weights them less, by importance sampling. That suits a posterior, whose
     variance lies in the frequencies that the data do not resolve and the prior seldom draws.
     """
-    if isinstance(k, On):
-        return waves(k.kernel, A, key, count, stretch)
-    if isinstance(k, Stationary):
-        return _stationary(k, A, key, count, stretch)
-    if isinstance(k, SpectralMixture):
-        return _mixture(k, A, key, count, stretch)
-    keys = [jax.random.fold_in(key, 100 + index) for index in range(3)]
-    if isinstance(k, Sum):
-        first = count * term_count(k.left) // term_count(k)
-        parts = map(waves, (k.left, k.right), A, keys, (first, count - first), (stretch, stretch))
-        weighted = [
-            part._replace(amplitudes=part.amplitudes * (count / part.angles.shape[1]) ** 0.5)
-            for part in parts
-        ]
-        return jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), *weighted)
-    if isinstance(k, Product):
-        left, right = map(waves, (k.left, k.right), A, keys, (count, count), (stretch, stretch))
-        # Without the shuffle, a product of two sums would pair each term only with those in the same place.
-        order = jax.random.permutation(keys[2], count)
-        return Waves(left.amplitudes * right.amplitudes[:, order], left.angles + right.angles[:, order])
-    if isinstance(k, Cosine):
-        signs = jax.random.rademacher(keys[0], (1, count), jnp.float32).astype(A.dtype)
-        return Waves(jnp.full((len(A), count), jnp.sqrt(k.variance)), signs * k._angles(A, 0 * A[:1]))
-    if isinstance(k, Constant):
-        amplitudes = jnp.full((len(A), count), jnp.sqrt(k.variance))
-    else:
-        assert isinstance(k, Linear | Tasks)
-        roots = jnp.sqrt(k.variance)
-        features = matmul(A, jnp.hstack([k.factor, jnp.diag(roots)])) if isinstance(k, Tasks) else roots * A
-        amplitudes = matmul(
-            features, jax.random.rademacher(keys[0], (features.shape[1], count), jnp.float32).astype(A.dtype)
-        )
+    raise NotImplementedError
+
+
+@waves.register
+def _(k: On, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    return waves(k.kernel, A, key, count, stretch)
+
+
+@waves.register
+def _(k: Sum, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    first = count * term_count(k.left) // term_count(k)
+    parts = map(waves, (k.left, k.right), A, _keys(key), (first, count - first), (stretch, stretch))
+    weighted = [
+        part._replace(amplitudes=part.amplitudes * (count / part.angles.shape[1]) ** 0.5) for part in parts
+    ]
+    return jax.tree.map(lambda *both: jnp.concatenate(both, axis=1), *weighted)
+
+
+@waves.register
+def _(k: Product, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    left, right = map(waves, (k.left, k.right), A, _keys(key), (count, count), (stretch, stretch))
+    # Without the shuffle, a product of two sums would pair each term only with those in the same place.
+    order = jax.random.permutation(_keys(key)[2], count)
+    return Waves(left.amplitudes * right.amplitudes[:, order], left.angles + right.angles[:, order])
+
+
+@waves.register
+def _(k: Constant, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    amplitudes = jnp.full((len(A), count), jnp.sqrt(k.variance))
     return Waves(amplitudes, jnp.zeros_like(amplitudes))
 
 
-def _mixture(k: SpectralMixture, A: jax.Array, key: jax.Array, count: int, stretch: bool) -> Waves:
+@waves.register
+def _(k: Cosine, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    angles = _signs(key, 1, count, A.dtype) * k._angles(A, 0 * A[:1])
+    return Waves(jnp.full((len(A), count), jnp.sqrt(k.variance)), angles)
+
+
+@waves.register
+def _(k: Linear | Tasks, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    """These have finitely many features, whose sums under random signs are waves of frequency zero."""
+    roots = jnp.sqrt(k.variance)
+    features = matmul(A, jnp.hstack([k.factor, jnp.diag(roots)])) if isinstance(k, Tasks) else roots * A
+    amplitudes = matmul(features, _signs(key, features.shape[1], count, A.dtype))
+    return Waves(amplitudes, jnp.zeros_like(amplitudes))
+
+
+def _keys(key: jax.Array) -> list[jax.Array]:
+    return [jax.random.fold_in(key, 100 + index) for index in range(3)]
+
+
+def _signs(key: jax.Array, rows: int, count: int, dtype: DTypeLike) -> jax.Array:
+    return jax.random.rademacher(_keys(key)[0], (rows, count), jnp.float32).astype(dtype)
+
+
+@waves.register
+def _(k: SpectralMixture, A: jax.Array, key: jax.Array, count: int, stretch: bool = False) -> Waves:
     """Each component has its own waves: those of an RBF kernel, with its frequencies added under random signs."""
     parts, (frequencies, gammas) = [], k._tables(A.shape[1])
     for q in range(k.count):
         keys, own = jax.random.split(jax.random.fold_in(key, q)), len(range(q, count, k.count))
         envelope = RBF._assembled(gamma=gammas[q], variance=k.variance[q] * count / own)
-        amplitudes, angles = _stationary(envelope, A, keys[0], own, stretch)
+        amplitudes, angles = waves(envelope, A, keys[0], own, stretch)
         signs = jax.random.rademacher(keys[1], (A.shape[1], own), jnp.float32).astype(A.dtype)
         parts.append(Waves(amplitudes, angles + matmul(A, 2 * jnp.pi * frequencies[q][:, None] * signs)))
     return jax.tree.map(lambda *each: jnp.concatenate(each, axis=1), *parts)
 
 
-def _stationary(k: Stationary, A: jax.Array, key: jax.Array, count: int, stretch: bool) -> Waves:
+@waves.register
+def _(
+    k: RBF | Laplacian | Matern | Periodic | RationalQuadratic,
+    A: jax.Array,
+    key: jax.Array,
+    count: int,
+    stretch: bool = False,
+) -> Waves:
     A, _, gamma = k._measured(A, A)
     gamma = by_feature(gamma, A)
     keys, d = jax.random.split(key, 3), A.shape[1]

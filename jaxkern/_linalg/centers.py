@@ -15,12 +15,13 @@ from jaxkern._base.pytree import Pytree, Tree, static
 from jaxkern._base.reductions import segment_sum
 from jaxkern._base.tiles import map_rows, query_tile
 from jaxkern._kernels.base import Kernel
-from jaxkern._linalg.cg import Operator, column_sizes
+from jaxkern._linalg.cg import column_sizes
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.factor import Factor, cholesky
 from jaxkern._linalg.implicit import inner
 from jaxkern._linalg.jitter import jitter_for_centers
 from jaxkern._linalg.products import kernel_matrix, kernel_product, transposed_product
+from jaxkern._linalg.routes import Operator
 from jaxkern._linalg.systems import KernelSystem, System
 from jaxkern._linalg.trend import regression
 
@@ -197,8 +198,8 @@ class NormalEquations(Protocol):
     def penalised(self, V: jax.Array, /) -> jax.Array: ...
 
 
-class Descent(NamedTuple):
-    """The state of `descend`, which is also its result."""
+class LeastSquaresState(NamedTuple):
+    """The state of `least_squares_cg`, which is also its result."""
 
     alpha: jax.Array
     errors: jax.Array  # at the rows
@@ -212,7 +213,7 @@ class Descent(NamedTuple):
     steps: jax.Array
 
 
-def descend(
+def least_squares_cg(
     system: NormalEquations,
     precondition: Operator,
     targets: jax.Array,
@@ -220,7 +221,7 @@ def descend(
     aim: jax.Array | float,
     limit: jax.Array | float,
     coupled: bool = False,
-) -> Descent:
+) -> LeastSquaresState:
     """Solves the normal equations by preconditioned conjugate gradients.
 
     With a `scale`, `targets` are values at the rows, and `scale` is about their weighted sum of squares. Each step then
@@ -245,7 +246,7 @@ def descend(
         shares = jnp.where(unit == 0, 0, jnp.abs(rz / unit))
         return jnp.sqrt(jnp.max(jnp.where(jnp.isnan(shares), jnp.inf, shares)))
 
-    def step(old: Descent) -> Descent:
+    def step(old: LeastSquaresState) -> LeastSquaresState:
         moves, penalty_gradient = system.moves(old.direction), system.penalised(old.direction)
         curvature = dot(system.weighted(moves), moves) + dot(old.direction, penalty_gradient)
         step_size = jnp.where(curvature > 0, dot(old.direction, old.residual) / curvature, 0)[None]
@@ -265,14 +266,16 @@ def descend(
         gained = size < 0.8 * old.best
         best, idle = jnp.where(gained, size, old.best), jnp.where(gained, 0, old.idle + 1)
         alpha = old.alpha + step_size * old.direction
-        return Descent(alpha, errors, penalised, residual, direction, rz, size, best, idle, old.steps + 1)
+        return LeastSquaresState(
+            alpha, errors, penalised, residual, direction, rz, size, best, idle, old.steps + 1
+        )
 
-    def unfinished(state: Descent) -> jax.Array:
+    def unfinished(state: LeastSquaresState) -> jax.Array:
         patient = state.idle < jnp.where(state.size <= limit, _PATIENCE[0], _PATIENCE[1])
         return (state.size > aim) & jnp.isfinite(state.size) & patient & (state.steps < _MAX_STEPS)
 
     zero, none, size = jnp.zeros_like(residual), jnp.int32(0), size_of(rz)
-    start = Descent(zero, errors, zero, residual, direction, rz, size, size + jnp.inf, none, none)
+    start = LeastSquaresState(zero, errors, zero, residual, direction, rz, size, size + jnp.inf, none, none)
     return lax.while_loop(unfinished, step, start)
 
 
@@ -286,5 +289,5 @@ def solved(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the system's inverse times B, and the relative error of that solution."""
     sizes = column_sizes(B.reshape(-1, 1) if coupled else B)
-    end = descend(system, precondition, B / sizes, None, aim, limit, coupled)
+    end = least_squares_cg(system, precondition, B / sizes, None, aim, limit, coupled)
     return end.alpha * sizes, end.size

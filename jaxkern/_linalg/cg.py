@@ -15,10 +15,9 @@ from jaxkern._base.info import RESIDUAL_LIMIT
 from jaxkern._base.pytree import Tree, static
 from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
 from jaxkern._linalg.low_rank import LowRank
+from jaxkern._linalg.routes import Operator
 from jaxkern._linalg.systems import System
 from jaxkern._linalg.trend import remove_trend
-
-Operator = Callable[[jax.Array], jax.Array]
 
 # A loop takes `lax.while_loop`'s arguments, and then a function of the state that gives the residual, or None.
 Loop = Callable[
@@ -187,7 +186,7 @@ class IterativeInverse(Inverse):
             return sizes
         offsets = remove_trend(X, B[:, :targets], B[:, targets:])[2]
         of_terms = jnp.min(sizes[None, :targets] / jnp.abs(offsets), axis=1) / self.terms
-        return sizes.at[targets:].min(of_terms) / 2
+        return sizes.at[targets:].set(jnp.fmin(sizes[targets:], of_terms)) / 2
 
     def solve(self, system: System, B: jax.Array) -> Solution:
         return self.run(system, B, partial(self.allowed, system.balance(), B))[0]

@@ -17,7 +17,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree
-from jaxkern._base.tiles import Index, even_size, merge, pick, place, split
+from jaxkern._base.tiles import Index, balanced_tile_size, merge, pick, place, split
 from jaxkern._linalg.systems import System, TileAt, add_to_diagonal
 
 State = TypeVar("State")
@@ -31,7 +31,11 @@ _FEW_COLUMNS = 16
 def tile_size(n: int) -> int:
     """Returns the side of a tile in a factor of n rows. It is n if the factor is one matrix."""
     least, greatest = plan().factor_tile
-    return n if n <= plan().whole_rows else even_size(n, min(max(-(-n // _TILES_A_SIDE), least), greatest))
+    return (
+        n
+        if n <= plan().whole_rows
+        else balanced_tile_size(n, min(max(-(-n // _TILES_A_SIDE), least), greatest))
+    )
 
 
 def stored_entries(n: int) -> int:

@@ -17,7 +17,7 @@ from jaxkern._base.platform import matmul, plan, wants_mosaic
 from jaxkern._base.pytree import Tree, row_count
 from jaxkern._base.rows import ObservedRows, SparseRows
 from jaxkern._base.tiles import merge, split, tile_shape, tiled_product
-from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum
+from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, formula_dispatch, has_own_formula
 from jaxkern._kernels.distances import FUSED_FEATURES, differences, total
 from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.periodic import Periodic
@@ -38,24 +38,34 @@ class Elementwise(NamedTuple):
     B: jax.Array
 
 
+@formula_dispatch
 def elementwise(k: Kernel, A: Tree, B: Tree) -> Elementwise | None:
     """Returns the elementwise form of k between embedded rows, or None if it has none."""
-    if isinstance(A, SparseRows | ObservedRows) or isinstance(B, ObservedRows):
-        return None
-    if isinstance(k, On | Observed):
-        return elementwise(k.kernel, A, B)
-    if isinstance(k, Sum | Product):
-        left, right = elementwise(k.left, A[0], B[0]), elementwise(k.right, A[1], B[1])
-        return left and right and _sum_or_product(left, right, isinstance(k, Sum))
-    if type(k) is Constant:
-        nothing = jnp.zeros(0, A.dtype)
-        return Elementwise(
-            lambda *_: jnp.ones((), A.dtype), nothing, k.variance, A[:, None][:, :0], B[:, None][:, :0]
-        )
-    # The type must match exactly, since a subclass may change the formula.
-    if isinstance(k, Stationary) and type(k) in (RBF, Matern, RationalQuadratic, Laplacian, Periodic):
-        return _stationary(k, A, B)
     return None
+
+
+@elementwise.register
+def _(k: On | Observed, A: Tree, B: Tree) -> Elementwise | None:
+    return None if isinstance(A, ObservedRows) or isinstance(B, ObservedRows) else elementwise(k.kernel, A, B)
+
+
+@elementwise.register
+def _(k: Sum | Product, A: Tree, B: Tree) -> Elementwise | None:
+    left, right = elementwise(k.left, A[0], B[0]), elementwise(k.right, A[1], B[1])
+    return left and right and _sum_or_product(left, right, isinstance(k, Sum))
+
+
+@elementwise.register
+def _(k: Constant, A: Tree, B: Tree) -> Elementwise | None:
+    nothing = jnp.zeros(0, A.dtype)
+    return Elementwise(
+        lambda *_: jnp.ones((), A.dtype), nothing, k.variance, A[:, None][:, :0], B[:, None][:, :0]
+    )
+
+
+@elementwise.register
+def _(k: RBF | Matern | RationalQuadratic | Laplacian | Periodic, A: Tree, B: Tree) -> Elementwise | None:
+    return None if has_own_formula(k) or isinstance(A, SparseRows) else _stationary(k, A, B)
 
 
 def _sum_or_product(left: Elementwise, right: Elementwise, is_sum: bool) -> Elementwise:

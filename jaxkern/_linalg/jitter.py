@@ -15,7 +15,7 @@ from jaxkern._base.pytree import Tree, Value
 _CENTERS_MOST_JITTER = 2e-3
 
 
-def climb(
+def jitter_search(
     attempt: Callable[[jax.Array], tuple[Value, jax.Array]],
     first: jax.Array,
     second: jax.Array,
@@ -34,7 +34,9 @@ def climb(
 
     attempt = jax.jit(attempt)  # so that `eval_shape` and the loop share one trace
     start: Tree = -jnp.ones_like(first), first, *jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt, first))
-    jitter, _, result, _ = lax.while_loop(lambda state: ~state[3] & (state[0] < enough), step, start)
+    jitter, _, result, _ = lax.while_loop(
+        lambda state: ~state[3] & ((state[0] < 0) | (state[0] < enough)), step, start
+    )
     return jitter, result
 
 
@@ -46,7 +48,7 @@ def jitter_for_centers(
     The jitter is a share of the diagonal. It starts at 10 ε √count, which is ten times the factor's rounding error.
     """
     first = jnp.asarray(10 * float(jnp.finfo(dtype).eps) * count**0.5, dtype)
-    return climb(factorise, first, 10 * first, _CENTERS_MOST_JITTER)
+    return jitter_search(factorise, first, 10 * first, _CENTERS_MOST_JITTER)
 
 
 def least_jitter(option: float | str) -> float:
@@ -69,7 +71,7 @@ def with_jitter(
         frozen, given, scale = lax.stop_gradient((inputs, lam, kernel_scale()))
         least = 10 * jnp.finfo(scale.dtype).eps * scale
         works = lambda jitter: (None, attempt(frozen, given + jitter)[1].ok)  # noqa: E731
-        jitter = climb(works, jnp.zeros_like(scale), least, scale)[0]
+        jitter = jitter_search(works, jnp.zeros_like(scale), least, scale)[0]
     else:
         jitter = jnp.asarray(option, lam.dtype)
     result, info = attempt(inputs, lam + jitter)

@@ -19,7 +19,6 @@ from jaxkern._base.pytree import Pytree, Tree
 from jaxkern._linalg.markov import Markov
 from jaxkern._linalg.series import (
     Series,
-    arriving,
     at_rows,
     cuts_for,
     form_of,
@@ -28,6 +27,7 @@ from jaxkern._linalg.series import (
     lane_starts,
     moved,
     order_of,
+    scan_recurrence,
     scan_steps,
     sorted_product,
     times,
@@ -203,7 +203,7 @@ def smoothed_covariance(system: SeriesSystem, queries: Markov, past: jax.Array) 
     inputs = in_lanes(
         jnp.where(jnp.arange(n, dtype=past.dtype)[:, None, None] == past[None, None], entering[None, :, 0], 0)
     )
-    errors = moved(factor.changes, arriving(factor.changes, inputs)) + inputs
+    errors = moved(factor.changes, scan_recurrence(factor.changes, inputs)) + inputs
     across = times(T(backwards), moved(series.since(z, past), at_rows(errors, jnp.maximum(past - 1, 0))))[0]
 
     # Between queries with no row in between, the prior's transition alone carries it.
@@ -280,7 +280,7 @@ class KalmanFactor(Pytree):
 
     def _innovations(self, B: jax.Array) -> jax.Array:
         Y = in_lanes(B[self.order, None])
-        return Y - times(T(self.foreseen), arriving(self.changes, self.gains * Y))
+        return Y - times(T(self.foreseen), scan_recurrence(self.changes, self.gains * Y))
 
     def whiten(self, B: jax.Array) -> jax.Array:
         """Returns L⁻¹ B."""
@@ -289,5 +289,5 @@ class KalmanFactor(Pytree):
     def solve(self, B: jax.Array) -> jax.Array:
         """Returns A⁻¹ B."""
         scaled = self._innovations(B) / self.spreads
-        later = arriving(T(self.changes), -self.foreseen * scaled, reverse=True)
+        later = scan_recurrence(T(self.changes), -self.foreseen * scaled, reverse=True)
         return self._as_given(scaled + times(T(self.gains), later))

@@ -10,7 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, static, take
-from jaxkern._base.tiles import even_size, pick, place
+from jaxkern._base.tiles import balanced_tile_size, pick, place
 from jaxkern._linalg.devices import SHARED, Devices
 from jaxkern._linalg.systems import KernelSystem, scaled_block
 
@@ -29,7 +29,7 @@ def pivoted_cholesky(
 ) -> Pivoted:
     """Draws pivots in proportion to the residual diagonal, until that is only rounding or sums to at most `enough`."""
     n, points = system.size, (system.rows, system.scale)
-    size = even_size(rank, min(_BLOCK, max(rank // 8, 1)))
+    size = balanced_tile_size(rank, min(_BLOCK, max(rank // 8, 1)))
     count = -(-rank // size)
     mine, real = devices.own(n)
     own = take(system.rows, mine), jnp.where(real, system.scale[mine], 0)

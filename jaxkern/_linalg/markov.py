@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxkern._base.pytree import Tree
 from jaxkern._base.rows import ObservedRows
-from jaxkern._host.parameters import is_users
+from jaxkern._host.parameters import is_user_defined
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, formula_dispatch
 from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.periodic import Cosine, phases
@@ -223,9 +223,9 @@ def _(k: Cosine, A: jax.Array) -> Markov | None:
 @markov_form.register
 def _(k: Matern, A: Tree) -> Markov | None:
     rate = matern_rate(k.nu, k.gamma)
-    return None if is_users(k, "profile") else matern(A, k.nu, rate, k.variance)
+    return None if is_user_defined(k, "profile") else matern(A, k.nu, rate, k.variance)
 
 
 @markov_form.register
 def _(k: Laplacian, A: Tree) -> Markov | None:
-    return None if is_users(k, "profile") else matern(A, 0.5, k.gamma, k.variance)
+    return None if is_user_defined(k, "profile") else matern(A, 0.5, k.gamma, k.variance)

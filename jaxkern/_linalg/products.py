@@ -15,7 +15,7 @@ from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Tree, row_count, take
 from jaxkern._base.tiles import (
     add_at,
-    even_size,
+    balanced_tile_size,
     map_rows,
     merge,
     pick,
@@ -28,9 +28,9 @@ from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import fused
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.routes import (
-    Multiplier,
+    Operator,
+    choose_distance_method,
     low_rank_factors,
-    on_one_route,
     own_product,
     points_are_quicker,
     product_by_points,
@@ -60,7 +60,7 @@ def kernel_matrix(k: Kernel, A: Tree, B: Tree) -> jax.Array:
 class KernelOperator(NamedTuple):
     """A way to multiply by K(A, B)."""
 
-    times: Multiplier
+    times: Operator
     stores_tiles: bool = False  # if so, a caller may use each tile twice, or keep it
 
 
@@ -68,12 +68,12 @@ def kernel_operator(k: Kernel, A: Tree, B: Tree, like: jax.Array) -> KernelOpera
     """Chooses the quickest route to K(A, B) V, for any V of the shape and type of `like`. No other code chooses one."""
     if factors := low_rank_factors(k, A, B):
         return KernelOperator(lambda V: matmul(factors[0], matmul(V.T, factors[1]).T))
-    if times := own_product(k, A, B, like.shape[1], product_on_route):
+    if times := own_product(k, A, B, like.shape[1], product_by_chosen_method):
         return KernelOperator(times)
     if scan_is_quicker(k, A, B):
         return KernelOperator(partial(scanned_product, k, A, B))
     if points_are_quicker(A, B, like):
-        return KernelOperator(partial(product_by_points, product_on_route, k, A, B))
+        return KernelOperator(partial(product_by_points, product_by_chosen_method, k, A, B))
     if product := fused.product_for(k, A, B, like):
         return KernelOperator(partial(_fused_product, product, k, A, B))
     return KernelOperator(partial(_stored_product, k, A, B), stores_tiles=True)
@@ -81,11 +81,13 @@ def kernel_operator(k: Kernel, A: Tree, B: Tree, like: jax.Array) -> KernelOpera
 
 def kernel_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
     """Returns K(A, B) V for V of shape (m, t), in memory linear in the rows, under `grad` too."""
-    return on_one_route(lambda k: product_on_route(k, A, B, V), k, B)
+    return choose_distance_method(lambda k: product_by_chosen_method(k, A, B, V), k, B)
 
 
-def product_on_route(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
-    """Acts as `kernel_product`, for a kernel whose way of finding distances was already chosen by `on_one_route`."""
+def product_by_chosen_method(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
+    """Acts as `kernel_product`, for a kernel whose way of finding distances was already chosen by
+    `choose_distance_method`.
+    """
     return kernel_operator(k, A, B, V).times(V)
 
 
@@ -100,7 +102,7 @@ def transposed_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
             lambda b, a, v: left_product(v, k._block(a, b)), B, A, V, width, height, compensated=True
         )
 
-    return on_one_route(by_tiles, k, B)
+    return choose_distance_method(by_tiles, k, B)
 
 
 def left_product(V: jax.Array, K: jax.Array) -> jax.Array:
@@ -130,13 +132,15 @@ def symmetric_product(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> 
     """Returns K(rows, rows) V, using each tile for its transpose too. With a mesh, call it inside `devices.run`."""
     if not kernel_operator(k, rows, rows, V).stores_tiles:  # then no tile can be used twice
         own = take(rows, devices.own(len(V))[0]) if devices.mesh else rows
-        return devices.join(product_on_route(k, own, rows, V), len(V))
-    return devices.sum(on_one_route(lambda k: _each_pair_once(k, rows, V, devices), k, rows))
+        return devices.join(product_by_chosen_method(k, own, rows, V), len(V))
+    return devices.sum(choose_distance_method(lambda k: _each_pair_once(k, rows, V, devices), k, rows))
 
 
 def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> jax.Array:
     """Pairs tile i with tiles i, i + 1, …, i + count/2, modulo the count, so that every tile has equal work."""
-    size = even_size(len(V), min(math.isqrt(product_entries(k, rows, rows, V)), -(-len(V) // devices.count)))
+    size = balanced_tile_size(
+        len(V), min(math.isqrt(product_entries(k, rows, rows, V)), -(-len(V) // devices.count))
+    )
     tiles = split(rows, size), split(V, size, zeros=True)
     count = len(tiles[1])
     mine, real = devices.own(count)
@@ -165,7 +169,7 @@ def bilinear_form(k: Kernel, A: Tree, u: jax.Array, B: Tree = None, v: jax.Array
     """Returns Σᵢⱼ uᵢ k(aᵢ, bⱼ) vⱼ, for embedded rows. B and v default to A and u, which computes each pair once."""
     entries = block_entries(k, A, A if B is None else B)
     if v is None:
-        size = even_size(len(u), math.isqrt(entries))
+        size = balanced_tile_size(len(u), math.isqrt(entries))
         sides = [(split(A, size), split(u, size, zeros=True))]
     else:
         height, width = tile_shape(entries, A, B)
@@ -173,7 +177,7 @@ def bilinear_form(k: Kernel, A: Tree, u: jax.Array, B: Tree = None, v: jax.Array
             (split(A, height), split(u, height, zeros=True)),
             (split(B, width), split(v, width, zeros=True)),
         ]
-    return on_one_route(lambda k: _bilinear(k, sides), k, A if B is None else B)
+    return choose_distance_method(lambda k: _bilinear(k, sides), k, A if B is None else B)
 
 
 def _tile(k: Kernel, first: Tree, second: Tree) -> jax.Array:

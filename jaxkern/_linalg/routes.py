@@ -27,7 +27,8 @@ from jaxkern._kernels.stationary import Stationary
 from jaxkern._kernels.tangent import Tangent
 from jaxkern._kernels.vector import VectorKernel, by_feature
 
-Multiplier: TypeAlias = Callable[[jax.Array], jax.Array]  # from V to K V
+Operator = Callable[[jax.Array], jax.Array]
+
 Tiled: TypeAlias = Callable[[Kernel, Tree, Tree, jax.Array], jax.Array]  # K V for any kernel
 
 
@@ -60,7 +61,7 @@ def _(k: Tasks, B: Tree) -> int:
 
 
 @values_per_pair.register
-def _(k: Precomputed, B: Tree) -> int:
+def _(k: Precomputed | VectorKernel, B: Tree) -> int:
     return 2
 
 
@@ -92,18 +93,13 @@ def _(k: Tangent, B: Tree) -> int:
     return 1  # `_block` bounds its own memory, and each tile costs two passes over its rows
 
 
-@values_per_pair.register
-def _(k: VectorKernel, B: Tree) -> int:
-    return 2
-
-
 # Distances by matrix products, ‖a‖² + ‖b‖² − 2 aᵀb, which are quicker than differences but may cancel.
 
 # Up to this many rows, differences are judged to take less time than the host's wait for a branch.
 _FEW_ROWS = 256
 
 
-def on_one_route(fn: Callable[[Kernel], Tree], k: Kernel, B: Tree) -> Tree:
+def choose_distance_method(fn: Callable[[Kernel], Tree], k: Kernel, B: Tree) -> Tree:
     """Returns `fn(k)`, with distances by matrix products if those are accurate.
 
     One side of each tile must be rows of B. An accelerator chooses here, once, so that the loops in `fn` have no branch
@@ -218,13 +214,13 @@ def _(k: Cosine, A: jax.Array, B: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @formula_dispatch
-def own_product(k: Kernel, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+def own_product(k: Kernel, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | None:
     """Returns the kernel's own product with this many columns, or None unless it has one that is quicker than tiles."""
     return None
 
 
 @own_product.register
-def _(k: Sum, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+def _(k: Sum, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | None:
     terms = list(zip((k.left, k.right), A, B, strict=True))
     if not any(own_product(term, a, b, columns, tiled) for term, a, b in terms):
         return None
@@ -232,7 +228,7 @@ def _(k: Sum, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None
 
 
 @own_product.register
-def _(k: Product, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+def _(k: Product, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | None:
     number, other, side = (k.left, k.right, 1) if type(k.left) is Constant else (k.right, k.left, 0)
     if type(number) is Constant and (times := own_product(other, A[side], B[side], columns, tiled)):
         return lambda V: number.variance * times(V)
@@ -240,19 +236,19 @@ def _(k: Product, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | 
 
 
 @own_product.register
-def _(k: On, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+def _(k: On, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | None:
     return own_product(k.kernel, A, B, columns, tiled)
 
 
 @own_product.register
-def _(k: Observed, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+def _(k: Observed, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | None:
     if isinstance(A, ObservedRows) or isinstance(B, ObservedRows):
         return None
     return own_product(k.kernel, A, B, columns, tiled)
 
 
 @own_product.register
-def _(k: Tangent, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Multiplier | None:
+def _(k: Tangent, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | None:
     return k.jacobian_product(A, B, columns)
 
 

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._base.platform import matmul, precision
-from jaxkern._linalg.cg import Operator, column_sizes, restarted
+from jaxkern._linalg.cg import column_sizes, restarted
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import Solution, relative_residual
+from jaxkern._linalg.routes import Operator
 
 Pair = tuple[jax.Array, jax.Array]  # a value for each row and class, and one for each class
 
@@ -49,7 +50,7 @@ def solve_block(
     return found.X.reshape(B.shape), relative_residual(found.residual, column, balance)
 
 
-def linear_form(times: Callable, solve: Callable) -> Callable:
+def transposable_solve(times: Callable, solve: Callable) -> Callable:
     """Wraps a symmetric solve as a linear function that JAX can transpose, and that gives NaN if the solve fails."""
 
     def checked(_: Callable, rhs: Pair) -> Pair:

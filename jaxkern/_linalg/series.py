@@ -87,10 +87,10 @@ def _by_doubling(combine: Callable[[Tree, Tree], Tree], runs: Tree) -> Tree:
     return scan_steps(level, runs, 2 ** jnp.arange((lanes - 1).bit_length(), dtype=jnp.int32))[0]
 
 
-def arriving(changes: jax.Array, inputs: jax.Array, reverse: bool = False) -> jax.Array:
+def scan_recurrence(changes: jax.Array, inputs: jax.Array, reverse: bool = False) -> jax.Array:
     """Returns the state x that reaches each row, in the recurrence x ← x + change x + input that starts from zero."""
     if reverse:
-        return jnp.flip(arriving(jnp.flip(changes, (0, 3)), jnp.flip(inputs, (0, 3))), (0, 3))
+        return jnp.flip(scan_recurrence(jnp.flip(changes, (0, 3)), jnp.flip(inputs, (0, 3))), (0, 3))
 
     def combine(before: Tree, after: Tree) -> Tree:
         return moved(after[0], before[0]) + after[0], moved(after[0], before[1]) + after[1]
@@ -177,7 +177,7 @@ def sorted_product(queries: Markov, series: Series, cuts: jax.Array, V: jax.Arra
         moments, loadings, V, z, cuts = side
         past = series._replace(times=moments, loadings=loadings)
         changes, inputs = past.changes(), in_lanes(loadings[:, :, None]) * in_lanes(V[:, None])
-        states = moved(changes, arriving(changes, inputs)) + inputs
+        states = moved(changes, scan_recurrence(changes, inputs)) + inputs
         seen = (queries.loadings * queries.prior[None]).T[None]
         ways = [
             times(seen, moved(past.since(z, cut), at_rows(states, jnp.maximum(cut - 1, 0)))) for cut in cuts

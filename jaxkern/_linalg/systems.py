@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree, row_count, static
-from jaxkern._base.tiles import even_size, merge, pick, place, split
+from jaxkern._base.tiles import balanced_tile_size, merge, pick, place, split
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import (
@@ -23,7 +23,7 @@ from jaxkern._linalg.products import (
     left_product,
     symmetric_product,
 )
-from jaxkern._linalg.routes import on_one_route
+from jaxkern._linalg.routes import choose_distance_method
 
 TileAt = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -115,7 +115,7 @@ class KernelSystem(System):
 
     def dense(self) -> MatrixSystem:
         points = self.rows, self.scale
-        K = on_one_route(lambda k: scaled_block(k, points, points), self.kernel, self.rows)
+        K = choose_distance_method(lambda k: scaled_block(k, points, points), self.kernel, self.rows)
         return MatrixSystem(self.shift, K)
 
     def split_points(self, size: int) -> Tree:
@@ -155,7 +155,7 @@ class LeadingSystem(KernelSystem):
 
     @jax.jit
     def kernel_times(self, V: jax.Array) -> jax.Array:
-        size = even_size(len(V), math.isqrt(block_entries(self.kernel, self.rows, self.rows)))
+        size = balanced_tile_size(len(V), math.isqrt(block_entries(self.kernel, self.rows, self.rows)))
         rows, columns, count = split(self.rows, size), split(V, size, zeros=True), self.tiles_in_use(size)
 
         def strip(i: jax.Array, result: jax.Array) -> jax.Array:
@@ -222,10 +222,10 @@ class HeldSystem(KernelSystem):
 
 @jax.jit
 def _lower_tiles(k: Kernel, rows: Tree) -> jax.Array:
-    tiles = split(rows, even_size(row_count(rows), plan().factor_tile[1]))
+    tiles = split(rows, balanced_tile_size(row_count(rows), plan().factor_tile[1]))
 
     def fill(k: Kernel) -> jax.Array:
         pairs = tuple(map(jnp.asarray, np.tril_indices(row_count(tiles))))
         return lax.map(lambda at: kernel_matrix(k, pick(tiles, at[0]), pick(tiles, at[1])), pairs)
 
-    return on_one_route(fill, k, rows)
+    return choose_distance_method(fill, k, rows)

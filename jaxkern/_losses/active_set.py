@@ -16,8 +16,8 @@ from jaxkern._base.info import RESIDUAL_LIMIT, Info
 from jaxkern._linalg.cg import default_aim, default_limit
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import implicit_root
-from jaxkern._linalg.saddle import Pair, Saddle, linear_form
-from jaxkern._losses.dual import Box, smo_descend
+from jaxkern._linalg.saddle import Pair, Saddle, transposable_solve
+from jaxkern._losses.dual import DualProblem, smo_descend
 from jaxkern._solvers.spans import RowSpan
 
 # The most rounds of SMO followed by active-set steps. It is generous: a well-conditioned kernel takes two or three.
@@ -31,7 +31,7 @@ _GIVE_UP_FACTOR = 10
 _FIRST_TOLERANCE = 3e-2
 
 
-def minimise(span: RowSpan, box: Box) -> tuple[Pair, Info]:
+def minimise(span: RowSpan, box: DualProblem) -> tuple[Pair, Info]:
     """Returns α and the intercept, with derivatives from the optimality conditions, and the report."""
     found, residual, info = _search(*lax.stop_gradient((span, box)))
     alpha = implicit_root(
@@ -48,12 +48,12 @@ def minimise(span: RowSpan, box: Box) -> tuple[Pair, Info]:
 
 class _Optimum(NamedTuple):
     span: RowSpan
-    box: Box
+    box: DualProblem
     alpha: jax.Array  # this and the residual carry no derivative, and only say which rows are free
     residual: jax.Array
 
 
-def _gradient(span: RowSpan, box: Box, alpha: jax.Array) -> jax.Array:
+def _gradient(span: RowSpan, box: DualProblem, alpha: jax.Array) -> jax.Array:
     return span.kernel_times(alpha[:, None])[:, 0] - box.target
 
 
@@ -83,7 +83,7 @@ class _Iterate(NamedTuple):
 
 
 def _newton_step(
-    span: RowSpan, box: Box, iterate: _Iterate, primal_dual: jax.Array, slack: jax.Array
+    span: RowSpan, box: DualProblem, iterate: _Iterate, primal_dual: jax.Array, slack: jax.Array
 ) -> _Iterate:
     """Takes one Newton step on the free rows.
 
@@ -113,7 +113,12 @@ def _newton_step(
 
 
 def _active_set_steps(
-    span: RowSpan, box: Box, alpha: jax.Array, gradient: jax.Array, primal_dual: jax.Array, slack: jax.Array
+    span: RowSpan,
+    box: DualProblem,
+    alpha: jax.Array,
+    gradient: jax.Array,
+    primal_dual: jax.Array,
+    slack: jax.Array,
 ) -> Pair:
     """Takes Newton steps until the free rows settle. Primal-dual steps can diverge, so a worse result is discarded."""
 
@@ -140,7 +145,7 @@ def _active_set_steps(
     return jnp.where(keep, new.alpha, alpha), jnp.where(keep, new.gradient, gradient)
 
 
-def _feasible(span: RowSpan, box: Box, guess: jax.Array) -> Pair:
+def _feasible(span: RowSpan, box: DualProblem, guess: jax.Array) -> Pair:
     """Returns the guess clipped to its bounds, and its gradient. To make Σα zero, the larger sign's α are shrunk."""
     alpha = jnp.clip(guess, box.lower, box.upper)
     if span.intercept:
@@ -159,7 +164,7 @@ class _Round(NamedTuple):
     running: jax.Array
 
 
-def _search(span: RowSpan, box: Box) -> tuple[jax.Array, jax.Array, Info]:
+def _search(span: RowSpan, box: DualProblem) -> tuple[jax.Array, jax.Array, Info]:
     """Returns α, the residuals y − f − b, and the report."""
     n, dtype = len(box.target), box.target.dtype
     aim, limit = span.tolerances(default_aim(dtype) / 10, default_limit(dtype))
@@ -233,7 +238,7 @@ def _conditions(root: Pair, optimum: _Optimum) -> Pair:
 
 def _inverse_jacobian(root: Pair, optimum: _Optimum) -> Callable[[Pair], Pair]:
     span, free = optimum.span, optimum.box.free(optimum.alpha)
-    solve = linear_form(
+    solve = transposable_solve(
         _saddle(span, free, damped=False).times,
         lambda rhs: _solve_free(span, free, False, rhs, default_aim(root[0].dtype)),
     )
@@ -260,7 +265,7 @@ _FRACTION_TO_BOUNDARY = 0.99
 
 class _Point(NamedTuple):
     slacks: jax.Array  # (2, 2, n): from each part down to zero, and up to its bound
-    prices: jax.Array  # the slacks' Lagrange multipliers
+    multipliers: jax.Array  # the slacks' Lagrange multipliers
     offset: jax.Array
 
 
@@ -272,7 +277,7 @@ class _Progress(NamedTuple):
 
 
 def interior_point(
-    span: RowSpan, box: Box, unit: jax.Array, wanted: jax.Array
+    span: RowSpan, box: DualProblem, unit: jax.Array, wanted: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Returns a nearly optimal α, and the number of steps taken, which is zero unless `wanted`.
 
@@ -287,7 +292,7 @@ def interior_point(
     shift = 10 * eps * n**0.5 * largest
 
     def complementarity(point: _Point) -> jax.Array:
-        return jnp.sum(point.slacks * point.prices, where=live) / count
+        return jnp.sum(point.slacks * point.multipliers, where=live) / count
 
     def moved(point: _Point, change: _Point, share: float) -> _Point:
         values, moves = jnp.stack(point[:2]), jnp.stack(change[:2])
@@ -295,11 +300,11 @@ def interior_point(
         return jax.tree.map(lambda old, new: old + jnp.minimum(share * room, 1) * new, point, change)
 
     def step(old: _Progress) -> _Progress:
-        slacks, prices, offset = point = old.point
+        slacks, multipliers, offset = point = old.point
         alpha = jnp.sum(signs * slacks[0], axis=0, where=live[0])
         gradient = span.kernel_times(alpha[:, None])[:, 0] - box.target + offset
         slopes = signs * gradient[None] + box.epsilon[None]
-        inverse_barrier = jnp.where(live[0], 1 / (jnp.sum(prices / slacks, axis=0) + shift), 0)
+        inverse_barrier = jnp.where(live[0], 1 / (jnp.sum(multipliers / slacks, axis=0) + shift), 0)
         root = jnp.sqrt(inverse_barrier.sum(axis=0))[:, None]
         saddle = span.saddle(Curvature(root), jnp.ones_like(shift), jnp.ones_like(shift)).prepared()
 
@@ -314,13 +319,15 @@ def interior_point(
             change = signs * shares * (root * beta).T + push - signs * shares * total.T
             changes = jnp.stack([change, -change])
             return _Point(
-                changes, jnp.where(live, (products - prices * changes) / slacks - prices, 0), offset_change[0]
+                changes,
+                jnp.where(live, (products - multipliers * changes) / slacks - multipliers, 0),
+                offset_change[0],
             )
 
         def predict_then_correct(products: jax.Array, _: None) -> tuple[jax.Array, _Point]:
             change, now = direction(products), complementarity(point)
             centring = (complementarity(moved(point, change, 1.0)) / now) ** 3
-            return centring * now - change.slacks * change.prices, change
+            return centring * now - change.slacks * change.multipliers, change
 
         changes = lax.scan(predict_then_correct, jnp.zeros_like(slacks), length=2)[1]
         new = moved(point, jax.tree.map(lambda both: both[1], changes), _FRACTION_TO_BOUNDARY)
@@ -328,10 +335,10 @@ def interior_point(
         # At the end, each slack or its multiplier moves f by less than the tolerance or its rounding.
         rounding = eps * largest * jnp.linalg.norm(alpha)
         small = jnp.maximum(eps**0.6 * unit, rounding)
-        unsettled = jnp.any(live & (jnp.minimum(new.slacks * largest, new.prices) > small))
+        unsettled = jnp.any(live & (jnp.minimum(new.slacks * largest, new.multipliers) > small))
         return _Progress(
             jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, point),
-            jnp.where(finite, new.slacks / slacks < new.prices / prices, old.binding),
+            jnp.where(finite, new.slacks / slacks < new.multipliers / multipliers, old.binding),
             old.steps + 1,
             finite & unsettled & (rounding < unit / 30) & (old.steps < _MAX_INTERIOR_STEPS),
         )

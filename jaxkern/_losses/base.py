@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxkern._base.pytree import derived, static
 from jaxkern._base.types import Scalar
-from jaxkern._host.parameters import Parametrised, is_users
+from jaxkern._host.parameters import Parametrised, is_user_defined
 from jaxkern._host.reading import as_count
 from jaxkern._host.user_code import TracedMethod, UserCode, one_number
 from jaxkern._solvers.base import Structure
@@ -48,7 +48,7 @@ class Loss(Parametrised, built_in=True):
     def __init_subclass__(cls, built_in: bool = False) -> None:
         super().__init_subclass__(built_in)
         parent = next(base for base in cls.__mro__ if vars(base).get("_is_built_in"))
-        if is_users(cls._assembled(), "evaluate") and parent is not Loss:
+        if is_user_defined(cls._assembled(), "evaluate") and parent is not Loss:
             raise TypeError(
                 f"{cls.__name__} changes the formula on which {parent.__name__}'s methods rest. Subclass jk.Loss."
             )
@@ -82,7 +82,7 @@ class Loss(Parametrised, built_in=True):
 
     def _bind(self, problem: Problem) -> Self:
         """Returns the loss with what it learns from the targets, such as their labels, and any user code traced."""
-        if not is_users(self, "evaluate"):
+        if not is_user_defined(self, "evaluate"):
             return self
         number = jax.ShapeDtypeStruct((), problem.y.dtype)
         finish = one_number(number.dtype, ONE_NUMBER)
@@ -113,13 +113,13 @@ class Loss(Parametrised, built_in=True):
         return 1
 
     @property
-    def _is_users(self) -> bool:
+    def _is_user_defined(self) -> bool:
         """Whether a user wrote the formula. If so, it may be negative, or not convex after all."""
-        return is_users(self, "evaluate")
+        return is_user_defined(self, "evaluate")
 
     def _values(self, Y: jax.Array, F: jax.Array) -> jax.Array:
         """Returns L at each row, where Y comes from `_targets`."""
-        if not self._is_users:
+        if not self._is_user_defined:
             return self.evaluate(Y, F)
         return jnp.vectorize(lambda y, f: self._traced(self, y, f) if self._traced else self.evaluate(y, f))(
             Y, F
@@ -140,7 +140,7 @@ class FunctionLoss(Loss, built_in=True):
         return self._code.fn(y, f)
 
     @property
-    def _is_users(self) -> bool:
+    def _is_user_defined(self) -> bool:
         return True
 
     def _bind(self, problem: Problem) -> Self:

@@ -19,7 +19,7 @@ from jaxkern._linalg.systems import KernelSystem
 _BLOCK = 256  # rows in a working set, few enough that their kernel matrix fits a CPU's cache
 
 
-class Box(NamedTuple):
+class DualProblem(NamedTuple):
     """The dual's linear terms and bounds. Each field has an entry for each row."""
 
     target: jax.Array
@@ -83,7 +83,9 @@ class Box(NamedTuple):
         return jnp.minimum(jnp.where(unit > 0, unit, 1), jnp.where(reach > 0, reach, 1))
 
 
-def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, tol: jax.Array) -> jax.Array:
+def _solve_block(
+    box: DualProblem, K: jax.Array, alpha: jax.Array, gradient: jax.Array, tol: jax.Array
+) -> jax.Array:
     """Moves the best pair of α at a time, until the block's violation is a tenth of what it was."""
     diagonal, index = jnp.diagonal(K), jnp.arange(len(K))
     least = float(jnp.finfo(K.dtype).eps) * diagonal.max() + 1e-30
@@ -112,7 +114,7 @@ def _solve_block(box: Box, K: jax.Array, alpha: jax.Array, gradient: jax.Array, 
 
 def smo_descend(
     system: KernelSystem,
-    box: Box,
+    box: DualProblem,
     alpha: jax.Array,
     gradient: jax.Array,
     intercept: bool,
@@ -149,7 +151,9 @@ def smo_descend(
         alpha, gradient, last, steps = state
         chosen = choose(alpha, gradient, last)
         rows = take(system.rows, chosen)
-        block = Box(*(jnp.append(part[chosen], extra) for part, extra in zip(box, spare, strict=True)))
+        block = DualProblem(
+            *(jnp.append(part[chosen], extra) for part, extra in zip(box, spare, strict=True))
+        )
         K = jnp.pad(kernel_matrix(k, rows, rows), (0, 1))
         new = _solve_block(block, K, jnp.pad(alpha[chosen], (0, 1)), jnp.pad(gradient[chosen], (0, 1)), tol)[
             :-1

@@ -9,7 +9,7 @@ from jaxkern._base.types import Scalar
 from jaxkern._host import reading
 from jaxkern._host.points import known
 from jaxkern._losses.base import Classifier, Loss, Rule
-from jaxkern._losses.dual import Box
+from jaxkern._losses.dual import DualProblem
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.spans import Span
@@ -29,12 +29,12 @@ class Kinked(Loss, built_in=True):
         epsilon, lower, upper = self._shape(y)
         return jax.nn.relu(y - f - epsilon) * upper - jax.nn.relu(f - y - epsilon) * lower
 
-    def _box(self, terms: Terms, span: Span) -> Box:
+    def _box(self, terms: Terms, span: Span) -> DualProblem:
         """Returns the dual problem's targets and bounds, for one column of targets."""
         y, C = terms.Y[:, 0], terms.weights / span.lam
         epsilon, lower, upper = self._shape(y)
         target = y if terms.known is None else y - terms.known[:, 0]
-        return Box(target, jnp.ones_like(C) * epsilon, C * lower, C * upper)
+        return DualProblem(target, jnp.ones_like(C) * epsilon, C * lower, C * upper)
 
 
 class Hinge(Classifier, Kinked, built_in=True):

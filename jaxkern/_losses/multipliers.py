@@ -20,7 +20,7 @@ from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import implicit_root
 from jaxkern._linalg.saddle import Pair
 from jaxkern._losses import newton
-from jaxkern._losses.dual import Box
+from jaxkern._losses.dual import DualProblem
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.spans import Span
 
@@ -47,7 +47,7 @@ def _least_width(dtype: jnp.dtype) -> float:
 class _Envelope(Terms):
     """The Moreau envelope of the loss, shifted by the multipliers."""
 
-    box: Box
+    box: DualProblem
     lam: jax.Array
     multipliers: jax.Array  # in the box
     width: jax.Array  # the width of the rounded kink, relative to the targets' size
@@ -69,7 +69,7 @@ class _Envelope(Terms):
         return Curvature(jnp.sqrt(second)[:, None])
 
 
-def _stand_in(box: Box, free: jax.Array) -> jax.Array:
+def _stand_in(box: DualProblem, free: jax.Array) -> jax.Array:
     """If no row is free, marks one unmasked row to stand in for a free one."""
     widths = lax.optimization_barrier(box.upper - box.lower)  # XLA takes seconds to search a long constant
     return ~free.any() & (jnp.arange(len(free)) == jnp.argmax(widths))
@@ -88,13 +88,13 @@ class _Round(NamedTuple):
 
 class _Optimum(NamedTuple):
     span: Span
-    box: Box
+    box: DualProblem
     multipliers: jax.Array  # these three carry no derivative, and only say which rows are free
     free: jax.Array
     penalty: jax.Array
 
 
-def minimise(terms: Terms, span: Span, box: Box) -> tuple[Pair, Info]:
+def minimise(terms: Terms, span: Span, box: DualProblem) -> tuple[Pair, Info]:
     """Returns α and the intercept, with derivatives from the optimality conditions, and the report."""
     coefficients, optimum, info = _search(*lax.stop_gradient((terms, span, box)))
     found = optimum.multipliers
@@ -110,7 +110,7 @@ def minimise(terms: Terms, span: Span, box: Box) -> tuple[Pair, Info]:
     )
 
 
-def _search(terms: Terms, span: Span, box: Box) -> tuple[Tree, _Optimum, Info]:
+def _search(terms: Terms, span: Span, box: DualProblem) -> tuple[Tree, _Optimum, Info]:
     dtype, sizes = box.target.dtype, box.upper - box.lower
     aim, limit = span.tolerances(default_aim(dtype), default_limit(dtype))
     unit, target_size = box.unit(span.largest_kernel_value), newton.size_of_targets(terms)

@@ -79,7 +79,7 @@ class Terms(Pytree):
         return Curvature(root_above(self.weighted(jnp.where(second < floor, floor, second)), negligible))
 
     def is_convex(self, F: jax.Array) -> jax.Array:
-        if not self.loss._is_users:
+        if not self.loss._is_user_defined:
             return jnp.array(True)
         second = jnp.where((self.weights != 0)[:, None], self._second(F), 0)
         return jnp.all(second >= -1e-4 * jnp.abs(second).max())  # a flat part's rounding may be below zero

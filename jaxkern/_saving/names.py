@@ -150,9 +150,7 @@ NAMES = {entry.cls: name for name, entry in CLASSES.items()}
 NOT_STORED = {"_devices": Devices(), **dict.fromkeys(["_start", "_hold", "_posterior", "_traced"])}
 # These are either unset in anything that is saved, or set later in loading.
 UNSET = {
-    **dict.fromkeys(
-        ["_given_name", "_labels", "_programs", "_dtype", "trend", "_trend", "noise_groups", "origin"]
-    ),
+    **dict.fromkeys(["_given_name", "_labels", "trend", "_trend", "noise_groups", "origin"]),
     **dict.fromkeys(["_is_unconstrained", "keeps_masked_rows"], False),
 }
 

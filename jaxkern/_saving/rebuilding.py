@@ -205,7 +205,7 @@ def _essentials(posterior: Tree) -> Tree:
 
 
 def _has_users_loss(expansion: Tree) -> bool:
-    return isinstance(expansion, Model) and expansion.loss._is_users and bool(expansion._problem)
+    return isinstance(expansion, Model) and expansion.loss._is_user_defined and bool(expansion._problem)
 
 
 def _probes(expansion: Tree) -> list[jax.Array]:
@@ -243,7 +243,7 @@ def _with_code_traced(expansion: Tree) -> Expansion:
         expansion = expansion._replace(_problem=expansion._problem.with_process(process))
     if _has_users_loss(expansion):
         expansion = expansion._replace(loss=expansion.loss._bind(expansion._problem))
-    return expansion._asking(process)
+    return expansion._with_process(process)
 
 
 @compiled

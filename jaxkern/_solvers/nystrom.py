@@ -47,11 +47,11 @@ from jaxkern._solvers.base import (
     with_centers,
 )
 from jaxkern._solvers.nystrom_direct import (
-    CenterSpan,
     DeferredPosterior,
     Features,
     FeatureSystem,
     NystromPosterior,
+    WhitenedSpan,
     solve_normal_equations,
 )
 from jaxkern._solvers.nystrom_iteration import IterativeSpan, fit_iteratively
@@ -226,7 +226,7 @@ class Nystrom(Solver):
             None,
         )
         if not self._iterates(problem, structure):
-            return CenterSpan(*common, self._equations(problem, centers))
+            return WhitenedSpan(*common, self._equations(problem, centers))
         sums, prior = nystrom_iteration.equations(problem, centers, self._probes(problem), self._devices)
         return IterativeSpan(*common, sums, prior, lax.stop_gradient(sums).nearest())
 

@@ -19,7 +19,7 @@ from jaxkern._base.info import Info
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree, row_count, static, take
 from jaxkern._base.reductions import median
-from jaxkern._base.tiles import even_size, map_rows, query_tile, split, sum_tiles
+from jaxkern._base.tiles import balanced_tile_size, map_rows, query_tile, split, sum_tiles
 from jaxkern._kernels.base import Kernel
 from jaxkern._linalg import implicit
 from jaxkern._linalg.curvature import Curvature
@@ -28,7 +28,7 @@ from jaxkern._linalg.factor import Factor, cholesky
 from jaxkern._linalg.implicit import DirectInverse
 from jaxkern._linalg.jitter import jitter_for_centers
 from jaxkern._linalg.products import kernel_matrix, kernel_product
-from jaxkern._linalg.routes import on_one_route
+from jaxkern._linalg.routes import choose_distance_method
 from jaxkern._linalg.saddle import Pair, solve_block
 from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
 from jaxkern._linalg.trend import cross_products
@@ -91,7 +91,7 @@ class Features(Pytree):
     def strips(self) -> list[jax.Array]:
         """Returns the transposed basis in blocks of rows, without their trailing zeros."""
         size = len(self.basis)
-        step = size if size < 2 * plan().factor_tile[0] else even_size(size, -(-size // 4) + 15)
+        step = size if size < 2 * plan().factor_tile[0] else balanced_tile_size(size, -(-size // 4) + 15)
         return [self.basis[: start + step, start : start + step].T for start in range(0, size, step)]
 
     def in_blocks(self, strips: list[jax.Array], rows: Design) -> list[jax.Array]:
@@ -212,7 +212,7 @@ class FeatureSystem(System):
         """Returns Σᵢ wᵢ ψ(xᵢ) ψ(xᵢ)ᵀ and Σᵢ wᵢ ψ(xᵢ) Yᵢ. `project` would magnify the second sum's rounding."""
 
         def on_route(features: Features, rows: Design, V: jax.Array) -> Tree:
-            return on_one_route(
+            return choose_distance_method(
                 lambda k: _moments(features._replace(kernel=k), rows, V), features.kernel, features.centers
             )
 
@@ -224,7 +224,7 @@ class FeatureSystem(System):
 
 def _moments(features: Features, rows: Design, weights_and_targets: jax.Array) -> tuple[jax.Array, jax.Array]:
     size, strips = len(features.basis), features.strips()  # cut here, or XLA copies them for each tile
-    height = even_size(row_count(rows), max(plan().factor_tile[1], plan().kernel_entries // size))
+    height = balanced_tile_size(row_count(rows), max(plan().factor_tile[1], plan().kernel_entries // size))
 
     def terms(tile: Tree) -> tuple[list[list[jax.Array]], jax.Array]:
         psi, weights, Y = features.in_blocks(strips, tile[0]), tile[1][:, :1], tile[1][:, 1:]
@@ -265,7 +265,7 @@ def solve_normal_equations(
     return inverse, U, info._requiring(inverse.resolves(held) & (error <= ERROR_LIMIT))
 
 
-class CenterSpan(Span):
+class WhitenedSpan(Span):
     """The span of the centres for the direct method. The coefficients are those of the features ψ."""
 
     system: FeatureSystem

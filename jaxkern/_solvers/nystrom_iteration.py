@@ -19,16 +19,16 @@ from jaxkern._linalg.centers import (
     CenterPreconditioner,
     CenterPrior,
     CenterSystem,
-    Descent,
-    descend,
+    LeastSquaresState,
+    least_squares_cg,
     lightest,
     solved,
 )
-from jaxkern._linalg.cg import Operator, column_sizes
+from jaxkern._linalg.cg import column_sizes
 from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.implicit import implicit_root, inner
-from jaxkern._linalg.routes import values_per_pair
+from jaxkern._linalg.routes import Operator, values_per_pair
 from jaxkern._linalg.saddle import Pair
 from jaxkern._solvers.base import Fitted, Structure
 from jaxkern._solvers.nystrom_direct import (
@@ -51,7 +51,7 @@ _DIRECT_PREFERENCE = 1.5
 _SMOOTH_STEPS, _SPARSE_STEPS = 25, 120
 
 
-def own_tolerances(tol: float | None, dtype: DTypeLike) -> tuple[float, float]:
+def iterative_tolerances(tol: float | None, dtype: DTypeLike) -> tuple[float, float]:
     """Returns the error that this method aims for, and the error that it accepts if rounding stops it."""
     return (tol, tol) if tol else (1e-3, 5e-3) if dtype == jnp.float32 else (1e-7, RESIDUAL_LIMIT)
 
@@ -75,7 +75,7 @@ def is_cheaper(problem: Problem, m: int, tol: float | None, structure: Structure
             * ((_SPARSE_STEPS if structure.is_sparse else _SMOOTH_STEPS) * product + 0.35 * m**3)
             < direct
         )
-    steps = 10 * math.log10(1 / own_tolerances(tol, problem.y.dtype)[0]) ** 1.3
+    steps = 10 * math.log10(1 / iterative_tolerances(tol, problem.y.dtype)[0]) ** 1.3
     return (
         _DIRECT_PREFERENCE * (steps * product + 0.7 * m**3) < 2.5 * n * m**2 + 2.3 * m**3 + 5 * n * m * entry
     )
@@ -95,7 +95,7 @@ def fit_iteratively(
     problem: Problem, centers: Tree, probes: Tree, tol: float | None, devices: Devices
 ) -> Fitted:
     """Returns the fit under the squared loss. It has no posterior."""
-    (Y, first_offsets), tolerances = problem.centred(), own_tolerances(tol, problem.y.dtype)
+    (Y, first_offsets), tolerances = problem.centred(), iterative_tolerances(tol, problem.y.dtype)
     system, prior = equations(problem, centers, probes, devices)
     frozen, units = lax.stop_gradient((system, column_sizes(Y)))
     if problem.given_weights is None:  # equal masses save a pass over the rows
@@ -104,7 +104,7 @@ def fit_iteratively(
         masses = frozen.masses(frozen.nearest(), frozen.weights)
     preconditioner = CenterPreconditioner.of(frozen, prior, masses)
     targets = lax.stop_gradient(Y) / units
-    end = descend(
+    end = least_squares_cg(
         frozen,
         preconditioner.solve,
         frozen.centred(targets),
@@ -152,7 +152,7 @@ def _target_sum_of_squares(system: CenterSystem, masses: jax.Array, Y: jax.Array
 def _resolves(
     system: CenterSystem,
     preconditioner: CenterPreconditioner,
-    end: Descent,
+    end: LeastSquaresState,
     Y: jax.Array,
     drift: jax.Array,
     limit: float,
@@ -234,7 +234,7 @@ class IterativeSpan(Span):
 
     def solve(self, curvature: Curvature, rhs: jax.Array, tol: jax.Array | float) -> Pair:
         step, rough = _NewtonStep(self, curvature), self._preconditioner(curvature)
-        aim = jnp.maximum(tol, own_tolerances(None, rhs.dtype)[0] / 10)
+        aim = jnp.maximum(tol, iterative_tolerances(None, rhs.dtype)[0] / 10)
         return solved(
             step, lambda V: curvature.centred(rough(V)), curvature.centred(rhs), aim, aim, coupled=True
         )
@@ -251,12 +251,12 @@ class IterativeSpan(Span):
         return counted & jnp.all(margin * error <= ERROR_LIMIT / 3 * spread)
 
     def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
-        own = own_tolerances(self.tol, self.lam.dtype)
+        own = iterative_tolerances(self.tol, self.lam.dtype)
         return own if self.tol else (max(aim, own[0]), max(limit, own[1]))
 
 
 class _NewtonStep(NamedTuple):
-    """The normal equations of one Newton step, in the form that `descend` takes."""
+    """The normal equations of one Newton step, in the form that `least_squares_cg` takes."""
 
     span: IterativeSpan
     curvature: Curvature

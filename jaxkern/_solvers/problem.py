@@ -231,7 +231,7 @@ class Problem(Pytree):
         """Returns the row numbers shuffled, with masked rows last."""
         return jnp.argsort(self.random_ranks(key))
 
-    def evened(self) -> Self:
+    def with_capped_weights(self) -> Self:
         """Returns the problem with its weights capped at 100 times their median, for choosing scales."""
         if not self.is_weighted:
             return self
@@ -241,7 +241,9 @@ class Problem(Pytree):
     def kernel_scale(self) -> jax.Array:
         """Returns the mean of wᵢ k(xᵢ, xᵢ), which is the scale that λ is compared with."""
         counted = jnp.maximum(jnp.sum(self.weights != 0), 1).astype(self.y.dtype)
-        return mean_diagonal(self.kernel, self.kernel._embed(self.X), self.evened().weights / counted)
+        return mean_diagonal(
+            self.kernel, self.kernel._embed(self.X), self.with_capped_weights().weights / counted
+        )
 
     def valid(self) -> jax.Array:
         """Returns whether a masked problem would pass `check_problem`. It works on traced values."""
@@ -262,7 +264,7 @@ def _needs_kernel_test(k: Kernel, X: Tree) -> bool:
     return any(has_own_formula(part) for part in k._walk()) and not getattr(X, "applied", None)
 
 
-def with_next_rows(k: Kernel, X: Tree) -> tuple[jax.Array, jax.Array, jax.Array]:
+def check_adjacent_rows(k: Kernel, X: Tree) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Tests the kernel between each row x and the next row z.
 
     Returns the stack of k(x, x), k(x, z) and k(z, x), the rows where the Cauchy–Schwarz bound fails, and the rows where
@@ -280,5 +282,5 @@ def with_next_rows(k: Kernel, X: Tree) -> tuple[jax.Array, jax.Array, jax.Array]
 
 
 def is_kernel(k: Kernel, X: Tree) -> jax.Array | bool:
-    """Returns whether a user's formula passes the tests of `with_next_rows`."""
-    return ~jnp.stack(with_next_rows(k, X)[1:]).any() if _needs_kernel_test(k, X) else True
+    """Returns whether a user's formula passes the tests of `check_adjacent_rows`."""
+    return ~jnp.stack(check_adjacent_rows(k, X)[1:]).any() if _needs_kernel_test(k, X) else True

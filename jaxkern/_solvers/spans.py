@@ -14,7 +14,7 @@ from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.low_rank import low_rank
-from jaxkern._linalg.saddle import Attempt, Pair, Saddle, linear_form
+from jaxkern._linalg.saddle import Attempt, Pair, Saddle, transposable_solve
 from jaxkern._linalg.systems import KernelSystem, LeadingSystem, balance_of
 from jaxkern._solvers.problem import Problem
 
@@ -63,7 +63,9 @@ class Span(Pytree):
 
     def inverse(self, curvature: Curvature, tol: float) -> Callable[[Tree], Tree]:
         """Returns `solve` as a linear function that JAX can transpose. That gives NaN if the solve fails."""
-        return linear_form(partial(self.hessian_times, curvature), partial(self.solve, curvature, tol=tol))
+        return transposable_solve(
+            partial(self.hessian_times, curvature), partial(self.solve, curvature, tol=tol)
+        )
 
     def hessian_times(self, curvature: Curvature, coefficients: Tree) -> Tree:
         return self.conditions(coefficients, curvature.times(self.values(coefficients)))
@@ -215,7 +217,7 @@ class RowSpan(Span):
 
         def apply(rhs: Pair) -> Pair:
             reduced, rest = self._reduced(curvature, rhs)
-            beta, offsets = linear_form(saddle.times, lambda rhs: saddle.solve(rhs, tol))(reduced)
+            beta, offsets = transposable_solve(saddle.times, lambda rhs: saddle.solve(rhs, tol))(reduced)
             return curvature.root(beta) + rest, offsets
 
         return apply

@@ -51,7 +51,7 @@ def on_ranks(A: Tree) -> tuple[Tree, jax.Array | None]:
     return normal_scores(ordered, A), ordered
 
 
-def for_given_rows(k: RBF, ordered: jax.Array | None) -> Kernel:
+def rank_kernel(k: RBF, ordered: jax.Array | None) -> Kernel:
     """Converts a kernel from `kernels_for` into one that takes the user's rows, and ranks them itself."""
     return k if ordered is None else RankRBF._assembled(gamma=k.gamma, variance=k.variance, _sorted=ordered)
 

@@ -14,7 +14,7 @@ from jaxkern._base.pytree import Tree, is_traced, take
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._host import reading
 from jaxkern._host.compiling import Call, compiled
-from jaxkern._host.placement import runs_beside
+from jaxkern._host.placement import runs_on_device_of
 from jaxkern._host.precision import precisely, rule_applies, settled
 from jaxkern._host.unrounded import holds_unrounded
 from jaxkern._kernels.base import Kernel, KernelLike, Product
@@ -38,7 +38,7 @@ _LEAST_DISTINCT = 1000
 _LEAST_MMD = 5e-6
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def mmd(
     k: KernelLike,
     X: Points,
@@ -79,7 +79,7 @@ def mmd(
     )
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def hsic(
     k: KernelLike,
     l: KernelLike,  # noqa: E741

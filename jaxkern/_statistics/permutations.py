@@ -16,13 +16,13 @@ from jaxkern._base.tiles import map_rows
 from jaxkern._base.types import Points
 from jaxkern._host import reading
 from jaxkern._host.compiling import Call, compiled
-from jaxkern._host.placement import check_size, runs_beside
+from jaxkern._host.placement import check_size, runs_on_device_of
 from jaxkern._host.precision import precisely
 from jaxkern._host.unrounded import holds_unrounded
 from jaxkern._kernels.base import Kernel, KernelLike, as_given
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix, symmetric_product
-from jaxkern._linalg.routes import on_one_route
+from jaxkern._linalg.routes import choose_distance_method
 from jaxkern._statistics import bandwidths
 from jaxkern._statistics.samples import Centred, Sample, needs_float64, pooled, read_paired, read_samples
 
@@ -47,7 +47,7 @@ class PermutationTest(NamedTuple):
     kernel: KernelLike | tuple[KernelLike, KernelLike]
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def two_sample_test(
     X: Points,
     Z: Points,
@@ -87,7 +87,7 @@ def two_sample_test(
     return _checked(found._replace(kernel=found.kernel if k is None else as_given(first.kernel)))
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def independence_test(
     X: Points,
     Y: Points,
@@ -211,7 +211,7 @@ def _two_samples(
 
     kernels = _candidates(first, A, keys[1], choose)
     best, found = _test_result(_each(statistics, kernels, choose))
-    chosen: Tree = bandwidths.for_given_rows(take(kernels, best), ordered) if choose else None
+    chosen: Tree = bandwidths.rank_kernel(take(kernels, best), ordered) if choose else None
     return _valid(found._replace(kernel=chosen), first)
 
 
@@ -237,7 +237,7 @@ def _independence(
 
     best, found = _test_result(lax.map(statistics, _orders(keys[0], count, n)).T)
     kernels: Tree = tuple(
-        bandwidths.for_given_rows(take(tried, best), ordered) if new else None
+        bandwidths.rank_kernel(take(tried, best), ordered) if new else None
         for (tried, ordered), new in zip((of_x, of_y), choose, strict=True)
     )
     return _valid(_valid(found._replace(kernel=kernels), first), second)
@@ -250,6 +250,6 @@ def _valid(found: PermutationTest, sample: Sample) -> PermutationTest:
 def _u_centred(k: Kernel, A: Tree) -> jax.Array:
     """Returns the U-centred K, whose diagonal and row sums are zero. The unbiased HSIC is an inner product of two."""
     (centred, rows), n = Centred.of(k, A, True), row_count(A)
-    K = on_one_route(lambda k: kernel_matrix(k, rows, rows), centred, rows)
+    K = choose_distance_method(lambda k: kernel_matrix(k, rows, rows), centred, rows)
     offsets = K.sum(axis=1) / (n - 2) - K.sum() / (2 * (n - 1.0) * (n - 2))
     return jnp.where(rows.numbers[:, None] == rows.numbers[None], 0, K - offsets[:, None] - offsets[None])

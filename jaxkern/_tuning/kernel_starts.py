@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxkern._base.pytree import Tree, take
 from jaxkern._base.rows import ObservedRows, SparseRows, points_of
+from jaxkern._host.parameters import is_user_defined
 from jaxkern._kernels.base import Combination, Constant, Kernel, On, Product, Sum, mean_diagonal
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.indexed import Precomputed, Tasks
@@ -18,7 +19,7 @@ from jaxkern._kernels.sparse_tiles import sparse_differences
 from jaxkern._kernels.stationary import Stationary
 from jaxkern._kernels.tangent import Tangent
 from jaxkern._tuning.guess import Guess, rescaled, spread_rows
-from jaxkern._tuning.periodogram import likely_lines, starting_period
+from jaxkern._tuning.periodogram import spectral_peaks, starting_period
 
 # A `SpectralMixture` has two starts from the data: the spectrum's peaks, and slow waves of several lengthscales.
 SPECTRAL_STARTS = 2
@@ -31,7 +32,7 @@ def scaled_to_data(k: Kernel, A: Tree, guess: Guess) -> Kernel:
 
 
 @scaled_to_data.register
-def _(k: Constant, A: Tree, guess: Guess) -> Kernel:
+def _(k: Constant | Tanimoto, A: Tree, guess: Guess) -> Kernel:
     return k._replace(variance=guess.variance)
 
 
@@ -69,14 +70,10 @@ def _(k: Linear, A: Tree, guess: Guess) -> Kernel:
 
 
 @scaled_to_data.register
-def _(k: Tanimoto, A: Tree, guess: Guess) -> Kernel:
-    return k._replace(variance=guess.variance)
-
-
-@scaled_to_data.register
 def _(k: Tasks, A: jax.Array, guess: Guess) -> Kernel:
     """Each task's variance follows that of its own targets."""
-    shares, mean = guess.share[:, None] * A, jnp.sum(guess.share * guess.signal)
+    members = k._one_hot(A) if is_user_defined(k, "evaluate") else A
+    shares, mean = guess.share[:, None] * members, jnp.sum(guess.share * guess.signal)
     sizes = jnp.sum(shares * (guess.signal - mean)[:, None] ** 2, axis=0) / shares.sum(axis=0)
     sizes /= jnp.sum(guess.share * (guess.signal - mean) ** 2)
     growth = guess.variance * jnp.where(sizes > 0, sizes, 1) / jnp.diagonal(k.covariance)
@@ -85,7 +82,7 @@ def _(k: Tasks, A: jax.Array, guess: Guess) -> Kernel:
 
 
 @scaled_to_data.register
-def _(k: Precomputed, A: jax.Array, guess: Guess) -> Kernel:
+def _(k: Precomputed | Tangent, A: jax.Array, guess: Guess) -> Kernel:
     unit = k._replace(variance=jnp.ones_like(k.variance))
     return k._replace(variance=guess.variance / mean_diagonal(unit, A, guess.share))
 
@@ -140,7 +137,7 @@ def _(k: Periodic, A: Tree, guess: Guess) -> Kernel:
 @scaled_to_data.register
 def _(k: SpectralMixture, A: jax.Array, guess: Guess) -> Kernel:
     start, order = next(guess.peaks), jnp.arange(k.count, dtype=A.dtype)[:, None]
-    lines, shares = likely_lines(A, guess, k.count)
+    lines, shares = spectral_peaks(A, guess, k.count)
     spans = jnp.ptp(A, axis=0)[None]
     slow = (order + 1) / (4 * k.count * jnp.where(spans > 0, spans, 1))
     gamma = inverse_size(A[0], guess.column_sizes(A)) / 2
@@ -164,12 +161,6 @@ def _(k: Stationary, A: Tree, guess: Guess) -> Kernel:
         gamma = inverse_size(k.gamma, guess.column_sizes(A, k._power)) / 2
         gamma *= guess.factor_on_gamma(guess.neighbours(A, gamma, k._power))
     return k._replace(gamma=jnp.where(guess.keeps_lengths, k.gamma, gamma), variance=guess.variance)
-
-
-@scaled_to_data.register
-def _(k: Tangent, A: Tree, guess: Guess) -> Kernel:
-    unit = k._replace(variance=jnp.ones_like(k.variance))
-    return k._replace(variance=guess.variance / mean_diagonal(unit, A, guess.share))
 
 
 def _mean_squares(A: Tree, guess: Guess) -> jax.Array:
@@ -211,12 +202,7 @@ def _(k: Observed, A: Tree) -> Kernel:
 
 
 @parameter_scales.register
-def _(k: Cosine, A: jax.Array) -> Kernel:
-    return _ones(k)._replace(period=period_scale(k.period, A))
-
-
-@parameter_scales.register
-def _(k: Periodic, A: Tree) -> Kernel:
+def _(k: Cosine | Periodic, A: jax.Array) -> Kernel:
     return _ones(k)._replace(period=period_scale(k.period, A))
 
 

@@ -18,14 +18,14 @@ from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree, is_traced
 from jaxkern._base.types import ArrayLike, Observations
 from jaxkern._fitting import twins
-from jaxkern._fitting.conditioning import TOO_COARSE, is_intact, needs_float64
+from jaxkern._fitting.conditioning import TOO_COARSE, needs_float64, points_survive_cast
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.twins import Origin, Remainders
 from jaxkern._fitting.variances import leave_one_out
 from jaxkern._host import reading
 from jaxkern._host.compiling import compiled
 from jaxkern._host.float64 import in_float64
-from jaxkern._host.placement import check_size, runs_beside
+from jaxkern._host.placement import check_size, runs_on_device_of
 from jaxkern._host.precision import NO_FLOAT64, Flag, Precision, without_derivatives
 from jaxkern._host.unrounded import rounded, without_remainders
 from jaxkern._inputs.problem import check_problem, read_problem
@@ -73,13 +73,13 @@ class LambdaPath(Pytree):
         alpha = jnp.moveaxis(self.alpha, 0, 1)
         return self.best._replace(alpha=alpha, intercept=self.intercept, _remainders=self._remainders)
 
-    def _narrowed(self, problem: Problem, *others: Tree) -> Self:
+    def _to_float32(self, problem: Problem, *others: Tree) -> Self:
         remainders = Remainders.of(in_float64(LambdaPath._fits, self))
         narrow = in_float64(rounded, self._replace(best=None))
-        return narrow._replace(best=self.best._narrowed(problem), _remainders=remainders)
+        return narrow._replace(best=self.best._to_float32(problem), _remainders=remainders)
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def lambda_path(
     k: KernelLike,
     X: Observations,
@@ -127,13 +127,13 @@ def lambda_path(
         problem.X,
         "Use fewer.",
     )
-    precision = precision.requiring(is_intact(problem))
+    precision = precision.requiring(points_survive_cast(problem))
     path = _with_origins(
-        twins.made_precisely(_path, precision.wide, problem, lams, precision.valid), problem, lams
+        twins.compute_with_twin(_path, precision.wide, problem, lams, precision.valid), problem, lams
     )
     if not is_traced(path.info.ok) and not path.info.ok.all():
         if not precision.sufficient:
-            raise FitError(NO_FLOAT64 if is_intact(problem) else TOO_COARSE)
+            raise FitError(NO_FLOAT64 if points_survive_cast(problem) else TOO_COARSE)
         check_problem(without_remainders(without_derivatives(problem)))
         failed = np.asarray(lax.stop_gradient(path.lams))[~np.asarray(path.info.ok)]
         message = (

@@ -24,7 +24,7 @@ from jaxkern._host.compiling import compiled
 from jaxkern._host.padding import is_eager
 from jaxkern._host.progress import progress_bar
 from jaxkern._linalg.products import kernel_matrix
-from jaxkern._linalg.routes import on_one_route
+from jaxkern._linalg.routes import choose_distance_method
 from jaxkern._linalg.systems import add_to_diagonal
 from jaxkern._losses.base import Loss
 from jaxkern._solvers.base import Solver
@@ -120,7 +120,7 @@ def learn(
         _Sums(jnp.zeros((m, m), dtype), jnp.zeros((m, task.means.size), dtype)),
     )
     least_share, history = min(batch_size / (_ROWS_PER_CENTER * m), 0.5), []
-    with progress_bar("tune", steps, settings.progress) as bar:
+    with progress_bar("tune", steps + 1, settings.progress) as bar:
         for step in range(steps + 1):
             share = np.asarray(max(1 / (step + 1), least_share), dtype)
             new, value = _step(task, state, share, jax.random.fold_in(key, step), optimizer, batch_size)
@@ -180,7 +180,7 @@ def _bound(
     k = process.kernel
     batch, n, t = with_noises(batch.with_process(process), noises), task.problem.size, batch.Y.shape[1]
     centers, rows = k._embed(task.moved_centers(learnt.moves)), k._embed(batch.X)
-    C, cross = on_one_route(
+    C, cross = choose_distance_method(
         lambda k: [kernel_matrix(k, centers, side) for side in (centers, rows)], k, centers
     )
     jitter = 10 * float(jnp.finfo(C.dtype).eps) * len(C) ** 0.5 * lax.stop_gradient(jnp.diagonal(C))

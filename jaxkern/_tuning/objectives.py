@@ -27,22 +27,22 @@ class Criterion(Pytree):
     loss: Loss
     solver: Solver
     prior: UserCode | None
-    muting: jax.Array  # added to λ; zero except when finding what a constant model scores
+    extra_lam: jax.Array  # added to λ; zero except when finding what a constant model scores
 
     def __call__(self, position: jax.Array) -> jax.Array:
         problem = self.space.at(position)
         return (self.total(self._muted(problem)) - self.log_prior(problem)) / self.count()
 
     def _muted(self, problem: Problem) -> Problem:
-        return problem._replace(lam=problem.lam + self.muting)
+        return problem._replace(lam=problem.lam + self.extra_lam)
 
     @property
     def has_formula_for_a_constant(self) -> bool:
         return self.loss._is_quadratic and not isinstance(self, Validation)
 
-    def drowning_lam(self, problem: Problem) -> jax.Array:
+    def large_lam(self, problem: Problem) -> jax.Array:
         """Returns a λ so large that the kernel explains at most about a thousandth of the targets."""
-        variance, typical_loss = scales_of(self.loss, problem.evened())
+        variance, typical_loss = scales_of(self.loss, problem.with_capped_weights())
         return 1e3 * self.count() * problem.kernel_scale() * 2 * typical_loss / variance
 
     def log_prior(self, problem: Problem) -> jax.Array | float:
@@ -118,8 +118,8 @@ class Validation(Criterion):
 
     def _unit(self) -> jax.Array:
         """Returns the loss below which gains stop mattering. A user's loss may be negative, so zero is arbitrary."""
-        of_a_constant = lax.stop_gradient(scales_of(self.loss, self.space.start.evened())[1])
-        return of_a_constant * (1.0 if self.loss._is_users else 1e-4)
+        of_a_constant = lax.stop_gradient(scales_of(self.loss, self.space.start.with_capped_weights())[1])
+        return of_a_constant * (1.0 if self.loss._is_user_defined else 1e-4)
 
 
 def is_robust(loss: Loss) -> bool:
@@ -129,7 +129,9 @@ def is_robust(loss: Loss) -> bool:
 
 def scales_of(loss: Loss, problem: Problem) -> tuple[jax.Array, jax.Array]:
     """Returns the variance to expect of f, and the mean loss of a constant model."""
-    if loss._is_users and loss.is_likelihood:  # it may lack its normalising term, so its size says nothing
+    if (
+        loss._is_user_defined and loss.is_likelihood
+    ):  # it may lack its normalising term, so its size says nothing
         return jnp.ones_like(problem.lam), jnp.full_like(problem.lam, _UNIT_LOSS)
     Y, share = (
         problem.centred()[0] if loss._is_quadratic else Terms.of(loss, problem).Y,
@@ -138,6 +140,6 @@ def scales_of(loss: Loss, problem: Problem) -> tuple[jax.Array, jax.Array]:
     Y = winsorised(Y, problem.weights != 0) if is_robust(loss) else Y
     constant = loss._start(Y, problem.share)[None] + jnp.zeros_like(Y)
     mean = jnp.abs(jnp.sum(share * loss._values(Y, constant))) / problem.Y.shape[1]
-    on_targets_scale = loss._of_residual or loss._is_users  # and not on a logit's or a logarithm's
+    on_targets_scale = loss._of_residual or loss._is_user_defined  # and not on a logit's or a logarithm's
     variance = jnp.sum(share * Y**2) / Y.shape[1] if on_targets_scale else jnp.ones_like(mean)
     return jnp.where(variance > 0, variance, 1), jnp.where(mean > 0, mean, _UNIT_LOSS)

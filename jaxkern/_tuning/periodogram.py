@@ -106,7 +106,7 @@ def likely_periods(A: jax.Array, guess: Guess) -> jax.Array:
     return jnp.stack([*found, 2 * found[0], 3 * found[0]])  # the strongest line may be a harmonic
 
 
-def likely_lines(A: jax.Array, guess: Guess, count: int) -> tuple[jax.Array, jax.Array]:
+def spectral_peaks(A: jax.Array, guess: Guess, count: int) -> tuple[jax.Array, jax.Array]:
     """Returns the frequencies, (count, d), of the strongest waves, and their shares of the variance.
 
     The waves are found by matching pursuit, and each runs along one column.

@@ -14,7 +14,7 @@ from jaxkern._base.reductions import segment_sum
 from jaxkern._base.rows import At, ObservedRows, is_observation
 from jaxkern._base.types import Array, ArrayLike, Observations
 from jaxkern._host import reading
-from jaxkern._host.padding import bound_like, is_small
+from jaxkern._host.padding import is_small, on_device_of
 from jaxkern._host.tables import check_same_rows
 from jaxkern._inputs.observations import flattened, read_groups, spread_over_groups
 from jaxkern._solvers.problem import Problem
@@ -31,7 +31,7 @@ def subset_of(problem: Problem, subset: ArrayLike | None, key: jax.Array) -> Pro
     return problem.rows(reading.as_row_numbers(subset, "subset", problem.size))
 
 
-def is_data(validation: HeldOut | None) -> bool:
+def is_validation_data(validation: HeldOut | None) -> bool:
     """Returns whether `validation` holds rows, as opposed to a share to hold out."""
     return isinstance(validation, tuple | list) and len(validation) in (2, 3)
 
@@ -118,7 +118,7 @@ def with_copies_merged(problem: Problem, floor: float, *, ties_show_noise: bool)
     if not is_traced(inputs) and all(map(is_small, jax.tree.leaves(inputs))):  # NumPy compiles nothing
         X, y, on_host = jax.device_get(inputs)
         merged, any_copies = _merged(np, X, y, on_host, floor, ties_show_noise)
-        merged = bound_like(merged, problem.y)
+        merged = on_device_of(merged, problem.y)
     else:
         merged, any_copies = _merged_on_device(*inputs, floor, ties_show_noise)
     return problem._replace(given_weights=merged) if is_traced(any_copies) or any_copies else problem

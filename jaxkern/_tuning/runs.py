@@ -84,7 +84,7 @@ def best_run(
     anchors = anchors if is_traced(anchors) else jax.device_get(anchors)
     runs, (optimizer, max_steps, tol, progress) = _runs(criterion, anchors, restart_keys), settings
     traced = is_traced((criterion, runs, tol))
-    xp, useful = jnp if traced else np, useful_below(criterion)
+    xp, useful = jnp if traced else np, chance_threshold(criterion)
     with progress_bar("tune", max_steps * len(runs), progress and not traced) as bar:
 
         def report(value: float) -> None:
@@ -265,7 +265,7 @@ class _Baseline(NamedTuple):
     count: Tree  # the number of target values
 
 
-def useful_below(criterion: Criterion) -> Tree:
+def chance_threshold(criterion: Criterion) -> Tree:
     """Returns the objective below which a run has beaten a constant model by more than chance."""
     baseline = _baseline(criterion, criterion.space.origin())
     return baseline.constant - baseline.by_chance
@@ -285,9 +285,9 @@ def judge(criterion: Criterion, outcome: Outcome) -> Verdict:
 
 
 def _baseline(criterion: Criterion, position: Tree) -> _Baseline:
-    baseline, muting = _baseline_terms(criterion, position)
+    baseline, extra_lam = _baseline_terms(criterion, position)
     if baseline.constant is None:
-        baseline = baseline._replace(constant=evaluate(criterion._replace(muting=muting), position)[0])
+        baseline = baseline._replace(constant=evaluate(criterion._replace(extra_lam=extra_lam), position)[0])
     return baseline if is_traced(baseline) else jax.device_get(baseline)
 
 
@@ -325,7 +325,7 @@ def _baseline_terms(criterion: Criterion, position: jax.Array) -> tuple[_Baselin
     )
     baseline = _Baseline(None, by_chance.astype(position.dtype), jnp.sqrt(squares / weights.sum()), count)
     if not criterion.has_formula_for_a_constant:
-        return baseline, criterion.drowning_lam(problem)
+        return baseline, criterion.large_lam(problem)
     noise = jnp.maximum(squares.sum() / count, 0 if criterion.space.free[-1] else problem.lam)
     in_weights = Y.shape[1] * jnp.log(jnp.where(weights != 0, weights, 1)).sum()
     total = (squares.sum() / noise + count * jnp.log(2 * math.pi * noise) - in_weights) / 2

@@ -229,7 +229,7 @@ class Space(Pytree):
         if not self.groups:
             return self.floor * problem.kernel_scale()
         return self.floor * self.group_means(
-            problem.evened().weights * kernel._diagonal(kernel._embed(problem.X))
+            problem.with_capped_weights().weights * kernel._diagonal(kernel._embed(problem.X))
         )
 
     def group_means(self, values: jax.Array) -> jax.Array:

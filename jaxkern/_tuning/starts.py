@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxkern._base.derivatives import Mask, select, substitute
 from jaxkern._base.pytree import Tree, is_float, take
 from jaxkern._host.compiling import compiled
-from jaxkern._host.parameters import is_users, positive_flags
+from jaxkern._host.parameters import is_user_defined, positive_flags
 from jaxkern._kernels.base import Plain, Sum
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
 from jaxkern._losses.base import Loss
@@ -60,10 +60,10 @@ class Starts(NamedTuple):
     space: Space  # anchored at the given values
     anchors: Anchor | None  # with a row for each start from the data
     typical: Problem  # the problem at one of the starts
-    zero: jax.Array  # a zero of λ's type, for `Criterion.muting`
+    zero: jax.Array  # a zero of λ's type, for `Criterion.extra_lam`
 
 
-def floor_for(rows: int, dtype: DTypeLike) -> float:
+def least_lam_ratio(rows: int, dtype: DTypeLike) -> float:
     """Returns λ's lower bound divided by the kernel's variance. It is well above a Cholesky factor's rounding."""
     return _MARGIN * float(jnp.finfo(dtype).eps) * max(min(rows, 20 * rows**0.5), 40)
 
@@ -72,7 +72,7 @@ def starts_for(
     problem: Problem, loss: Loss, free: Mask, limits: Limits, rows: int, groups: int, from_data: bool
 ) -> Starts:
     """Returns the space and the starts for a masked problem. `rows` is the number of rows in the final fit."""
-    floor = floor_for(rows, problem.lam.dtype)
+    floor = least_lam_ratio(rows, problem.lam.dtype)
     choices = _choices(problem, free) if from_data and any(free) else None
     return _starts(problem, loss, free, limits, floor, choices, groups)
 
@@ -88,7 +88,7 @@ def _choices(problem: Problem, free: Mask) -> Choice:
         if isinstance(one.owner, kind) and one.paths[0][-1] == name
     ]
     may_be_logs = any(
-        (isinstance(one.owner, Plain) or is_users(one.owner, "evaluate"))
+        (isinstance(one.owner, Plain) or is_user_defined(one.owner, "evaluate"))
         and one.paths[0][-1] not in one.owner._positive
         for one in moving
         if one.owner
@@ -130,12 +130,12 @@ def _starts(
     choices: Choice | None,
     groups: int,
 ) -> Starts:
-    variance, typical_loss = scales_of(loss, problem.masked().evened())
+    variance, typical_loss = scales_of(loss, problem.masked().with_capped_weights())
     floors = floor * 2 * typical_loss / variance  # the quotient is the loss's curvature
     space = Space(problem, free, limits, floors, Anchor(None, None), groups)
     frozen, loss, variance, typical_loss = lax.stop_gradient((space, loss, variance, typical_loss))
     frozen = frozen._replace(start=frozen.start.masked())
-    given, even = frozen.start, frozen.start.evened()
+    given, even = frozen.start, frozen.start.with_capped_weights()
     of_mean = _scales_of_mean(given, variance)
     signal = (even.centred()[0] if loss._is_quadratic else loss._targets(even))[:, 0]
     space = space._replace(anchor=_anchor(frozen, *frozen.given(), of_mean))

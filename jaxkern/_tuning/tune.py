@@ -23,7 +23,7 @@ from jaxkern._fitting.model import Model, solve_model
 from jaxkern._host import reading
 from jaxkern._host.float64 import in_float64
 from jaxkern._host.padding import copied_like, placed
-from jaxkern._host.placement import MOST_REPEATS, check_size, runs_beside
+from jaxkern._host.placement import MOST_REPEATS, check_size, runs_on_device_of
 from jaxkern._host.precision import can_widen, precisely, unrounded_result, without_derivatives
 from jaxkern._host.tables import feature_labels
 from jaxkern._host.unrounded import exactly, holds_unrounded, rounded
@@ -49,7 +49,7 @@ from jaxkern._tuning.rows import with_copies_merged
 from jaxkern._tuning.runs import Settings, Verdict, anchored, begin, conclude, search, warn_of
 from jaxkern._tuning.search import Outcome
 from jaxkern._tuning.space import Bounds, bounds_in_order, read_bounds, with_noises
-from jaxkern._tuning.starts import floor_for
+from jaxkern._tuning.starts import least_lam_ratio
 
 _OBJECTIVES = {"likelihood": Likelihood, "leave_one_out": LeaveOneOut, "validation": Validation}
 # Minibatches begin where an exact search on `_FIRST_ROWS` rows ends, after at most `_FIRST_STEPS` steps a run. That
@@ -77,7 +77,7 @@ class Trace(Pytree):
     explains_nothing: jax.Array | None = None
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def tune(
     k: KernelLike,
     X: Observations,
@@ -187,7 +187,7 @@ def tune(
     model, trace, verdict = _tune(problem, options, settings)
     if start == "data" and not is_traced(model._kernel):
         # Only now are the lengthscales known, which say whether float32 holds the points.
-        exact = read_problem(model.kernel, X, y, 1.0, weights, intercept, solver=solver).X
+        exact = read_problem(model.kernel, X, y, 1.0, weights, intercept, mean=mean, solver=solver).X
         if holds_unrounded(exact) and not holds_unrounded(problem.X):
             model, trace, verdict = _tune(problem._replace(X=exact), options, settings)
     if has_failed(model.info):
@@ -223,7 +223,7 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
     loss, solver, validation, groups = options.loss, options.solver, options.validation, options.groups
     subset, batch_size, key = options.subset, options.batch_size, options.key
     held_out: list[Problem] = []
-    if rows.is_data(validation):
+    if rows.is_validation_data(validation):
         held_out = [
             read_more_rows(
                 problem, *cast(Tree, validation), name="the validation data"
@@ -261,7 +261,7 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
         solver, first_settings = None, settings._replace(optimizer=None, max_steps=_FIRST_STEPS)
     sample = problem if subset is None else rows.subset_of(problem, subset, keys()[0])
     if not held_out if kind is Validation else loss._is_quadratic:
-        floor = floor_for(problem.size, float if wide else problem.y.dtype)
+        floor = least_lam_ratio(problem.size, float if wide else problem.y.dtype)
         sample = with_copies_merged(sample, floor, ties_show_noise=kind is not Validation)
     if kind is Validation:
         sample, *held_out = placed_for(

@@ -15,7 +15,7 @@ from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, is_traced
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._host import reading
-from jaxkern._host.placement import runs_beside
+from jaxkern._host.placement import runs_on_device_of
 from jaxkern._host.points import check_rounding, points_to_device
 from jaxkern._host.tables import by_feature_name, check_same_rows, column_labels
 from jaxkern._tuning.search import LBFGS, at_minimum, minimise
@@ -27,7 +27,7 @@ _RULES = ("scott", "silverman", "leave_one_out")
 _REACH = 9.0
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def parzen(
     X: Points,
     bandwidth: ArrayLike | str = "scott",
@@ -58,7 +58,7 @@ def parzen(
     return _estimate(X, bandwidth, weights, window, reading.float_type(X))
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def nadaraya_watson(
     X: Points,
     y: ArrayLike,

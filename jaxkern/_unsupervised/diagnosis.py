@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +15,8 @@ from jaxkern._base.rows import SparseRows
 from jaxkern._base.types import Points, Scalar
 from jaxkern._host import reading
 from jaxkern._host.compiling import Call, compiled
-from jaxkern._host.placement import runs_beside
-from jaxkern._host.precision import widely_if_unrounded
+from jaxkern._host.placement import runs_on_device_of
+from jaxkern._host.precision import in_float64_if_unrounded
 from jaxkern._inputs.problem import read_without_targets
 from jaxkern._kernels import distances
 from jaxkern._kernels.base import Constant, Kernel, KernelLike, On, Product
@@ -114,7 +115,7 @@ class Diagnosis(Pytree):
         return "\n".join([f"{name:<20}{text}" for name, text in lines.items()] + notes)
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def diagnose(
     k: KernelLike, X: Points, lam: Scalar = 1.0, *, max_rows: int = 1000, key: jax.Array | None = None
 ) -> Diagnosis:
@@ -144,7 +145,7 @@ def diagnose(
     check_decomposable(min(rows, max_rows), problem.y, "A diagnosis", "Lower max_rows.")
     if rows > max_rows:
         problem = problem.rows(problem.random_rows(jax.random.key(0) if key is None else key)[:max_rows])
-    return widely_if_unrounded(Call(_measure, (rows,)), problem)
+    return in_float64_if_unrounded(Call(_measure, (rows,)), problem)
 
 
 def _stationary_part(k: Kernel) -> tuple[Stationary | None, Callable[[Tree], jax.Array]]:
@@ -180,7 +181,8 @@ def _geometry(problem: Problem, embedded: Tree) -> dict[str, Tree]:
     }
 
 
-def _measured(problem: Problem, rows: int) -> Diagnosis:
+@partial(compiled, static_argnums=1)
+def _measure(problem: Problem, rows: int) -> Diagnosis:
     k, n = problem.kernel, problem.size
     embedded, others = k._embed(problem.X), ~jnp.eye(n, dtype=bool)
     K = kernel_matrix(k, embedded, embedded)
@@ -202,6 +204,3 @@ def _measured(problem: Problem, rows: int) -> Diagnosis:
         mercer=symmetric & (values[0] >= -100 * eps * largest),
         **_geometry(problem, embedded),
     )
-
-
-_measure = compiled(_measured, static_argnums=1)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxkern._base.pytree import row_count
 from jaxkern._base.types import Points
 from jaxkern._host import reading
-from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_beside
+from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_on_device_of
 from jaxkern._kernels.base import Kernel, as_kernel
 from jaxkern._kernels.dot_product import monomial_factors, monomial_products, monomial_repeats
 from jaxkern._kernels.stationary import RBF
@@ -19,7 +19,7 @@ from jaxkern._kernels.vector import by_feature, read_points
 from jaxkern._kernels.waves import check_has_waves, term_count, waves
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def taylor_features(k: RBF, X: Points, degree: int) -> jax.Array:
     """The Gaussian as a polynomial kernel: exp(−γ‖x‖²) times the weighted monomials of up to `degree`.
 
@@ -54,7 +54,7 @@ def taylor_features(k: RBF, X: Points, degree: int) -> jax.Array:
     return jnp.sqrt(k.variance) * (values if table.shape[1] else envelope)
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def fourier_features(k: Kernel, X: Points, count: int = 1024, key: jax.Array | None = None) -> jax.Array:
     """Random cosines whose inner product is k on average, with an error of about variance/√count.
 

@@ -15,10 +15,10 @@ from jaxkern._base.info import nan_unless
 from jaxkern._base.masks import add_term
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, is_traced, static
-from jaxkern._base.tiles import even_size, map_rows, split
+from jaxkern._base.tiles import balanced_tile_size, map_rows, split
 from jaxkern._base.types import Points
 from jaxkern._host import reading
-from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_beside
+from jaxkern._host.placement import COPIES_OF_A_DRAW, check_size, runs_on_device_of
 from jaxkern._host.points import cast_queries, check_rounding
 from jaxkern._host.tables import Labels, in_order
 from jaxkern._kernels.distances import by_either_route
@@ -46,7 +46,7 @@ class Parzen(Pytree):
     def covariance(self) -> jax.Array:
         return jnp.diag(self._root**2) if self._root.ndim == 1 else matmul(self._root, self._root.T)
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def log_prob(self, Z: Points) -> jax.Array:
         """The log density, which does not underflow far from the data.
 
@@ -71,7 +71,7 @@ class Parzen(Pytree):
         """
         return self._log_density(self.centers, skip_own=True) - jnp.log1p(-self.weights)
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def sample(self, key: jax.Array, count: int = 1) -> jax.Array:
         """Draw from the density.
 
@@ -142,7 +142,7 @@ class Smoother(Pytree):
     density: Parzen
     targets: jax.Array
 
-    @runs_beside("self")
+    @runs_on_device_of("self")
     def __call__(self, Z: Points) -> jax.Array:
         """Returns the values at m points, (m,) or (m, t). Raises `ValueError` where the window holds no point."""
         values = _smooth(self, self.density._read(Z))
@@ -218,7 +218,7 @@ def _counted_sums(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns `window_sums` over the rows of nonzero share, by a running log-sum-exp over tiles."""
     entries, lowest = plan().kernel_entries, float(jnp.finfo(X.dtype).min)
-    width = even_size(len(X), max(2 * math.isqrt(entries), entries // max(len(Z), 1)))
+    width = balanced_tile_size(len(X), max(2 * math.isqrt(entries), entries // max(len(Z), 1)))
     counted = share != 0
     log_share = jnp.where(counted, jnp.log(jnp.where(counted, share, 1)), 0)
     columns = split((X, log_share, V, jnp.arange(len(X))), width), split(counted, width, zeros=True)

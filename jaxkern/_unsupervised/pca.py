@@ -13,13 +13,13 @@ from jaxkern._base.platform import is_widened, plan
 from jaxkern._base.pytree import Tree, show
 from jaxkern._base.types import Points
 from jaxkern._fitting import twins
-from jaxkern._fitting.conditioning import TOO_COARSE, is_intact, rows_need_float64
+from jaxkern._fitting.conditioning import TOO_COARSE, points_survive_cast, rows_need_float64
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.failures import has_failed
 from jaxkern._fitting.twins import Origin
 from jaxkern._host import reading
 from jaxkern._host.compiling import Call, compiled
-from jaxkern._host.placement import runs_beside
+from jaxkern._host.placement import runs_on_device_of
 from jaxkern._host.precision import NO_FLOAT64, Flag, Precision, rule_applies, settled, without_derivatives
 from jaxkern._host.unrounded import without_remainders
 from jaxkern._inputs.problem import check_problem, read_without_targets
@@ -51,7 +51,7 @@ class KernelPCA(Expansion):
         return f"KernelPCA(kernel={self._kernel!r}, eigenvalues={show(self.eigenvalues)})"
 
 
-@runs_beside("X")
+@runs_on_device_of("X")
 def kernel_pca(
     k: KernelLike, X: Points, components: int, *, method: str | None = None, key: jax.Array | None = None
 ) -> KernelPCA:
@@ -90,11 +90,14 @@ def kernel_pca(
     search, needed = None, rule_applies(problem.y.dtype) and rows_need_float64(problem.X)
     if rule_applies(problem.y.dtype) and not needed:
         search, needed = _eigensolve(without_derivatives(problem), key, *options)
-    precision, make = Precision.of(settled(needed)).requiring(is_intact(problem)), Call(_components, options)
-    pca = twins.made_precisely(make, precision.wide, problem, key, search, precision.valid)
+    precision, make = (
+        Precision.of(settled(needed)).requiring(points_survive_cast(problem)),
+        Call(_components, options),
+    )
+    pca = twins.compute_with_twin(make, precision.wide, problem, key, search, precision.valid)
     if has_failed(pca.info):
         if not precision.sufficient:
-            raise FitError(NO_FLOAT64 if is_intact(problem) else TOO_COARSE)
+            raise FitError(NO_FLOAT64 if points_survive_cast(problem) else TOO_COARSE)
         check_problem(without_remainders(without_derivatives(problem)))
         raise FitError(
             f"The components cannot be trusted: they are lost in the rounding of K, or were not found (their "

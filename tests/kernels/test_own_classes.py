@@ -184,3 +184,27 @@ def test_positive_takes_a_boolean_for_each_parameter():
         jk.kernel(shifted, params, positive={"scale": True})
     with pytest.raises(ValueError, match="origin"):
         jk.kernel(shifted, params, positive={"origin": True, "scale": False})
+
+
+@pytest.mark.parametrize("parent", [jk.Tasks, jk.Precomputed])
+def test_a_subclass_of_a_table_sees_its_row_numbers(parent):
+    class Shifted(parent):
+        def evaluate(self, x, z):
+            return super().evaluate(x, z) + x[0] * z[0]
+
+    table, numbers = np.array([[1.5, -2.0], [-2.0, 4.5]]), np.array([0, 1, 1])
+    k = Shifted(2, factor=[[1.0], [-2.0]]) if parent is jk.Tasks else Shifted(table)
+    assert_close(jk.gram(k, numbers), table[np.ix_(numbers, numbers)] + np.outer(numbers, numbers))
+
+
+def test_a_class_is_the_users_whatever_its_module_is_called():
+    scale = [1.0]
+
+    class Scaled(jk.RBF):
+        def evaluate(self, x, z):
+            return scale[0] * jnp.sum(x * z)
+
+    Scaled.__module__ = Scaled.evaluate.__module__ = "jaxkern.contrib"
+    assert_close(jk.gram(Scaled(), [1.0, 2.0]), [[1.0, 2.0], [2.0, 4.0]])
+    scale[0] = 3.0
+    assert_close(jk.gram(Scaled(), [1.0, 2.0]), [[3.0, 6.0], [6.0, 12.0]])
