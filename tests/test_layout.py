@@ -15,7 +15,7 @@ import jaxkern as jk
 from jaxkern._base.pytree import Node
 from jaxkern._inputs.problem import bind_loss, read_problem
 from jaxkern._losses.minimise import log_likelihood, minimise
-from jaxkern._saving.names import NAMES
+from jaxkern._saving.names import CLASSES, NAMES, NOT_STORED, UNSET
 from jaxkern._solvers.base import Solver
 
 PACKAGE = Path(jk.__file__).parent
@@ -147,6 +147,12 @@ def test_tests_mirror_the_package_and_import_no_benchmark():
 def test_every_public_class_has_a_stored_name():
     classes = {thing for thing in PUBLIC.values() if isinstance(thing, type) and issubclass(thing, Node)}
     assert classes - set(NAMES) == {jk.Kernel, jk.Stationary, jk.Loss}
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_stored_class_accounts_for_every_field(name):
+    cls, stored = CLASSES[name]
+    assert set(cls._field_names) <= {*stored.values(), *NOT_STORED, *UNSET}
 
 
 @pytest.mark.parametrize("name", PUBLIC)

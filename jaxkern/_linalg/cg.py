@@ -200,6 +200,10 @@ class IterativeInverse(Inverse):
     def apply(self, system: System, B: jax.Array) -> jax.Array:
         return self._checked(system, B).X
 
+    def resolves(self, system: System) -> jax.Array:
+        """CG stops at a direction whose curvature is not positive, which leaves a large residual. It has no other test."""
+        return jnp.array(True)
+
     def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:
         # A variance is a small difference of such terms, so solve tightly. The error is second order in the residual.
         X, residual, _ = self._replace(aim=min(self.aim, default_aim(B.dtype)))._checked(system, B)

@@ -27,7 +27,7 @@ class Solution(NamedTuple):
 class Inverse(Pytree):
     """A solver's prepared means of applying A⁻¹. It holds no derivatives, so it may work in any way.
 
-    A subclass must define `apply`. The other methods follow from it, unless it knows a better way.
+    A subclass must define `apply` and `resolves`. The other methods follow from `apply`, unless it knows a better way.
     """
 
     def apply(self, system: System, B: jax.Array) -> jax.Array:
@@ -44,8 +44,8 @@ class Inverse(Pytree):
         return inner(B, self.apply(system, B), full)
 
     def resolves(self, system: System) -> jax.Array:
-        """False if rounding is known to swamp the system's small eigenvalues, whatever the residual."""
-        return jnp.array(True)
+        """Whether the system is positive definite, with no eigenvalue that rounding swamps. A residual cannot show that."""
+        raise NotImplementedError
 
 
 def inner(U: jax.Array, V: jax.Array, full: bool = False) -> jax.Array:

@@ -131,7 +131,7 @@ class CG(Solver):
         rank = -(-self._rank_for(system) // structure.classes)
         preconditioner = Preconditioner(self.max_steps, rank, self._devices, self._keys()[0])
         guess = None if self._start is None else self._start.astype(problem.y.dtype)
-        return RowSpan.of(problem, system, None, [preconditioner])._replace(tol=self.tol, guess=guess)
+        return RowSpan.of(problem, system, [preconditioner])._replace(tol=self.tol, guess=guess)
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         system, Y, trend, _ = scaled_equations(problem)

@@ -61,7 +61,7 @@ class Cholesky(Solver):
         rough = Preconditioner(50 * structure.classes, max(problem.size // (8 * structure.classes), 8))
         # SMO needs few products, so a large K is not held for a loss with kinks.
         held = lax.stop_gradient(system).dense().K if small or not structure.is_sparse else None
-        return RowSpan.of(problem, system, held, [factor] if small else [rough, factor])
+        return RowSpan.of(problem, system, [factor] if small else [rough, factor], held)
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         system, Y, trend, _ = scaled_equations(problem)

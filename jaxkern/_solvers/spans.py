@@ -135,8 +135,8 @@ class RowSpan(Span):
         cls,
         problem: Problem,
         system: KernelSystem,
-        held: jax.Array | None,
         preconditioners: list[Preconditioner],
+        held: jax.Array | None = None,
     ) -> Self:
         variances = system.kernel._diagonal(system.rows)
         balance = balance_of(problem.weights, variances.mean(), problem.lam)

@@ -67,7 +67,7 @@ class StateSpace(Solver):
 
     def span(self, problem: Problem, structure: Structure) -> RowSpan:
         system = SeriesSystem.along(unweighted_system(problem))
-        return _SeriesSpan.of(problem, system, None, [_Filter(20 if structure.classes == 1 else 1000)])
+        return _SeriesSpan.of(problem, system, [_Filter(20 if structure.classes == 1 else 1000)])
 
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         system, Y, trend, _ = scaled_equations(problem)

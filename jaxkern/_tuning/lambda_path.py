@@ -172,6 +172,9 @@ class _EigenInverse(implicit.Inverse):
     def apply(self, system: System, B: jax.Array) -> jax.Array:
         return matmul(self.vectors, self.gains[:, None] * matmul(B.T, self.vectors).T)
 
+    def resolves(self, system: System) -> jax.Array:
+        return jnp.array(True)  # `_path` tests the eigenvalues, for all λ together
+
     def solve(self, system: System, B: jax.Array) -> implicit.Solution:
         X = self.apply(system, B)
         X += self.apply(system, B - system.times(X))

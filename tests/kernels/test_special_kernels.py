@@ -122,6 +122,8 @@ def test_the_wrappers_treat_a_table_as_its_kernel(float32):
     assert_close(tuned.fit(table[:30, :30], y[:30]).predict(cross[:, :30]), expected, 1e-2)
     with pytest.raises(ValueError, match="with itself"):
         tuned.predict(cross[:, :30], return_std=True)
+    with pytest.raises(ValueError, match="Subtract it from y"):
+        KernelRegressor("precomputed", tune={"mean": lambda x: x[0]}).fit(table, y)
     with pytest.raises(ValueError, match="square"):
         tuned.fit(cross, y[:7])
 
