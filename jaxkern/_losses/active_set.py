@@ -6,7 +6,7 @@ derivatives. `dual.py` states the problem and defines its terms.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxkern._linalg.curvature import Curvature
 from jaxkern._linalg.implicit import implicit_root
 from jaxkern._linalg.saddle import Pair, Saddle, transposable_solve
 from jaxkern._losses.dual import DualProblem, smo_descend
-from jaxkern._solvers.spans import RowSpan
+from jaxkern._solvers.spans import RowSpan, span_tolerances, without_held_matrix
 
 # The most rounds of SMO followed by active-set steps. It is generous: a well-conditioned kernel takes two or three.
 _MAX_ROUNDS = 60
@@ -40,7 +40,7 @@ def minimise(span: RowSpan, box: DualProblem) -> tuple[Pair, Info]:
         (found, jnp.zeros_like(found[0])),
         _Optimum(span, box, found, residual),
     )[0]
-    gradient = _gradient(span.differentiable(), box, alpha)
+    gradient = _gradient(cast(RowSpan, without_held_matrix(span)), box, alpha)
     offset = box.intercept(found, gradient) if span.intercept else jnp.zeros_like(found[0])
     gap = lax.stop_gradient(span.lam) * box.gap(found, -gradient - offset)
     return (alpha[:, None], offset[None]), info._replace(gap=gap)
@@ -167,7 +167,7 @@ class _Round(NamedTuple):
 def _search(span: RowSpan, box: DualProblem) -> tuple[jax.Array, jax.Array, Info]:
     """Returns α, the residuals y − f − b, and the report."""
     n, dtype = len(box.target), box.target.dtype
-    aim, limit = span.tolerances(default_aim(dtype) / 10, default_limit(dtype))
+    aim, limit = span_tolerances(span, default_aim(dtype) / 10, default_limit(dtype))
     loosest = span.tol or RESIDUAL_LIMIT  # accepted where rounding allows no better
     largest, eps = span.largest_kernel_value, float(jnp.finfo(dtype).eps)
     unit = box.unit(largest)
@@ -230,7 +230,11 @@ def _search(span: RowSpan, box: DualProblem) -> tuple[jax.Array, jax.Array, Info
 def _conditions(root: Pair, optimum: _Optimum) -> Pair:
     """A free row lies exactly on its kink, and any other α stays on its bound or at zero."""
     (span, box, found, residual), (alpha, offset) = optimum, root
-    on_kink = _gradient(span.differentiable(), box, alpha) + offset + box.epsilon * jnp.sign(found)
+    on_kink = (
+        _gradient(cast(RowSpan, without_held_matrix(span)), box, alpha)
+        + offset
+        + box.epsilon * jnp.sign(found)
+    )
     return jnp.where(
         box.free(found), on_kink, alpha - box.bound_at(found, residual)
     ), alpha.sum() if span.intercept else offset

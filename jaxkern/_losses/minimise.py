@@ -19,7 +19,7 @@ from jaxkern._losses.smooth import Softmax
 from jaxkern._losses.terms import Terms, fit_columns, terms_of
 from jaxkern._solvers.base import Fitted, Solver, fallback
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.spans import Span
+from jaxkern._solvers.spans import Span, as_dual
 
 
 @functools.singledispatch
@@ -45,7 +45,7 @@ def _(loss: Softmax, problem: Problem, solver: Solver) -> Fitted:
 def _(loss: Kinked, problem: Problem, solver: Solver) -> Fitted:
     def column(terms: Terms, span: Span) -> tuple[Pair, Info]:
         # The method of multipliers serves any span. Where α is the dual variable, SMO is faster: see `bench.kinks`.
-        box, dual = loss._box(terms, span), span.as_dual()
+        box, dual = loss._box(terms, span), as_dual(span)
         return multipliers.minimise(terms, span, box) if dual is None else active_set.minimise(dual, box)
 
     return fit_columns(column, terms_of(loss, problem), solver.span(problem, loss._structure))

@@ -22,7 +22,7 @@ from jaxkern._linalg.saddle import Pair
 from jaxkern._losses import newton
 from jaxkern._losses.dual import DualProblem
 from jaxkern._losses.terms import Terms
-from jaxkern._solvers.spans import Span
+from jaxkern._solvers.spans import Span, inverse_hessian, span_resolves, span_tolerances, without_held_matrix
 
 _MAX_ROUNDS = 60  # a generous cap, since most fits take about ten rounds
 # A generous cap on the Newton steps of a round, which are about seven unless rounding errors drive them.
@@ -102,7 +102,7 @@ def minimise(terms: Terms, span: Span, box: DualProblem) -> tuple[Pair, Info]:
         _conditions, _inverse_jacobian, (coefficients, found), optimum._replace(span=span, box=box)
     )
     alpha, offset = span.expand(root[0])
-    gradient = span.differentiable().values(root[0])[:, 0] - box.target
+    gradient = without_held_matrix(span).values(root[0])[:, 0] - box.target
     # With no free row, any intercept in an interval is optimal. Take its middle, as for the other solvers.
     move = jnp.where(span.intercept & ~box.free(found).any(), box.intercept(found, gradient), 0)
     return (alpha, offset + move), info._replace(
@@ -112,7 +112,7 @@ def minimise(terms: Terms, span: Span, box: DualProblem) -> tuple[Pair, Info]:
 
 def _search(terms: Terms, span: Span, box: DualProblem) -> tuple[Tree, _Optimum, Info]:
     dtype, sizes = box.target.dtype, box.upper - box.lower
-    aim, limit = span.tolerances(default_aim(dtype), default_limit(dtype))
+    aim, limit = span_tolerances(span, default_aim(dtype), default_limit(dtype))
     unit, target_size = box.unit(span.largest_kernel_value), newton.size_of_targets(terms)
 
     def envelope(multipliers: jax.Array, width: jax.Array) -> _Envelope:
@@ -158,13 +158,13 @@ def _search(terms: Terms, span: Span, box: DualProblem) -> tuple[Tree, _Optimum,
     free = box.free(multipliers) | (span.intercept & _stand_in(box, box.free(multipliers)))
     optimum = _Optimum(span, box, multipliers, free, envelope(multipliers, end.least_width).penalty)
     curvature = envelope(multipliers, _BROAD_WIDTH * one).curvature(span.values(end.coefficients), floor=1)
-    resolved = span.resolves(end.coefficients, curvature, _SIDE_CHANGES)
+    resolved = span_resolves(span, end.coefficients, curvature, _SIDE_CHANGES)
     return end.coefficients, optimum, Info.of(end.violation, limit, end.steps)._requiring(resolved)
 
 
 def _conditions(root: tuple[Tree, jax.Array], optimum: _Optimum) -> tuple[Tree, jax.Array]:
     """The function is optimal for the multipliers. A free row lies on its kink, and any other stays on its bound."""
-    (coefficients, multipliers), span, box = root, optimum.span.differentiable(), optimum.box
+    (coefficients, multipliers), span, box = root, without_held_matrix(optimum.span), optimum.box
     residual = box.target - span.values(coefficients)[:, 0]
     on_kink = box.epsilon * jnp.sign(optimum.multipliers) - residual
     return (
@@ -176,7 +176,9 @@ def _conditions(root: tuple[Tree, jax.Array], optimum: _Optimum) -> tuple[Tree, 
 def _inverse_jacobian(root: tuple[Tree, jax.Array], optimum: _Optimum) -> Callable[[Tree], Tree]:
     """Returns a solver of the conditions. They are linear, so each round of the method is one linear solve."""
     span, free, penalty = optimum.span, optimum.free, jnp.where(optimum.free, optimum.penalty, 0)
-    inverse = span.inverse(Curvature(jnp.sqrt(span.lam * penalty)[:, None]), default_aim(penalty.dtype) / 100)
+    inverse = inverse_hessian(
+        span, Curvature(jnp.sqrt(span.lam * penalty)[:, None]), default_aim(penalty.dtype) / 100
+    )
 
     def apply(rhs: tuple[Tree, jax.Array]) -> tuple[Tree, jax.Array]:
         def one_round(state: tuple[Tree, jax.Array], _: None) -> tuple[tuple[Tree, jax.Array], None]:

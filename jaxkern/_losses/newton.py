@@ -16,7 +16,14 @@ from jaxkern._linalg.implicit import implicit_root
 from jaxkern._linalg.saddle import Pair
 from jaxkern._losses.terms import Terms, fit_columns
 from jaxkern._solvers.base import Fitted
-from jaxkern._solvers.spans import Span
+from jaxkern._solvers.spans import (
+    Span,
+    inverse_hessian,
+    longest_step,
+    span_resolves,
+    span_tolerances,
+    without_held_matrix,
+)
 
 # Most fits take about ten steps, but Huber's loss with a narrow quadratic part can take hundreds.
 _MAX_STEPS = 300
@@ -55,7 +62,7 @@ def _minimise(terms: Terms, span: Span) -> tuple[Pair, Info]:
 
 
 def _search(terms: Terms, span: Span) -> tuple[Tree, Info]:
-    aim, limit = span.tolerances(default_aim(terms.Y.dtype), default_limit(terms.Y.dtype))
+    aim, limit = span_tolerances(span, default_aim(terms.Y.dtype), default_limit(terms.Y.dtype))
     target_size = size_of_targets(terms)
     end = descend(terms, span, _first_point(terms, span), target_size, aim, limit)
     slopes, curvature = terms.slopes(end.F), terms.curvature(end.F)
@@ -63,7 +70,7 @@ def _search(terms: Terms, span: Span) -> tuple[Tree, Info]:
     allowed_move = limit * _scale_of(terms, end.F, slopes, curvature, target_size)
     slack = jnp.abs(slopes) / 100 + allowed_move * curvature.diagonal()
     intercept_converged = jnp.all(jnp.abs(slopes.sum(axis=0)) <= slack.sum(axis=0)) | (not span.intercept)
-    ok = intercept_converged & terms.is_convex(end.F) & span.resolves(end.coefficients, curvature)
+    ok = intercept_converged & terms.is_convex(end.F) & span_resolves(span, end.coefficients, curvature)
     return end.coefficients, Info.of(end.size, limit, end.steps)._requiring(ok)
 
 
@@ -96,7 +103,7 @@ def descend(
         size = jnp.where(move == 0, 0, move / _scale_of(terms, F + moves, slopes, curvature, target_size))
         size = jnp.where(residual < _FAILED_SOLVE, size, jnp.maximum(size, residual))
         # Take the full Newton step near the optimum, where rounding swamps the line search's slope.
-        first, longest = slope(jnp.zeros_like(size)), span.longest_step(change, squared)
+        first, longest = slope(jnp.zeros_like(size)), longest_step(span, change, squared)
         searched = jnp.where((first < 0) | (size < _LOOSEST), step_length(slope, first, longest), 0)
         length = jnp.where(size < aim, 1, searched)
         coefficients = jax.tree.map(lambda a, b: a + length * b, old.coefficients, change)
@@ -150,14 +157,14 @@ def _first_point(terms: Terms, span: Span) -> Tree:
 
 
 def _conditions(coefficients: Tree, inputs: tuple[Terms, Span]) -> Tree:
-    terms, span = inputs[0], inputs[1].differentiable()
+    terms, span = inputs[0], without_held_matrix(inputs[1])
     terms, F = terms.differentiable_at(span.values(coefficients))
     return span.conditions(coefficients, terms.slopes(F))
 
 
 def _inverse_jacobian(coefficients: Tree, inputs: tuple[Terms, Span]) -> Callable[[Tree], Tree]:
     terms, span = inputs
-    return span.inverse(terms.curvature(span.values(coefficients)), default_aim(terms.Y.dtype) / 100)
+    return inverse_hessian(span, terms.curvature(span.values(coefficients)), default_aim(terms.Y.dtype) / 100)
 
 
 def step_length(

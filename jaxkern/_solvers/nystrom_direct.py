@@ -34,7 +34,7 @@ from jaxkern._linalg.systems import MatrixSystem, System, add_to_diagonal
 from jaxkern._linalg.trend import cross_products
 from jaxkern._solvers.base import Fitted, Posterior, Solver
 from jaxkern._solvers.problem import Design, Problem, Process
-from jaxkern._solvers.spans import Span, by_class
+from jaxkern._solvers.spans import Span, by_class, hessian_times, span_resolves
 
 # The ratio of the jitter's whole effect on f to its first-order effect, as set against float64 on `bench.sweep`.
 HIGHER_ORDERS = 3
@@ -297,23 +297,25 @@ class WhitenedSpan(Span):
     def solve(self, curvature: Curvature, rhs: jax.Array, tol: jax.Array | float) -> Pair:
         precondition, times = (
             by_class(self._rough_factor, curvature.diagonal()),
-            partial(self.hessian_times, curvature),
+            partial(hessian_times, self, curvature),
         )
         centred = curvature.centred
         return solve_block(
             lambda U: centred(times(U)), lambda U: centred(precondition(U)), centred(rhs), tol, _MAX_CG_STEPS
         )
 
-    def resolves(self, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
-        features, weights = self.system.features, self.system.weights
-        change = self.solve(curvature, self.lam * features.jitter_gradient(coefficients), 1e-2)[0]
-        error = margin * features.relative_error(coefficients, change)
-        largest = features.prior.diagonal().max()
-        return all_rows_count(weights, features.count, self.lam / largest) & (error <= ERROR_LIMIT / 3)
-
     def expand(self, coefficients: jax.Array) -> Pair:
         alpha, offsets = self.system.features.expand(coefficients)
         return alpha, offsets[0]
+
+
+@span_resolves.register
+def _(span: WhitenedSpan, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
+    features, weights = span.system.features, span.system.weights
+    change = span.solve(curvature, span.lam * features.jitter_gradient(coefficients), 1e-2)[0]
+    error = margin * features.relative_error(coefficients, change)
+    largest = features.prior.diagonal().max()
+    return all_rows_count(weights, features.count, span.lam / largest) & (error <= ERROR_LIMIT / 3)
 
 
 def all_rows_count(weights: jax.Array, centers: int, ridge: jax.Array) -> jax.Array:

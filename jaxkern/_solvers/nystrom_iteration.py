@@ -39,7 +39,7 @@ from jaxkern._solvers.nystrom_direct import (
     spread_of,
 )
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.spans import Span
+from jaxkern._solvers.spans import Span, span_resolves, span_tolerances
 
 # How many random rows estimate the part of the kernel that the centres miss, for the preconditioner. More rows would
 # steady that estimate, at m² operations each.
@@ -239,20 +239,24 @@ class IterativeSpan(Span):
             step, lambda V: curvature.centred(rough(V)), curvature.centred(rhs), aim, aim, coupled=True
         )
 
-    def resolves(self, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
-        system, (alpha, offsets) = self.system, self.expand(coefficients)
-        f, error = self._at_centers(coefficients), system.rounding(alpha)
-        if f.itemsize < 8:  # in float64, the jitter is part of the model and not an error
-            jitter_gradient = self._joined(self.lam * system.shift[:, None] * alpha, jnp.zeros_like(offsets))
-            moved = jnp.abs(self._at_centers(self.solve(curvature, jitter_gradient, 3e-2)[0]))
-            error += HIGHER_ORDERS * jnp.quantile(moved, 0.9, axis=0)
-        spread = spread_of(f)
-        counted = all_rows_count(system.weights, system.size, self.lam / system.sizes().max())
-        return counted & jnp.all(margin * error <= ERROR_LIMIT / 3 * spread)
 
-    def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
-        own = iterative_tolerances(self.tol, self.lam.dtype)
-        return own if self.tol else (max(aim, own[0]), max(limit, own[1]))
+@span_resolves.register
+def _(span: IterativeSpan, coefficients: jax.Array, curvature: Curvature, margin: float = 1) -> jax.Array:
+    system, (alpha, offsets) = span.system, span.expand(coefficients)
+    f, error = span._at_centers(coefficients), system.rounding(alpha)
+    if f.itemsize < 8:  # in float64, the jitter is part of the model and not an error
+        jitter_gradient = span._joined(span.lam * system.shift[:, None] * alpha, jnp.zeros_like(offsets))
+        moved = jnp.abs(span._at_centers(span.solve(curvature, jitter_gradient, 3e-2)[0]))
+        error += HIGHER_ORDERS * jnp.quantile(moved, 0.9, axis=0)
+    spread = spread_of(f)
+    counted = all_rows_count(system.weights, system.size, span.lam / system.sizes().max())
+    return counted & jnp.all(margin * error <= ERROR_LIMIT / 3 * spread)
+
+
+@span_tolerances.register
+def _(span: IterativeSpan, aim: float, limit: float) -> tuple[float, float]:
+    own = iterative_tolerances(span.tol, span.lam.dtype)
+    return own if span.tol else (max(aim, own[0]), max(limit, own[1]))
 
 
 class _NewtonStep(NamedTuple):

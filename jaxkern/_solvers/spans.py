@@ -1,5 +1,6 @@
 """The functions among which a solver searches, prepared for many weighted least-squares solves."""
 
+import functools
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, Protocol, Self
@@ -27,7 +28,7 @@ class Span(Pytree):
     """The functions among which a solver searches. An exact solver uses `RowSpan`, and need not write one.
 
     Coefficients are a pytree that is linear in the function. Values have a row for each point and a column for each
-    class. A subclass defines the first six methods.
+    class. A subclass defines all six methods, and may register for the functions below.
     """
 
     centers: Tree
@@ -61,34 +62,47 @@ class Span(Pytree):
         """Returns the inverse Jacobian of `conditions` times `rhs`, and the relative residual of that solve."""
         raise NotImplementedError
 
-    def inverse(self, curvature: Curvature, tol: float) -> Callable[[Tree], Tree]:
-        """Returns `solve` as a linear function that JAX can transpose. That gives NaN if the solve fails."""
-        return transposable_solve(
-            partial(self.hessian_times, curvature), partial(self.solve, curvature, tol=tol)
-        )
 
-    def hessian_times(self, curvature: Curvature, coefficients: Tree) -> Tree:
-        return self.conditions(coefficients, curvature.times(self.values(coefficients)))
+def hessian_times(span: Span, curvature: Curvature, coefficients: Tree) -> Tree:
+    return span.conditions(coefficients, curvature.times(span.values(coefficients)))
 
-    def as_dual(self) -> "RowSpan | None":
-        """Returns the span itself if its coefficients are the dual variables, one for each row, and else None."""
-        return None
 
-    def longest_step(self, change: Tree, squared_norm: jax.Array) -> jax.Array | float:
-        """Returns the multiple of a Newton step past which its rounding would matter."""
-        return jnp.inf
+@functools.singledispatch
+def inverse_hessian(span: Span, curvature: Curvature, tol: float) -> Callable[[Tree], Tree]:
+    """Returns `solve` as a linear function that JAX can transpose. That gives NaN if the solve fails."""
+    return transposable_solve(
+        partial(hessian_times, span, curvature), partial(span.solve, curvature, tol=tol)
+    )
 
-    def differentiable(self) -> Self:
-        """Returns the span without the arrays that it caches for speed, which carry no derivative."""
-        return self
 
-    def resolves(self, coefficients: Tree, curvature: Curvature, margin: float = 1) -> jax.Array:
-        """Returns False if rounding or jitter may have moved the optimum far. `margin` multiplies their estimate."""
-        return jnp.array(True)
+@functools.singledispatch
+def as_dual(span: Span) -> "RowSpan | None":
+    """Returns the span itself if its coefficients are the dual variables, one for each row, and else None."""
+    return None
 
-    def tolerances(self, aim: float, limit: float) -> tuple[float, float]:
-        """Returns the error to aim for and the error to accept, given a method's defaults."""
-        return (self.tol, self.tol) if self.tol else (aim, limit)
+
+@functools.singledispatch
+def longest_step(span: Span, change: Tree, squared_norm: jax.Array) -> jax.Array | float:
+    """Returns the multiple of a Newton step past which its rounding would matter."""
+    return jnp.inf
+
+
+@functools.singledispatch
+def without_held_matrix(span: Span) -> Span:
+    """Returns the span without the arrays that it caches for speed, which carry no derivative."""
+    return span
+
+
+@functools.singledispatch
+def span_resolves(span: Span, coefficients: Tree, curvature: Curvature, margin: float = 1) -> jax.Array:
+    """Returns False if rounding or jitter may have moved the optimum far. `margin` multiplies their estimate."""
+    return jnp.array(True)
+
+
+@functools.singledispatch
+def span_tolerances(span: Span, aim: float, limit: float) -> tuple[float, float]:
+    """Returns the error to aim for and the error to accept, given a method's defaults."""
+    return (span.tol, span.tol) if span.tol else (aim, limit)
 
 
 def by_class(invert: Callable[[jax.Array], Solves], weights: jax.Array) -> Callable[[jax.Array], jax.Array]:
@@ -156,12 +170,6 @@ class RowSpan(Span):
     def kernel_times(self, V: jax.Array) -> jax.Array:
         return self.system.kernel_times(V) if self.held is None else matmul(self.held, V)
 
-    def differentiable(self) -> Self:
-        return self._replace(held=None)
-
-    def as_dual(self) -> Self:
-        return self
-
     def among(self, chosen: jax.Array) -> tuple[jax.Array, Self]:
         """Returns an order of the rows, and the span in that order, which may skip the rows that are not chosen."""
         if self.held is not None:
@@ -180,11 +188,6 @@ class RowSpan(Span):
 
     def inner(self, coefficients: Pair, other: Pair, other_values: jax.Array) -> jax.Array:
         return jnp.sum(coefficients[0] * (other_values - other[1][None]))
-
-    def longest_step(self, change: Pair, squared_norm: jax.Array) -> jax.Array:
-        """A step longer than 2 magnifies α's part in K's null space, whose rounding can swamp ‖f‖²."""
-        rounding = float(jnp.finfo(self.lam.dtype).eps) * self.largest_kernel_value * jnp.sum(change[0] ** 2)
-        return jnp.sqrt(jnp.fmax(squared_norm / rounding, 1))
 
     def conditions(self, coefficients: Pair, slopes: jax.Array) -> Pair:
         alpha, offsets = coefficients
@@ -212,16 +215,6 @@ class RowSpan(Span):
         )
         return (curvature.root(beta) + rest, offsets), residual
 
-    def inverse(self, curvature: Curvature, tol: float) -> Callable[[Pair], Pair]:
-        saddle = self.saddle(curvature, self.lam, self.lam, self.balance)
-
-        def apply(rhs: Pair) -> Pair:
-            reduced, rest = self._reduced(curvature, rhs)
-            beta, offsets = transposable_solve(saddle.times, lambda rhs: saddle.solve(rhs, tol))(reduced)
-            return curvature.root(beta) + rest, offsets
-
-        return apply
-
     def _reduced(self, curvature: Curvature, rhs: Pair) -> tuple[Pair, jax.Array]:
         """Returns the saddle-point system's right-hand side, and the part of δα that needs no solve.
 
@@ -241,3 +234,32 @@ class RowSpan(Span):
 
     def expand(self, coefficients: Pair) -> Pair:
         return coefficients
+
+
+@inverse_hessian.register
+def _(span: RowSpan, curvature: Curvature, tol: float) -> Callable[[Pair], Pair]:
+    saddle = span.saddle(curvature, span.lam, span.lam, span.balance)
+
+    def apply(rhs: Pair) -> Pair:
+        reduced, rest = span._reduced(curvature, rhs)
+        beta, offsets = transposable_solve(saddle.times, lambda rhs: saddle.solve(rhs, tol))(reduced)
+        return curvature.root(beta) + rest, offsets
+
+    return apply
+
+
+@as_dual.register
+def _(span: RowSpan) -> RowSpan:
+    return span
+
+
+@longest_step.register
+def _(span: RowSpan, change: Pair, squared_norm: jax.Array) -> jax.Array:
+    """A step longer than 2 magnifies α's part in K's null space, whose rounding can swamp ‖f‖²."""
+    rounding = float(jnp.finfo(span.lam.dtype).eps) * span.largest_kernel_value * jnp.sum(change[0] ** 2)
+    return jnp.sqrt(jnp.fmax(squared_norm / rounding, 1))
+
+
+@without_held_matrix.register
+def _(span: RowSpan) -> RowSpan:
+    return span._replace(held=None)
