@@ -182,7 +182,7 @@ class CenterPreconditioner(Pytree):
 
 # Conjugate gradients on the normal equations. Both limits trade time against the chance that a slow run converges.
 
-_MAX_STEPS = 500
+_MAX_STEPS = 500  # over ten times the usual 30, so only a solve that is failing reaches it
 _PATIENCE = 15, 40  # steps allowed without a gain: 15 if the answer is already acceptable, and otherwise 40
 
 

@@ -34,9 +34,8 @@ _LOOSEST, _TIGHTEST = 0.03, 1e-3
 # A solve with a larger relative residual says nothing about the step's size, so it cannot show convergence. The value
 # is a judgement: a lower one would distrust solves that are merely loose.
 _FAILED_SOLVE = 0.3
-_MAX_LINE_SEARCH_STEPS = (
-    80  # enough for a line search to shrink a step by 4⁴⁰, and then to bisect it to rounding
-)
+# These are enough for a line search to shrink a step by 4⁴⁰, and then to bisect it to rounding.
+_MAX_LINE_SEARCH_STEPS = 80
 
 
 class Descent(NamedTuple):
