@@ -52,9 +52,10 @@ from jaxkern._linalg.cg import iterating_by
 from jaxkern._linalg.eigen import check_decomposable
 from jaxkern._losses.base import Loss, obeys_rules
 from jaxkern._losses.minimise import minimise
-from jaxkern._solvers.base import Fitted, Posterior, Solver, with_centers
+from jaxkern._solvers.base import Fitted, Posterior, Solver, fallback, with_centers
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.exact import ExactPosterior, row_factor
+from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.nystrom_direct import DeferredPosterior
 from jaxkern._solvers.problem import NoTrend, Problem, Process
 
@@ -714,14 +715,24 @@ def _solve_precisely(
 def _solve_as_given(
     problem: Problem, loss: Loss, solver: Solver, extensions: Extensions, valid: Flag | None, is_padded: bool
 ) -> Model:
-    """Runs the core in the float type of its arguments, either compiled whole or with CG's loop in Python."""
-    arguments = problem, loss, solver, extensions[is_widened.value], valid
-    if isinstance(solver, CG) and loss._is_quadratic and is_eager() and not is_traced((problem, solver)):
+    """Runs the core in the float type of its arguments, in the form that is quickest for this call."""
+    rest = extensions[is_widened.value], valid
+    if is_padded:
+        return (_compiled_small_solve if loss._is_quadratic else _compiled_solve)(
+            problem, loss, solver, *rest
+        )
+    is_concrete = is_eager() and not is_traced((problem, loss, solver, rest))
+    if is_concrete and isinstance(solver, CG) and loss._is_quadratic:
         is_long = problem.size >= _LONG_RUN_ROWS if solver._progress is None else solver._progress
         if is_long:  # the loop runs in Python, so that Ctrl-C works and a progress bar can move
             with python_loop("CG", solver._progress) as loop, iterating_by(loop):
-                return _solve(*arguments)
-    return (_compiled_small_solve if is_padded and loss._is_quadratic else _compiled_solve)(*arguments)
+                return _solve(problem, loss, solver, *rest)
+    if is_concrete and isinstance(solver, Nystrom) and fallback(solver, problem, loss._structure):
+        # The iteration nearly always succeeds, so the program with the fallback is compiled only if it does not.
+        model = _compiled_solve(problem, loss, solver._replace(iterative=True), *rest)
+        if model.info.ok:
+            return model._replace(solver=solver)
+    return _compiled_solve(problem, loss, solver, *rest)
 
 
 def _solve(

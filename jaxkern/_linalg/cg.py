@@ -201,7 +201,7 @@ class IterativeInverse(Inverse):
         return self._checked(system, B).X
 
     def resolves(self, system: System) -> jax.Array:
-        """CG stops at a direction whose curvature is not positive, which leaves a large residual. It has no other test."""
+        """CG's only test is to stop where the curvature is not positive, which leaves a large residual."""
         return jnp.array(True)
 
     def quadratic(self, system: System, B: jax.Array, full: bool) -> jax.Array:

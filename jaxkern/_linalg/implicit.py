@@ -44,7 +44,7 @@ class Inverse(Pytree):
         return inner(B, self.apply(system, B), full)
 
     def resolves(self, system: System) -> jax.Array:
-        """Whether the system is positive definite, with no eigenvalue that rounding swamps. A residual cannot show that."""
+        """Whether all of the system's eigenvalues are positive and above rounding, which no residual shows."""
         raise NotImplementedError
 
 

@@ -22,10 +22,11 @@ def cross_products(T: jax.Array, V: jax.Array) -> jax.Array:
 
 def solve_terms(G: jax.Array, B: jax.Array) -> jax.Array:
     """Returns G⁻¹ B, for the small Gram matrix G of the terms. A term that no row observes gets zero."""
+    if len(G) == 1:  # a division compiles faster than a factorisation
+        return B / jnp.where(G == 0, jnp.inf, G)
     unseen = jnp.diagonal(G) == 0
-    G, B = G + jnp.diag(unseen.astype(G.dtype)), jnp.where(unseen[:, None], 0, B)
-    # With one term, a division compiles faster than a factorisation.
-    return B / G if len(G) == 1 else cho_solve((jnp.linalg.cholesky(G), True), B)
+    root = jnp.linalg.cholesky(G + jnp.diag(unseen.astype(G.dtype)))
+    return cho_solve((root, True), jnp.where(unseen[:, None], 0, B))
 
 
 def regression(T: jax.Array, V: jax.Array, weights: jax.Array | None = None) -> jax.Array:

@@ -218,10 +218,13 @@ class Problem(Pytree):
         Y = self.Y if mean is None else self.Y - mean
         if T is None:
             return Y, jnp.zeros_like(Y[:1])
-        # The second pass removes the first one's rounding, so that constant targets leave exactly zero.
-        first = regression(T, Y, self.share)
-        offsets = lax.stop_gradient(first + regression(T, Y - matmul(T, first), self.share))
-        return Y - matmul(T, offsets), offsets
+        if type(self.trend) is not Trend or isinstance(self.X, ObservedRows):
+            offsets = lax.stop_gradient(regression(T, Y, self.share))
+            return Y - matmul(T, offsets), offsets
+        # The one column is constant. Averaging differences from a counted row leaves constant targets exactly zero.
+        first = Y[jnp.argmax(self.weights != 0, keepdims=True)] if self.is_weighted else Y[:1]
+        offsets = lax.stop_gradient(first + jnp.sum(self.share[:, None] * (Y - first), axis=0, keepdims=True))
+        return Y - offsets, offsets
 
     def random_ranks(self, key: jax.Array) -> jax.Array:
         """Returns a random number for each row. Masked rows get the highest."""
