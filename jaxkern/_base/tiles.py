@@ -160,3 +160,28 @@ def tiled_product(
     if height >= row_count(A):
         return strip(A)
     return merge(lax.map(jax.checkpoint(strip, prevent_cse=False), split(A, height)), row_count(A))
+
+
+def overlapping_product(
+    tile: Callable[[jax.Array, jax.Array, jax.Array], jax.Array],
+    A: jax.Array,
+    B: jax.Array,
+    V: jax.Array,
+    height: int,
+    width: int,
+) -> jax.Array:
+    """Acts as `tiled_product`, but the last tiles overlap the ones before them, so no input is copied for padding.
+
+    That suits a fused product, whose inputs are nearly all of its memory. Its gradient would be slow.
+    """
+
+    def strip(a: jax.Array) -> jax.Array:
+        def term(first: jax.Array) -> jax.Array:
+            start = jnp.minimum(first, len(V) - width)
+            b, v = (lax.dynamic_slice_in_dim(rows, start, width) for rows in (B, V))
+            is_new = start + jnp.arange(width, dtype=start.dtype) >= first
+            return tile(a, b, jnp.where(is_new[:, None], v, 0))
+
+        return tile(a, B, V) if width >= len(V) else sum_tiles(term, jnp.arange(0, len(V), width))
+
+    return map_rows(strip, A, height)

@@ -16,7 +16,7 @@ from jax import lax
 from jaxkern._base.platform import matmul, plan, wants_mosaic
 from jaxkern._base.pytree import Tree, row_count
 from jaxkern._base.rows import ObservedRows, SparseRows
-from jaxkern._base.tiles import merge, split, tile_shape, tiled_product
+from jaxkern._base.tiles import merge, overlapping_product, split, tile_shape
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, formula_dispatch, has_own_formula
 from jaxkern._kernels.distances import FUSED_FEATURES, differences, total
 from jaxkern._kernels.observed import Observed
@@ -160,7 +160,7 @@ def _by_xla(form: Elementwise, V: jax.Array) -> jax.Array:
     height, width = tile_shape(plan().fused_entries if fuses else plan().kernel_entries, form.A, form.B)
     # XLA stores a tile that two columns read, so each column computes its own.
     return _in_groups(
-        lambda V: tiled_product(tile, form.A, form.B, V, height, width), V, 1 if fuses else V.shape[1]
+        lambda V: overlapping_product(tile, form.A, form.B, V, height, width), V, 1 if fuses else V.shape[1]
     )
 
 

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._base.platform import plan
-from jaxkern._base.tiles import tiled_product
+from jaxkern._base.tiles import overlapping_product
 
 # The kernel, as a function of its parameters and of one difference for each feature.
 Formula = Callable[[Sequence[jax.Array], Sequence[jax.Array]], jax.Array]
@@ -37,7 +37,7 @@ def product(formula: Formula, parameters: jax.Array, A: jax.Array, B: jax.Array,
     rows = _even_multiple(len(A), max(math.isqrt(entries), entries // len(B)), height)
     centres = _even_multiple(len(B), entries // rows, _CENTRES)
     launch = partial(_launch, formula, parameters, height)
-    return tiled_product(launch, A, B, V, rows, centres)
+    return overlapping_product(launch, A, B, V, rows, centres)
 
 
 def _even_multiple(n: int, about: int, unit: int) -> int:
