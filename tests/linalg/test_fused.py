@@ -109,9 +109,7 @@ def test_other_kernels_types_and_platforms_take_the_usual_route():
 
 def test_a_subclass_keeps_its_own_formula():
     class Cauchy(jk.RBF):
-        __init__ = jk.RBF.__init__
-
-        def _profile(self, distance):
+        def profile(self, distance):
             return 1 / (1 + distance)
 
     assert elementwise(Cauchy(), jnp.ones((2, 1)), jnp.ones((2, 1))) is None
