@@ -31,6 +31,7 @@ from jaxkern._solvers.state_space import StateSpace
 from jaxkern._statistics.discrepancies import hsic, mmd
 from jaxkern._statistics.permutations import PermutationTest, independence_test, two_sample_test
 from jaxkern._tuning.lambda_path import LambdaPath, lambda_path
+from jaxkern._tuning.monitor import TuningInterrupted
 from jaxkern._tuning.tune import Trace, tune
 from jaxkern._unsupervised.bandwidths import nadaraya_watson, parzen
 from jaxkern._unsupervised.diagnosis import Diagnosis, diagnose
@@ -83,6 +84,7 @@ __all__ = [
     "Tanimoto",
     "Tasks",
     "Trace",
+    "TuningInterrupted",
     "allow_float64",
     "at",
     "constrain",

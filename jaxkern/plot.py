@@ -35,7 +35,10 @@ def fit(model: Model, ax: Axes | None = None, *, limits: ArrayLike | None = None
     (x,), ax = _grid(X, limits, 1000), _axes(ax)
     mean = np.asarray(model.predict(x.astype(X.dtype))).reshape(len(x), -1)
     has_bands = model._posterior is not None
-    variance = np.asarray(model.variance(x.astype(X.dtype))) if has_bands else None
+    variance = np.asarray(model.variance(x.astype(X.dtype))).reshape(len(x), -1) if has_bands else None
+    noises = float(model.lam) * np.square(
+        np.ones(mean.shape[1]) if model.target_scales is None else model.target_scales
+    )
     for target, values in enumerate(mean.T):
         colour, hide = f"C{target}", "_" * (target > 0)  # a legend skips labels with an underscore
         if y is not None:
@@ -50,8 +53,8 @@ def fit(model: Model, ax: Axes | None = None, *, limits: ArrayLike | None = None
             )
         ax.plot(x, values, color=colour, label=hide + "fit")
         if variance is not None:
-            for noise, alpha, label in [(0, 0.3, "95% for f"), (float(model.lam), 0.12, "95% for y")]:
-                half = 1.96 * np.sqrt(variance + noise)
+            for noise, alpha, label in [(0, 0.3, "95% for f"), (noises[target], 0.12, "95% for y")]:
+                half = 1.96 * np.sqrt(np.broadcast_to(variance, mean.shape)[:, target] + noise)
                 ax.fill_between(
                     x, values - half, values + half, color=colour, alpha=alpha, lw=0, label=hide + label
                 )

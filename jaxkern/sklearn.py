@@ -356,9 +356,10 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             (m,) or (m, t), or with `return_std` a pair of those.
         """
         mean = self._ask("predict", X) * self._unit + self._offset
-        return (
-            (mean, np.multiply.outer(np.sqrt(self._ask("variance", X)), self._unit)) if return_std else mean
-        )
+        if not return_std:
+            return mean
+        deviations = np.sqrt(self._ask("variance", X))
+        return mean, deviations.reshape(len(mean), *[-1] * self._unit.ndim) * self._unit
 
 
 class KernelClassifier(ClassifierMixin, _Estimator):

@@ -43,6 +43,12 @@ def push_forward(fn: Callable[..., Tree], primals: tuple[Tree, ...], tangents: t
     return jax.jvp(of_moving, (select(primals, mask),), (select(tangents, mask),))[1]
 
 
+def linearised(fn: Callable[[jax.Array], jax.Array], at: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """Returns the product with `fn`'s Jacobian. Unlike `jax.linearize`, it takes user code that has only a `vjp`."""
+    value, pull_back = jax.vjp(fn, at)
+    return lambda tangent: jax.linear_transpose(pull_back, value)((tangent,))[0]
+
+
 def zero_tangents(tree: Tree) -> Tree:
     return jax.tree.map(
         lambda leaf: jnp.zeros_like(leaf) if is_float(leaf) else np.zeros(np.shape(leaf), jax.dtypes.float0),

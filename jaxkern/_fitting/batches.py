@@ -207,7 +207,7 @@ def _batch_sums(
     """
     problem = problem.masked()
     system = FeatureSystem.of(features, problem.design(), problem.weights, problem.lam, devices)
-    sums, weight = system.moments(problem.Y - means), problem.weights.sum()
+    sums, weight = system.moments(problem.Y - problem.trend.values(problem.X, means)), problem.weights.sum()
     prior = jnp.sum(problem.weights * problem.kernel._diagonal(system.rows.embedded)) / weight
     return sums, jnp.stack([prior - jnp.diagonal(sums[0])[: features.count].sum() / weight, prior, weight])
 

@@ -36,24 +36,37 @@ class Draws(Pytree):
 
     _mean: Expansion
     _deviations: Expansion
+    _scales: jax.Array | None  # the targets'
 
     def __call__(self, Z: Observations) -> jax.Array:
         """Returns every draw at m points, (count, m) or (count, m, t). A draw is the same function in every call."""
         axis = -(self._deviations.alpha.ndim - 1)
-        return jax.tree.map(
-            lambda mean, rest: mean[None] + jnp.moveaxis(rest, axis, 0), self._mean(Z), self._deviations(Z)
-        )
+
+        def draws(mean: jax.Array, deviations: jax.Array) -> jax.Array:
+            return mean[None] + jnp.moveaxis(_scaled(deviations, self._scales), axis, 0)
+
+        return jax.tree.map(draws, self._mean(Z), self._deviations(Z))
 
 
 class VarianceEstimate(Pytree):
     """What `Model.variance_estimator` returns."""
 
     _deviations: Expansion
+    _scales: jax.Array | None  # the targets'
 
     def __call__(self, Z: Observations) -> jax.Array:
         """Returns the estimate at m points, shaped as `Model.variance`'s result."""
-        axis = -(self._deviations.alpha.ndim - 1)
-        return jax.tree.map(lambda values: jnp.mean(values**2, axis=axis), self._deviations(Z))
+
+        def estimate(deviations: jax.Array) -> jax.Array:
+            shared = jnp.mean(deviations**2, axis=-(self._deviations.alpha.ndim - 1))
+            return shared if self._scales is None else _scaled(shared[..., None], self._scales**2)
+
+        return jax.tree.map(estimate, self._deviations(Z))
+
+
+def _scaled(values: jax.Array, scales: jax.Array | None) -> jax.Array:
+    """Multiplies the last axis by `scales`, if there are any."""
+    return values if scales is None else values * jnp.expand_dims(scales, range(values.ndim - 1))
 
 
 class _PriorDraws(Pytree):
@@ -112,7 +125,7 @@ def deviations(
         _correction(*part, values, scale, one) for part, values, one in zip(parts, columns, keys, strict=True)
     ]
     alpha, offsets = (jnp.concatenate(side, axis=-1) for side in zip(*found, strict=True))
-    return Expansion._of(problem, centers, alpha.reshape(-1, *shape), offsets.reshape(shape))
+    return Expansion._of(problem, centers, alpha.reshape(-1, *shape), problem.shaped_offsets(offsets, shape))
 
 
 @compiled
@@ -154,4 +167,4 @@ def _correction(
             if problem.intercept
             else jnp.zeros(shape, alpha.dtype)
         )
-    return alpha.reshape(row_count(alpha), *shape), nan_unless(fitted.info.ok, offsets.reshape(shape))
+    return alpha.reshape(row_count(alpha), *shape), nan_unless(fitted.info.ok, offsets.reshape(-1, *shape))

@@ -128,8 +128,8 @@ class Expansion(Pytree):
         Raises `ValueError` for NaN or other shapes.
         """
         process, Z, shaped = self._read_queries(Z)
-        if (outputs := self.intercept.size) > 1:
-            needed = row_count(Z) * self.intercept.nbytes
+        if (outputs := self.intercept.size // (self._trend.tasks.count if self._trend.tasks else 1)) > 1:
+            needed = row_count(Z) * outputs * self.intercept.itemsize
             check_size(
                 f"{outputs:,} values at each of Z's {row_count(Z):,} points",
                 needed,
@@ -301,7 +301,7 @@ def _evaluate(
     def on_route(routed: Kernel) -> jax.Array:
         def tile(z: Tree) -> jax.Array:
             return product_by_chosen_method(routed, k._embed(z), B, V) + process.trend.values(
-                z, intercept.reshape(1, -1)
+                z, intercept.reshape(-1, V.shape[1])
             )
 
         # A series is scanned once for each tile of queries, so its tiles are as long as the series.

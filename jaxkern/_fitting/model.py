@@ -71,7 +71,8 @@ class Model(Expansion):
     Call it on m points for the values f + b, of shape (m,) or (m, t). Points take the form that X had.
 
     Attributes:
-        alpha, centers, intercept, kernel, mean: as for `Expansion`.
+        alpha, centers, intercept, kernel, mean: as for `Expansion`. If `Tasks` have `own_levels`, the intercept has a
+            first axis for them.
         lam, loss, solver: those of the fit.
         info: an `Info`, which says whether the fit can be trusted.
 
@@ -98,7 +99,10 @@ class Model(Expansion):
         info = fitted.info._requiring(
             masked.valid() & obeys_rules(loss, masked) & jnp.any(problem.weights != 0)
         )
-        coefficients = fitted.alpha.reshape(len(fitted.alpha), *shape), fitted.offsets.reshape(shape)
+        coefficients = (
+            fitted.alpha.reshape(len(fitted.alpha), *shape),
+            problem.shaped_offsets(fitted.offsets, shape),
+        )
         self._set(
             **vars(Expansion._of(problem, fitted.centers, *nan_derivatives_unless(info.ok, coefficients))),
             info=info,
@@ -114,6 +118,13 @@ class Model(Expansion):
     def weights(self) -> jax.Array:
         """The training rows' weights, (n,). Under the squared loss, a row's noise variance is `lam` over its weight."""
         return self._rows("weights").weights
+
+    @property
+    def target_scales(self) -> jax.Array | None:
+        """The scales, (t,), that `tune` gave several targets, or None. Target j's kernel and noise are scale j squared
+        times `kernel` and `lam`.
+        """
+        return None if self._problem is None else self._problem.target_scales
 
     def predict(self, Z: Observations) -> jax.Array:
         """Class labels for a classifier, rates for `Poisson`, and otherwise the values f + b.
@@ -140,7 +151,8 @@ class Model(Expansion):
             Z: m points, in the form that X had, or observations from `at`.
 
         Returns:
-            (m,), which all targets of the squared loss share. For another loss it is shaped as the values.
+            (m,), which all targets of the squared loss share. With `target_scales`, or for another loss, it is shaped
+            as the values.
 
         Raises:
             TypeError: for a loss that is not a likelihood.
@@ -148,7 +160,8 @@ class Model(Expansion):
             FitError: if the solver cannot resolve a variance. Under a transformation that one is NaN.
         """
         process, Z, shaped = self._read_queries(Z)
-        return shaped(self._resolved(twins.call_precisely(self, Model._variance, process, Z, variances=True)))
+        found = self._resolved(twins.call_precisely(self, Model._variance, process, Z, variances=True))
+        return shaped(variances.for_each_target(found, self.target_scales))
 
     @runs_on_device_of("self")
     def covariance(self, Z: Observations) -> jax.Array:
@@ -158,10 +171,14 @@ class Model(Expansion):
             Z: m points, in the form that X had, or observations from `at`, which count one for each number.
 
         Returns:
-            (m, m), which all targets of the squared loss share. For t outputs of another loss, (m, t, m, t).
+            (m, m), which all targets of the squared loss share. With `target_scales`, or for t outputs of another
+            loss, (m, t, m, t).
         """
         process, Z, _ = self._read_queries(Z)
-        return self._joint_covariance(process, Z)
+        if (scales := self.target_scales) is not None:
+            what = f"The covariance of {len(scales):,} targets at Z's {row_count(Z):,} points"
+            self._check_size(what, (row_count(Z) * len(scales)) ** 2, "Ask at fewer.")
+        return variances.between_targets(self._joint_covariance(process, Z), scales)
 
     @runs_on_device_of("self")
     def sample(self, key: jax.Array, Z: Observations, count: int = 1) -> jax.Array:
@@ -188,7 +205,9 @@ class Model(Expansion):
             f"count={count:,} at {len(mean):,} points", COPIES_OF_A_DRAW * count * mean.size, "Lower count."
         )
         covariance = self._joint_covariance(process, Z)
-        found = variances.sample(key, joint, covariance.reshape(len(joint), len(joint)), count)
+        found = variances.sample(
+            key, joint, covariance.reshape(len(joint), len(joint)), count, self.target_scales
+        )
         return shaped(found.reshape(count, *mean.shape), axis=1)
 
     @runs_on_device_of("self")
@@ -214,7 +233,7 @@ class Model(Expansion):
         [2.0, 2.0, 2.0]
         """
         shape = reading.as_count(count, "count"), *self.alpha.shape[1:]
-        return Draws(self._bare(), self._deviations("sample_functions", key, shape))
+        return Draws(self._bare(), self._deviations("sample_functions", key, shape), self.target_scales)
 
     @runs_on_device_of("self")
     def variance_estimator(self, key: jax.Array | None = None, count: int = 128) -> VarianceEstimate:
@@ -232,9 +251,8 @@ class Model(Expansion):
             A callable pytree, which takes and gives what `variance` does.
         """
         shape = reading.as_count(count, "count"), *(() if self.loss._is_quadratic else self.alpha.shape[1:])
-        return VarianceEstimate(
-            self._deviations("variance_estimator", jax.random.key(0) if key is None else key, shape)
-        )
+        key = jax.random.key(0) if key is None else key
+        return VarianceEstimate(self._deviations("variance_estimator", key, shape), self.target_scales)
 
     @runs_on_device_of("self")
     def predict_proba(self, Z: Observations, *, averaged: bool = False) -> jax.Array:
@@ -283,7 +301,7 @@ class Model(Expansion):
             k = self._kernel._replace(kernel=k).traced(
                 without_remainders(points_of(self.centers)), self._float_type()
             )
-        trend = with_operators(NoTrend(programs=self._trend.programs), k, self._float_type())
+        trend = with_operators(NoTrend(None, self._trend.programs, self._trend.tasks), k, self._float_type())
         return Component(self._with_process(Process(k, trend))._with_twin_of(self))
 
     @runs_on_device_of("self")
@@ -291,14 +309,15 @@ class Model(Expansion):
         """At each training row, what the model fitted without it gives. It raises as `variance` does.
 
         Returns:
-            A pair of `mean`, shaped as y, and `variance`, of shape (n,) and without the noise.
+            A pair of `mean`, shaped as y, and `variance`, which is without the noise and shaped as `variance`'s.
         """
         self._refuse_batch()
         cancels = self._problem is not None and has_light_rows(self._problem)
         found = twins.call_precisely(
             self, Model._leave_one_out, self._process, variances=True, cancels=cancels
         )
-        return LeaveOneOut(nan_derivatives_unless(self.info.ok, found.mean), self._resolved(found.variance))
+        variance = variances.for_each_target(self._resolved(found.variance), self.target_scales)
+        return LeaveOneOut(nan_derivatives_unless(self.info.ok, found.mean), variance)
 
     @runs_on_device_of("self")
     def reserve(self, capacity: int) -> Self:

@@ -35,6 +35,16 @@ class LeaveOneOut(NamedTuple):
     variance: jax.Array  # the variance of f + b, without the noise
 
 
+def for_each_target(variances: jax.Array, scales: jax.Array | None) -> jax.Array:
+    """Returns shared variances, (m,), in the units of each of t targets, (m, t), if those have scales."""
+    return variances if scales is None else variances[:, None] * scales[None] ** 2
+
+
+def between_targets(covariance: jax.Array, scales: jax.Array | None) -> jax.Array:
+    """Returns a shared covariance, (m, m), as that of t independent targets, (m, t, m, t), if those have scales."""
+    return covariance if scales is None else covariance[:, None, :, None] * jnp.diag(scales**2)[None, :, None]
+
+
 def _not_negative(variance: jax.Array) -> jax.Array:
     return jnp.where(variance < 0, 0, variance)
 
@@ -66,8 +76,11 @@ def blocks(process: Process, posterior: Posterior, Z: Tree, centers: int, size: 
 
 
 @partial(compiled, static_argnums=3)
-def sample(key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int) -> jax.Array:
+def sample(
+    key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int, scales: jax.Array | None
+) -> jax.Array:
     noise = jax.random.normal(key, (count, *mean.shape), mean.dtype)
+    noise = noise if scales is None else noise * scales[None, None]
     draws = matmul(jnp.moveaxis(noise, 1, -1), symmetric_root(covariance))
     return mean[None] + jnp.moveaxis(draws, -1, 1)
 
@@ -75,9 +88,8 @@ def sample(key: jax.Array, mean: jax.Array, covariance: jax.Array, count: int) -
 @compiled
 def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> LeaveOneOut:
     process, masked = problem.process, problem.masked_differentiably()
-    fitted = fitted._replace(
-        alpha=fitted.alpha.reshape(len(fitted.alpha), -1), offsets=fitted.offsets.reshape(1, -1)
-    )
+    alpha = fitted.alpha.reshape(len(fitted.alpha), -1)
+    fitted = fitted._replace(alpha=alpha, offsets=fitted.offsets.reshape(-1, alpha.shape[1]))
     errors, variances = posterior.leave_one_out(masked, fitted)
     mean = masked.Y - errors
     if problem.is_weighted:

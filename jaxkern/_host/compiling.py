@@ -4,22 +4,31 @@ import dataclasses
 import functools
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Literal
 
 import jax
+import numpy as np
 
 from jaxkern._base.platform import chosen_plan, plan, platform
 from jaxkern._base.pytree import Tree, is_traced
-from jaxkern._host.padding import is_eager, is_small
+from jaxkern._host.padding import is_eager, is_light, is_sharded, is_small
 from jaxkern._host.placement import explicit_mesh
 from jaxkern._host.user_code import Keyed, UserCode, is_code, map_code
 
+_SUITS_QUICK_OPTIONS = {"often": is_small, "few times": lambda leaf: not is_sharded(leaf), "once": is_light}
+
 
 def compiled(
-    fn: Callable[..., Tree], static_argnums: int | tuple[int, ...] = (), *, short_sums: bool = False
+    fn: Callable[..., Tree],
+    static_argnums: int | tuple[int, ...] = (),
+    *,
+    short_sums: bool = False,
+    runs: Literal["often", "few times", "once"] = "often",
 ) -> Callable[..., Tree]:
     """Like `jax.jit`, but keyed on what bound user code computes, so that a fresh lambda does not compile again.
 
-    A small eager call on a CPU is a separate program, which is compiled with `quick_options`.
+    A small eager call on a CPU is a separate program, which is compiled with `quick_options`. So is a large one of a
+    function that `runs` a few times for each shape. One that runs once, in linear time, is not even optimised.
     """
 
     @functools.wraps(fn)
@@ -28,18 +37,24 @@ def compiled(
             return fn(*arguments)
 
     @functools.cache
-    def quick() -> Callable[..., Tree]:
+    def quick(small: bool, short_sums: bool) -> Callable[..., Tree]:
+        options = quick_options(short_sums, is_optimised=runs != "once")
         return jax.jit(
-            in_small_form, static_argnums=static_argnums, compiler_options=quick_options(short_sums)
+            in_small_form if small else fn, static_argnums=static_argnums, compiler_options=options
         )
 
-    usual = jax.jit(fn, static_argnums=static_argnums)
+    usual, suits = jax.jit(fn, static_argnums=static_argnums), _SUITS_QUICK_OPTIONS[runs]
 
     @functools.wraps(fn)
     def call(*arguments: Tree) -> Tree:
         leaves = jax.tree.leaves(arguments, is_leaf=is_code)
-        is_quick = is_eager() and platform() == "cpu" and all(map(is_small, leaves))
-        jitted = quick() if is_quick else usual
+        jitted: Callable[..., Tree] = usual
+        if is_eager() and platform() == "cpu" and all(map(suits, leaves)):
+            if runs == "often":
+                jitted = quick(True, short_sums)
+            else:  # float64 has the digits for any sum in one pass
+                is_wide = not any(getattr(leaf, "dtype", None) == np.float32 for leaf in leaves)
+                jitted = quick(all(map(is_small, leaves)), short_sums or is_wide)
         if (mesh := explicit_mesh(leaves)) and jax.sharding.get_abstract_mesh().empty:
             jitted = functools.partial(_on_mesh, mesh, jitted)
         if not any(map(is_code, leaves)):
@@ -57,12 +72,12 @@ def compiled(
     return call
 
 
-def quick_options(short_sums: bool) -> dict[str, Tree]:
+def quick_options(short_sums: bool, is_optimised: bool) -> dict[str, Tree]:
     """Returns options for XLA on a CPU that shorten compiling, and do not slow a small program.
 
     `short_sums` adds in one pass and not in a tree, which is accurate only for sums over rows, not over pairs.
     """
-    level = 0 if jax.config.values.get("jax_disable_most_optimizations") else 1
+    level = int(is_optimised and not jax.config.values.get("jax_disable_most_optimizations"))
     options: dict[str, Tree] = {
         "xla_backend_optimization_level": level,
         "xla_llvm_disable_expensive_passes": True,

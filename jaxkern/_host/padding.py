@@ -14,6 +14,8 @@ from jaxkern._base.types import Array
 # An array is small up to this many rows. It equals the CPU plan's `whole_rows`, so a small system is one matrix.
 SMALL_ROWS = 1024
 _SMALL_VALUES = SMALL_ROWS**2  # the entries of the largest small kernel matrix
+# A hundred unoptimised passes over this many values take about a tenth of a second.
+_LIGHT_VALUES = 2**18
 # Past this many queries, centres are not padded. It is a judgement of where the extra work costs more than compiling.
 MANY_QUERIES = 2**16
 
@@ -35,6 +37,11 @@ def is_small(leaf: object) -> bool:
     shape = getattr(leaf, "shape", ())
     few = not shape or (shape[0] <= SMALL_ROWS and getattr(leaf, "size", 0) <= _SMALL_VALUES)
     return few and not is_sharded(leaf)
+
+
+def is_light(leaf: object) -> bool:
+    """Returns whether unoptimised code passes over the leaf in less time than optimising that code takes."""
+    return getattr(leaf, "size", 0) <= _LIGHT_VALUES and not is_sharded(leaf)
 
 
 def is_sharded(leaf: object) -> bool:

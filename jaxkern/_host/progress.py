@@ -1,6 +1,7 @@
 """Loops that run in Python on concrete values, so that Ctrl-C and a progress bar work, and compile otherwise."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -25,11 +26,14 @@ def repeat(going: Callable[[State], jax.Array], step: Callable[[State], State], 
     return lax.while_loop(going, step, state)
 
 
-def progress_bar(name: str, total: int | None, progress: bool | None) -> tqdm:
+def progress_bar(name: str, total: int | None, progress: bool | None, **options: Tree) -> tqdm:
     """Returns a bar. With `progress=None`, it appears after two seconds, in a terminal or a notebook only."""
     if progress is None:
-        return tqdm(desc=name, total=total, delay=2, disable=None, leave=False)
-    return tqdm(desc=name, total=total, disable=not progress, leave=False)
+        # tqdm would hide the bar in a notebook, which is no terminal.
+        options = {"delay": 2, "disable": False if "ipykernel" in sys.modules else None} | options
+    else:
+        options |= {"delay": 0, "disable": not progress}
+    return tqdm(desc=name, total=total, leave=False, **options)
 
 
 @contextlib.contextmanager

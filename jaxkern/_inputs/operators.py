@@ -22,6 +22,7 @@ from jaxkern._host.parameters import is_user_defined
 from jaxkern._host.precision import without_derivatives
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel, On, Plain, Product, Sum
+from jaxkern._kernels.indexed import TaskIndicators, tasks_with_levels
 from jaxkern._kernels.networks import WideNetwork
 from jaxkern._kernels.observed import (
     LinearOperator,
@@ -30,6 +31,7 @@ from jaxkern._kernels.observed import (
     as_argument,
     operators_of,
     trace_operator_call,
+    unobserved,
 )
 from jaxkern._kernels.stationary import Laplacian, Matern
 from jaxkern._solvers.problem import Trend
@@ -115,11 +117,17 @@ def jet(operator: LinearOperator, x: Tree, one: jax.Array) -> tuple[jax.Array, l
     return jax.jacrev(on_plane, (0, 1))(one, list(map(jnp.zeros_like, floats_of(x))))
 
 
-def level(operator: LinearOperator, x: Tree, one: jax.Array) -> jax.Array:
-    """Returns the operator applied to the constant 1. Terms that cancel up to rounding give exactly zero."""
-    found = applied(operator, lambda u: one, x, one.dtype)
+def level(operator: LinearOperator, tasks: TaskIndicators | None, x: Tree, one: jax.Array) -> jax.Array:
+    """Returns the operator applied to each column of the trend. Terms that cancel up to rounding give exactly zero."""
+
+    def columns(u: Tree) -> jax.Array:
+        return tasks(jax.tree.map(lambda leaf: leaf[None], u), one.dtype)[0] if tasks else one[None]
+
+    found = applied_to_columns(operator, columns, tasks.count if tasks else 1, x, one)
     uneven = applied(operator, lambda u: lax.stop_gradient(_test_wave(u, 1e3) * one), x, one.dtype)
-    return jnp.where(jnp.abs(found) < 100 * float(jnp.finfo(one.dtype).eps) * jnp.abs(uneven), 0, found)
+    return jnp.where(
+        jnp.abs(found) < 100 * float(jnp.finfo(one.dtype).eps) * jnp.abs(uneven)[:, None], 0, found
+    )
 
 
 def _test_wave(u: Tree, rate: float) -> jax.Array:
@@ -164,7 +172,7 @@ def nonlinear_rows(code: UserCode, rows: Tree, dtype: np.dtype) -> jax.Array | N
     test, rows = without_derivatives((trace_operator_call(_is_nonlinear, code.fn, None, x, one), rows))
     traced = is_traced((test, rows))
     # Most such operators are not linear anywhere, so made-up values let a traced call refuse them too.
-    made_up = jax.tree.map(_concrete, (test, take(rows, slice(1)) if is_traced(rows) else rows))
+    made_up = jax.tree.map(made_up_if_traced, (test, take(rows, slice(1)) if is_traced(rows) else rows))
     with jax.core.eval_context():
         found = np.flatnonzero(_at_every_row(*made_up, one))
     if len(found):
@@ -200,7 +208,7 @@ def check_smooth(k: Kernel, operator: UserCode, order: int, rows: ObservedRows) 
         return
     # Traced values are replaced by made-up ones, which show just as well which columns are differentiated.
     spaced = np.linspace(0, row_count(rows) - 1, min(row_count(rows), _PROBED_ROWS)).astype(int)
-    k, rows = jax.device_get(jax.tree.map(_concrete, (k, rows)))
+    k, rows = jax.device_get(jax.tree.map(made_up_if_traced, (k, rows)))
     rows = take(rows, spaced)._replace(applied=())
     if rows.slope is None:
         rows = rows._replace(slope=[np.ones_like(leaf) for leaf in floats_of(rows.points)])
@@ -220,7 +228,7 @@ def check_smooth(k: Kernel, operator: UserCode, order: int, rows: ObservedRows) 
             )
 
 
-def _concrete(leaf: Tree) -> Tree:
+def made_up_if_traced(leaf: Tree) -> Tree:
     """Returns the leaf, or made-up values of its shape if it is traced."""
     return (
         np.random.default_rng(0).uniform(0.3, 0.9, leaf.shape).astype(leaf.dtype) if is_traced(leaf) else leaf
@@ -308,7 +316,7 @@ def with_operators(trend: Trend, k: Kernel, dtype: np.dtype) -> Trend:
     """Returns the trend with a program for each of the kernel's operators. Its mean must be bound already."""
     one, programs = np.ones((), dtype), {}
     for i, (code, x) in enumerate(operators_of(k)):
-        programs[f"{i} level"] = trace_operator_call(level, code.fn, None, x, one)
+        programs[f"{i} level"] = trace_operator_call(level, code.fn, None, trend.tasks, x, one)
         if trend.mean:
             programs[f"{i} mean"] = trace_operator_call(_of_mean, code.fn, None, trend.mean, x, one)
         before = trend.programs and trend.programs.get(f"{i} level")
@@ -320,8 +328,9 @@ def with_operators(trend: Trend, k: Kernel, dtype: np.dtype) -> Trend:
 
 
 def bound_trend(trend: Trend, k: Kernel, points: Tree, dtype: np.dtype) -> Trend:
-    """Returns the trend with its mean and the kernel's operators traced afresh."""
-    return with_operators(trend._replace(mean=bound_mean(trend.mean, points, dtype), programs=None), k, dtype)
+    """Returns the trend with its mean and the kernel's operators traced afresh, and any tasks from the bound kernel."""
+    tasks = trend.tasks and tasks_with_levels(unobserved(k))
+    return with_operators(Trend(bound_mean(trend.mean, points, dtype), None, tasks), k, dtype)
 
 
 def _of_mean(operator: LinearOperator, mean: UserCode, x: Tree, one: jax.Array) -> jax.Array:

@@ -35,6 +35,7 @@ from jaxkern._inputs.kernels import check_kernel, prepare_with_rows, rows_for
 from jaxkern._inputs.observations import flat_targets, flattened, observe, read_groups, spread_over_groups
 from jaxkern._inputs.operators import NOT_LINEAR, bound_trend
 from jaxkern._kernels.base import KernelLike, Mean, as_kernel
+from jaxkern._kernels.indexed import tasks_with_levels
 from jaxkern._losses.base import Classifier, Loss
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cholesky import Cholesky
@@ -68,7 +69,8 @@ def read_problem(
     labels, target_labels, boolean = column_labels(given_points(X)), None, False
     _check_same_rows(X, y, weights)
     kernel = as_kernel(in_column_order(k, feature_labels(given_points(X))))
-    process = Process(kernel, Trend(None if mean is None else UserCode.of(mean)))
+    tasks = tasks_with_levels(kernel) if intercept else None
+    process = Process(kernel, Trend(None if mean is None else UserCode.of(mean), tasks=tasks))
     if is_observation(X):
         dtype = reading.float_type([group.X for group in groups_of(X)], y)
         process, *by_row = _read_observations(process, X, y, weights, labels, dtype, None, trust_lengths)
@@ -85,7 +87,7 @@ def read_problem(
             kernel, given, "X", dtype, weights, trust_lengths=trust_lengths, for_padding=for_padding
         )
         trend = process.trend
-        if trend.mean:
+        if trend.mean or trend.tasks:
             trend = beside(
                 bound_trend(cast_floats(trend, dtype), kernel, without_remainders(rows), dtype), rows
             )
@@ -261,6 +263,8 @@ def bind_loss(loss: Loss, problem: Problem, solver: Solver) -> Loss:
     """Returns the loss checked, in the problem's float type, and ready to be an argument of a compiled function."""
     if loss._is_quadratic:  # it has no parameters and no rules
         return loss
+    if problem.trend.tasks:
+        raise ValueError(f"Tasks with own_levels=True are for the squared loss, not {loss!r}.")
     if problem.intercept and isinstance(problem.X, ObservedRows):
         raise ValueError(
             f"With jk.at, the intercept is for the squared loss, not {loss!r}. Use intercept=False, and add a "

@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Callable
-from typing import ClassVar, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
+from typing import ClassVar, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,7 @@ class Kernel(Parametrised, built_in=True):
                 Equinox module, its arrays are parameters of the kernel.
 
         Returns:
-            The kernel k(fn(x), fn(z)).
+            The kernel k(fn(x), fn(z)), on which k's parameters can still be read by name.
 
         >>> first_column = jk.RBF().on(lambda x: x[0])
         >>> float(first_column([1.0, 2.0], [1.0, 9.0]))
@@ -323,7 +323,34 @@ class Sum(Combination, built_in=True):
 
 
 class Product(Combination, built_in=True):
+    """The product of two kernels. It has a `variance`, `gamma` and `lengthscale`, as a single kernel has."""
+
     _symbol = "*"
+
+    @property
+    def variance(self) -> jax.Array:
+        """The product of the factors' variances. One with a covariance between tasks gives its mean diagonal."""
+        left, right = (
+            jnp.diagonal(one.covariance).mean() if hasattr(one, "covariance") else one.variance
+            for one in cast(Tree, (self.left, self.right))
+        )
+        return left * right
+
+    @property
+    def gamma(self) -> jax.Array:
+        """The γ of the factors that have lengthscales, as one vector."""
+        return self._joined("gamma")
+
+    @property
+    def lengthscale(self) -> jax.Array:
+        """The factors' lengthscales, as one vector."""
+        return self._joined("lengthscale")
+
+    def _joined(self, name: str) -> jax.Array:
+        found = [getattr(one, name).ravel() for one in (self.left, self.right) if hasattr(one, "lengthscale")]
+        if not found:
+            raise AttributeError(f"No factor of {self!r} has a lengthscale.")
+        return jnp.concatenate(found)
 
     def _join(self, left: Number, right: Number) -> Number:
         return left * right
@@ -339,6 +366,15 @@ class On(Kernel, built_in=True):
     @property
     def fn(self) -> Callable[..., Tree]:
         return self._code.fn
+
+    def __getattr__(self, name: str) -> Tree:
+        """Reads the inner kernel's parameters. Its methods and parts are left out, since they would skip the map."""
+        is_public = not name.startswith("_") and name != "kernel"
+        if is_public and hasattr(self.kernel, name) and not callable(value := getattr(self.kernel, name)):
+            return value
+        raise AttributeError(
+            f"A kernel from `on` has no attribute {name!r}, and its inner kernel no such parameter."
+        )
 
     def evaluate(self, x: Point, z: Point) -> jax.Array:
         return self.kernel.evaluate(self.fn(x), self.fn(z))

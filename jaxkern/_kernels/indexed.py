@@ -6,16 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Tree, show, static
+from jaxkern._base.pytree import Pytree, Tree, show, static
 from jaxkern._base.types import ArrayLike, Scalar
 from jaxkern._host import reading
 from jaxkern._host.matrices import as_square_matrix, symmetrised
 from jaxkern._host.parameters import is_user_defined, positive
 from jaxkern._host.placement import check_size
 from jaxkern._host.points import bind_kernel, domain_error, takes_row_numbers
-from jaxkern._kernels.base import Kernel, Point, bind_formula, describe
+from jaxkern._host.user_code import UserCode
+from jaxkern._kernels.base import Combination, Kernel, On, Point, bind_formula, describe
 
 
 class Tasks(Kernel, built_in=True):
@@ -26,6 +28,8 @@ class Tasks(Kernel, built_in=True):
         rank: how many columns `factor` has. By default it has `count`, which allows any covariance.
         factor: (count, rank). By default the tasks have variance 1 and are mildly correlated.
         variance: the variance that each task does not share: one number or (count,), not negative.
+        own_levels: whether each task has an intercept of its own, which needs the squared loss. With None they share
+            one, but `tune` may change that to True.
 
     Raises:
         ValueError: for a parameter that is out of range or has another shape, and when the kernel is used, for a
@@ -40,6 +44,7 @@ class Tasks(Kernel, built_in=True):
     rank: int = static()
     factor: jax.Array
     variance: jax.Array = positive(0.5, allow_zero=True)
+    own_levels: bool | None = static(default=None)
 
     def __init__(
         self,
@@ -48,7 +53,10 @@ class Tasks(Kernel, built_in=True):
         *,
         factor: ArrayLike | None = None,
         variance: ArrayLike = 0.5,
+        own_levels: bool | None = None,
     ) -> None:
+        if own_levels not in (None, True, False):
+            raise ValueError(f"own_levels must be True, False or None, not {own_levels!r}.")
         count = reading.as_count(count, "count")
         given = None if factor is None else reading.as_small(factor, "factor")
         rank = (
@@ -80,6 +88,7 @@ class Tasks(Kernel, built_in=True):
             rank=rank,
             factor=reading.as_concrete_array(given, float),
             variance=reading.as_concrete_array(own, shape=count),
+            own_levels=None if own_levels is None else bool(own_levels),
         )
 
     @property
@@ -94,10 +103,7 @@ class Tasks(Kernel, built_in=True):
         )  # a subclass that calls this has the general `_pair`, which would call it back
 
     def _one_hot(self, X: Tree) -> jax.Array:
-        """Returns one-hot rows, with NaN for a number that names no task."""
-        numbers = lax.stop_gradient(jax.tree.leaves(X)[0].reshape(-1, 1).astype(self.variance.dtype))
-        hot = numbers == jnp.arange(self.count, dtype=numbers.dtype)[None]
-        return jnp.where(hot.any(axis=1, keepdims=True), hot.astype(numbers.dtype), jnp.nan)
+        return _one_hot(X, self.count, self.variance.dtype)
 
     def _embed(self, X: Tree) -> Tree:
         return X if is_user_defined(self, "evaluate") else self._one_hot(X)
@@ -110,6 +116,35 @@ class Tasks(Kernel, built_in=True):
 
     def _diagonal(self, A: jax.Array) -> jax.Array:
         return jnp.sum(A * jnp.diagonal(self.covariance)[None], axis=1)
+
+
+def _one_hot(X: Tree, count: int, dtype: DTypeLike) -> jax.Array:
+    """Returns one-hot rows, with NaN for a number that names no task."""
+    numbers = lax.stop_gradient(jax.tree.leaves(X)[0].reshape(-1, 1).astype(dtype))
+    hot = numbers == jnp.arange(count, dtype=numbers.dtype)[None]
+    return jnp.where(hot.any(axis=1, keepdims=True), hot.astype(numbers.dtype), jnp.nan)
+
+
+class TaskIndicators(Pytree):
+    """Finds each point's task as a `Tasks` inside a kernel does, through the maps of `Kernel.on` that enclose it."""
+
+    maps: tuple[UserCode, ...]
+    count: int = static()
+
+    def __call__(self, X: Tree, dtype: DTypeLike) -> jax.Array:
+        for code in self.maps:
+            X = jax.vmap(code)(X)
+        return _one_hot(X, self.count, dtype)
+
+
+def tasks_with_levels(k: Kernel) -> TaskIndicators | None:
+    """Returns the indicators of the first `Tasks` in k that has `own_levels`, or None."""
+    if isinstance(k, Combination):
+        return tasks_with_levels(k.left) or tasks_with_levels(k.right)
+    if isinstance(k, On):
+        inner = tasks_with_levels(k.kernel)
+        return inner and inner._replace(maps=(k._code, *inner.maps))
+    return TaskIndicators((), k.count) if isinstance(k, Tasks) and k.own_levels else None
 
 
 @domain_error.register

@@ -52,19 +52,23 @@ class Density(NamedTuple):
         return jnp.all(in_pivots <= PIVOT_ROUNDING_LIMIT) & (bound <= allowed)
 
 
-def log_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
-    """Returns the exact log density of Y, by a Cholesky factorisation of the system."""
+def log_density(
+    system: KernelSystem, Y: jax.Array, trend: jax.Array | None, factor: Factor | None = None
+) -> Density:
+    """Returns the exact log density of Y, by the system's Cholesky factor, which is computed unless it is given."""
     whole = tile_size(system.size) == system.size
-    density = (_whole_density if whole else _tiled_density)(system, Y, trend)
+    density = (_whole_density if whole else _tiled_density)(system, Y, trend, factor)
     # With this term, the solve's error enters only as its square.
     return density._replace(
         value=density.value - lax.stop_gradient(jnp.sum(density.beta * density.residual)) / 2
     )
 
 
-def _whole_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
+def _whole_density(
+    system: KernelSystem, Y: jax.Array, trend: jax.Array | None, factor: Factor | None
+) -> Density:
     held = system.dense()
-    factor = cholesky(held)
+    factor = factor or cholesky(held)
     solved = implicit.apply_inverse(held, DirectInverse(factor), with_trend(Y, trend))
     beta, R, _ = remove_trend(solved, Y, trend)
     value = -(jnp.sum(R * beta) + Y.shape[1] * log_determinant(held, factor)) / 2
@@ -93,16 +97,18 @@ def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]
 
 
 def _factor_and_solve(
-    system: KernelSystem, Y: jax.Array, trend: jax.Array | None
+    system: KernelSystem, Y: jax.Array, trend: jax.Array | None, factor: Factor | None
 ) -> tuple[Factor, jax.Array, jax.Array, jax.Array, jax.Array]:
-    factor = cholesky(system)
+    factor = factor or cholesky(system)
     beta, R, offsets = remove_trend(factor.solve(with_trend(Y, trend)), Y, trend)
     return factor, beta, R, offsets, -(jnp.sum(R * beta) + Y.shape[1] * factor.log_determinant()) / 2
 
 
 @scan_safe_custom_jvp
-def _tiled_density(system: KernelSystem, Y: jax.Array, trend: jax.Array | None) -> Density:
-    factor, beta, R, _, value = _factor_and_solve(system, Y, trend)
+def _tiled_density(
+    system: KernelSystem, Y: jax.Array, trend: jax.Array | None, factor: Factor | None
+) -> Density:
+    factor, beta, R, _, value = _factor_and_solve(system, Y, trend, factor)
     return Density(value, R - system.times(beta), factor.pivots, beta)
 
 
@@ -116,16 +122,16 @@ def _tiled_density_jvp(primals: tuple, tangents: tuple) -> tuple[Density, Densit
 
 @partial(scan_safe_custom_jvp, nondiff_argnums=(0,))
 def _density_and_gradients(
-    mask: Mask, system: KernelSystem, Y: jax.Array, trend: jax.Array | None
+    mask: Mask, system: KernelSystem, Y: jax.Array, trend: jax.Array | None, factor: Factor | None
 ) -> tuple[Density, list[jax.Array]]:
     """Returns the density, and its gradients in the leaves that `mask` selects.
 
     Each lower tile of W is computed, contracted with its tile of dA and dropped, so A⁻¹ is never held.
     """
-    factor, beta, R, offsets, value = _factor_and_solve(system, Y, trend)
+    flags, given = jax.tree.unflatten(jax.tree.structure((system, Y, trend, factor)), mask)[0], factor
+    factor, beta, R, offsets, value = _factor_and_solve(system, Y, trend, factor)
     factor, beta = lax.optimization_barrier((factor, beta))  # after the solve, the inverse may overwrite it
     n, size = system.size, factor.size
-    flags = jax.tree.unflatten(jax.tree.structure((system, Y, trend)), mask)[0]
     kernel_mask = tuple(jax.tree.leaves(flags.kernel))
     point_mask = tuple(jax.tree.leaves((flags.rows, flags.scale)))
     points, betas = system.split_points(size), split(beta, size, zeros=True)
@@ -167,7 +173,7 @@ def _density_and_gradients(
     d_system = KernelSystem(shift_sums, substitute(system.kernel, kernel_mask, kernel_sums), d_rows, d_scale)
     d_trend = None if trend is None else matmul(beta, offsets.T)
     residual = R - product - system.shift[:, None] * beta
-    return Density(value, residual, factor.pivots, beta), select((d_system, -beta, d_trend), mask)
+    return Density(value, residual, factor.pivots, beta), select((d_system, -beta, d_trend, given), mask)
 
 
 @partial(_density_and_gradients.defjvp, symbolic_zeros=True)

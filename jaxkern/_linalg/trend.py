@@ -16,8 +16,8 @@ def with_trend(Y: jax.Array, T: jax.Array | None) -> jax.Array:
 
 
 def cross_products(T: jax.Array, V: jax.Array) -> jax.Array:
-    """Returns Tᵀ V by a sum, which XLA adds in a tree. Over many rows, that rounds less than a matrix product."""
-    return jnp.sum(T[:, :, None] * V[:, None], axis=0)
+    """Returns Tᵀ V. For one term it is a sum, which XLA adds in a tree, and which rounds less than a product."""
+    return jnp.sum(T * V, axis=0, keepdims=True) if T.shape[1] == 1 else matmul(T.T, V)
 
 
 def solve_terms(G: jax.Array, B: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ from jaxkern._fitting.expansion import Expansion
 from jaxkern._host.parameters import Parametrised
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.indexed import Tasks
 from jaxkern._saving import rebuilding
 from jaxkern._saving.names import (
     CLASSES,
@@ -33,7 +34,7 @@ from jaxkern._saving.names import (
 from jaxkern._solvers.problem import Problem
 
 # This rises whenever a stored field is added or removed. `names.migrated` reads the older versions.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _HEADER = "jaxkern"  # the archive's member that holds the JSON
 
 
@@ -241,6 +242,8 @@ def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
 
     def subclass(number: int, fields: dict[str, Tree]) -> Tree:
         cls = own[number] if isinstance(own[number], type) else type(own[number])
+        if issubclass(cls, Tasks):
+            fields = migrated(encoded.version, "Tasks", fields)
         if not issubclass(cls, Parametrised) or _own_fields(cls).keys() != fields.keys():
             raise ValueError(
                 f"functions[{number}] must be the class {encoded.names[number]}, with the fields {list(fields)}, "

@@ -16,7 +16,7 @@ from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Constant, Kernel, On, Plain, Product, Sum
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.function import Function
-from jaxkern._kernels.indexed import Precomputed, Tasks
+from jaxkern._kernels.indexed import Precomputed, Tasks, tasks_with_levels
 from jaxkern._kernels.networks import NNGP, NTK, ConvNNGP, ConvNTK
 from jaxkern._kernels.observed import Observed, operators_of, unobserved
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
@@ -67,7 +67,10 @@ def with_mean_in_trend(owner: Tree) -> Tree:
         is_observed = stored.operators or stored.mean is None or isinstance(rows, ObservedRows)
         k = Observed.around(stored.kernel, _operators=stored.operators) if is_observed else stored.kernel
         mean = stored.mean
-    return owner._replace(**{prefix + "kernel": k, prefix + "trend": Trend(mean)})
+    # An expansion's intercept has a first axis only for tasks' levels, and then as many axes as α.
+    has_levels = owner.intercept if isinstance(owner, Problem) else owner.intercept.ndim == owner.alpha.ndim
+    trend = Trend(mean, tasks=tasks_with_levels(unobserved(k)) if has_levels else None)
+    return owner._replace(**{prefix + "kernel": k, prefix + "trend": trend})
 
 
 class Entry(NamedTuple):
@@ -101,7 +104,7 @@ CLASSES = {
     "Cosine": _entry(Cosine, "period variance"),
     "Polynomial": _entry(Polynomial, "degree c gamma"),
     "Linear": _entry(Linear, "variance"),
-    "Tasks": _entry(Tasks, "count rank factor variance"),
+    "Tasks": _entry(Tasks, "count rank factor variance own_levels"),
     "Tanimoto": _entry(Tanimoto, "variance"),
     "SpectralMixture": _entry(SpectralMixture, "count frequency gamma variance"),
     "Precomputed": _entry(Precomputed, "K=_matrix variance"),
@@ -127,7 +130,9 @@ CLASSES = {
     "Nystrom": _entry(Nystrom, "count=_count points=_points method key=_key labels=_labels tol iterative"),
     "StateSpace": _entry(StateSpace),
     "SparseRows": _entry(SparseRows, "indices values features"),
-    "Problem": _entry(Problem, "kernel X y given_weights lam intercept labels boolean target_labels"),
+    "Problem": _entry(
+        Problem, "kernel X y given_weights lam intercept labels boolean target_labels target_scales"
+    ),
     "Info": _entry(Info, "ok residual steps jitter standard_error gap wide"),
     "Unrounded": _entry(Unrounded, "parts"),
     "Remainders": _entry(Remainders, "wide alpha intercept differentiated"),
@@ -164,6 +169,7 @@ _ADDED_IN: dict[int, dict[str, dict[str, object]]] = {
         **dict.fromkeys(("Expansion", "Model", "KernelPCA"), {"remainders": None}),
     },
     4: {"Info": {"wide": None}, "LambdaPath": {"remainders": None}},
+    5: {"Tasks": {"own_levels": None}, "Problem": {"target_scales": None}},
 }
 
 

@@ -20,6 +20,7 @@ from jaxkern._host.tables import Labels
 from jaxkern._host.unrounded import without_remainders
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel, has_own_formula, mean_diagonal
+from jaxkern._kernels.indexed import TaskIndicators
 from jaxkern._kernels.observed import chosen_output, operator_rows, unobserved
 from jaxkern._linalg.products import kernel_product
 from jaxkern._linalg.trend import regression
@@ -28,18 +29,20 @@ from jaxkern._linalg.trend import regression
 class Trend(Pytree):
     """The part of a model that is not penalised: mean(x) + columns(x) @ b.
 
-    This class has one column, the constant 1, so b is the intercept. A row from `jk.at` observes its operator applied
-    to the mean and to the constant. A slope, for example, does not depend on the intercept.
+    The columns are the constant 1, so that b is the intercept, or else an indicator for each task. A row from `jk.at`
+    observes its operator applied to the mean and to the columns. So a slope does not depend on the intercept.
     """
 
     mean: UserCode | None = None
-    programs: dict[str, UserCode] | None = None  # each operator, traced on the constant and on the mean
+    programs: dict[str, UserCode] | None = None  # each operator, traced on the columns and on the mean
+    tasks: TaskIndicators | None = None
 
     def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
-        """Returns the trend's columns, of shape (rows, terms). The rows may be embedded or not."""
+        """Returns the trend's columns, of shape (rows, terms)."""
         if not isinstance(X, ObservedRows):
-            return jnp.ones((row_count(X), 1), dtype)
-        return self._observed(X, X.value, "level", dtype)[:, None]
+            return self.tasks(X, dtype) if self.tasks else jnp.ones((row_count(X), 1), dtype)
+        jets = None if X.value is None else X.value[:, None] * self.columns(X.points, dtype)
+        return self._observed(X, jets, "level", dtype, self.tasks)
 
     def mean_at(self, X: Tree, dtype: DTypeLike) -> jax.Array | None:
         """Returns the mean, of shape (rows, 1) or (rows, t), or None if there is none."""
@@ -71,7 +74,7 @@ class NoTrend(Trend):
     """The zero trend of one component of a model. The intercept belongs to the whole model."""
 
     def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
-        return jnp.zeros((row_count(X), 1), dtype)
+        return jnp.zeros((row_count(X), self.tasks.count if self.tasks else 1), dtype)
 
 
 class TrendByClass(Trend):
@@ -127,6 +130,8 @@ class Problem(Pytree):
     boolean: bool = static()  # whether y came as booleans
     target_labels: Labels = static()
     noise_groups: jax.Array | None = None  # each row's group, from 0, while `tune` learns their noises
+    # If `tune` gives these, target j has the covariance target_scales[j]² (K + λ/w). They change no prediction.
+    target_scales: jax.Array | None = None
     keeps_masked_rows: bool = static(default=False)  # set by `masked_differentiably`
 
     @property
@@ -221,10 +226,18 @@ class Problem(Pytree):
         if type(self.trend) is not Trend or isinstance(self.X, ObservedRows):
             offsets = lax.stop_gradient(regression(T, Y, self.share))
             return Y - matmul(T, offsets), offsets
-        # The one column is constant. Averaging differences from a counted row leaves constant targets exactly zero.
+        # Averaging differences from a counted row leaves constant targets exactly zero.
         first = Y[jnp.argmax(self.weights != 0, keepdims=True)] if self.is_weighted else Y[:1]
         offsets = lax.stop_gradient(first + jnp.sum(self.share[:, None] * (Y - first), axis=0, keepdims=True))
-        return Y - offsets, offsets
+        if not self.trend.tasks:
+            return Y - offsets, offsets
+        # A task with no rows keeps the overall mean.
+        offsets += lax.stop_gradient(regression(T, Y - offsets, self.share))
+        return Y - matmul(T, offsets), offsets
+
+    def shaped_offsets(self, offsets: jax.Array, outputs: tuple[int, ...]) -> jax.Array:
+        """Returns a fit's offsets as the user's intercept, which has a first axis only for tasks' own levels."""
+        return offsets.reshape(-1, *outputs) if self.trend.tasks else offsets.reshape(outputs)
 
     def random_ranks(self, key: jax.Array) -> jax.Array:
         """Returns a random number for each row. Masked rows get the highest."""

@@ -111,8 +111,13 @@ def _(k: Observed, A: Tree, guess: Guess) -> Kernel:
     scaled = k._replace(kernel=scaled_to_data(k.kernel, points_of(A), guess))
     if not isinstance(A, ObservedRows):
         return scaled
-    # Scale again, since an observation need not have f's variance. A slope's is f's over a squared lengthscale.
-    growth = jax.lax.stop_gradient(guess.variance / mean_diagonal(scaled, A, guess.share))
+    # Scale again, since an observation need not have f's variance. A slope's is f's over a squared lengthscale. Each
+    # row is compared with its own variance, so that none counts for more through its units.
+    variances, squares = scaled._diagonal(A), guess.share * guess.signal**2
+    ratio = jnp.sum(jnp.where(variances > 0, squares / variances, 0)) / squares.sum()
+    growth = lax.stop_gradient(
+        guess.variance * jnp.where(ratio > 0, ratio, 1 / mean_diagonal(scaled, A, guess.share))
+    )
     return k._replace(
         kernel=scaled_to_data(k.kernel, A.points, guess._replace(variance=guess.variance * growth))
     )

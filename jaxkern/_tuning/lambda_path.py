@@ -71,7 +71,9 @@ class LambdaPath(Pytree):
     def _fits(self) -> Expansion:
         """Returns all the fits as one expansion, with an output for each λ and target."""
         alpha = jnp.moveaxis(self.alpha, 0, 1)
-        return self.best._replace(alpha=alpha, intercept=self.intercept, _remainders=self._remainders)
+        return self.best._replace(
+            alpha=alpha, intercept=_by_term(self.best, self.intercept), _remainders=self._remainders
+        )
 
     def _to_float32(self, problem: Problem, *others: Tree) -> Self:
         remainders = Remainders.of(in_float64(LambdaPath._fits, self))
@@ -155,6 +157,11 @@ def _with_origins(path: Tree, problem: Problem, lams: jax.Array) -> LambdaPath:
     return path._extended(best=best, _remainders=remainders, _twin=None)
 
 
+def _by_term(best: Expansion, intercepts: jax.Array) -> jax.Array:
+    """Returns the intercepts of all λ as those of one expansion, in which any axis for tasks comes first."""
+    return jnp.moveaxis(intercepts, 0, 1) if best._trend.tasks else intercepts
+
+
 def _best_fit(problem: Problem, lams: jax.Array) -> Expansion:
     return _path(problem, lams, None).best
 
@@ -210,7 +217,7 @@ def _masked_rows_term(masked: jax.Array, problem: Problem, inverse: _EigenInvers
     def parts(problem: Problem) -> tuple[jax.Array, ...]:
         fitted = exact_ridge(problem, lambda _: inverse, RESIDUAL_LIMIT)
         errors = problem.Y - leave_one_out(problem, fitted.posterior, fitted).mean.reshape(problem.Y.shape)
-        return fitted.alpha, fitted.offsets[0], jnp.sum(problem.weights[:, None] * errors**2, axis=0)
+        return fitted.alpha, fitted.offsets, jnp.sum(problem.weights[:, None] * errors**2, axis=0)
 
     problem = problem._replace(given_weights=jnp.where(problem.weights == 0, masked, problem.weights))
     return jax.tree.map(jnp.subtract, parts(problem), parts(problem.masked()))
@@ -238,7 +245,7 @@ def _path(problem: Problem, lams: jax.Array, valid: Flag | None) -> LambdaPath:
         residual = implicit.relative_residual(less_trend(solution.residual, offsets), Y, system.balance())
         info = Info.of(residual, RESIDUAL_LIMIT, solution.steps)._requiring(usable)._requiring(valid)
         scaled_errors = jnp.where(active, beta / without_trend(diagonal, solution.X, trend)[:, None], 0)
-        parts = system.scale[:, None] * beta, (means + offsets)[0], jnp.sum(scaled_errors**2, axis=0)
+        parts = system.scale[:, None] * beta, means + offsets, jnp.sum(scaled_errors**2, axis=0)
         if problem.keeps_masked_rows:
             inputs = problem._replace(lam=lam), _EigenInverse(vectors, gains)
             parts = add_term(parts, _masked_rows_term, problem.weights, *inputs)
@@ -258,9 +265,12 @@ def _path(problem: Problem, lams: jax.Array, valid: Flag | None) -> LambdaPath:
     shape, targets = problem.y.shape[1:], jnp.arange(Y.shape[1])
     alpha, offsets, best_lam = (
         nan_unless(info.ok.any(), part).reshape(*part.shape[:-1], *shape)
-        for part in (fits[0][best, :, targets].T, fits[1][best, targets], lams[best])
+        for part in (fits[0][best, :, targets].T, fits[1][best, :, targets].T, lams[best])
     )
     alphas, intercepts, errors = (part.reshape(*part.shape[:-1], *shape) for part in fits)
-    chosen = Expansion._of(problem, problem.X, alpha, offsets)
-    remainders = chosen._remainders and Remainders.zeros(jnp.moveaxis(alphas, 0, 1), intercepts)
+    intercepts = jax.vmap(lambda one: problem.shaped_offsets(one, shape))(intercepts)
+    chosen = Expansion._of(problem, problem.X, alpha, problem.shaped_offsets(offsets, shape))
+    remainders = chosen._remainders and Remainders.zeros(
+        jnp.moveaxis(alphas, 0, 1), _by_term(chosen, intercepts)
+    )
     return LambdaPath(lams, alphas, intercepts, errors, best_lam, chosen, info, remainders)

@@ -66,7 +66,7 @@ class _Task(NamedTuple):
     problem: Problem  # masked
     centers: Tree
     spreads: list[jax.Array]  # the standard deviations of the first centres' columns
-    means: jax.Array  # a first estimate of the intercept, (1, t)
+    means: jax.Array  # a first estimate of the trend's coefficients, (terms, t)
 
     def moved_centers(self, moves: list[jax.Array]) -> Tree:
         mask = _floats(self.centers)
@@ -113,19 +113,20 @@ def learn(
         jnp.asarray(outcome.position), list(map(jnp.zeros_like, select(centers, _floats(centers))))
     )
     optimizer = settings.optimizer or _adam(max(steps, 1))
-    m, dtype = row_count(centers) + problem.intercept, problem.y.dtype
+    m, dtype = row_count(centers) + problem.trend_terms, problem.y.dtype
     state = (
         learnt,
         optimizer.init(learnt),
-        _Sums(jnp.zeros((m, m), dtype), jnp.zeros((m, task.means.size), dtype)),
+        _Sums(jnp.zeros((m, m), dtype), jnp.zeros((m, problem.Y.shape[1]), dtype)),
     )
     least_share, history = min(batch_size / (_ROWS_PER_CENTER * m), 0.5), []
-    with progress_bar("tune", steps + 1, settings.progress) as bar:
+    with progress_bar("tune", steps + 1, settings.monitor.progress) as bar:
         for step in range(steps + 1):
             share = np.asarray(max(1 / (step + 1), least_share), dtype)
             new, value = _step(task, state, share, jax.random.fold_in(key, step), optimizer, batch_size)
             history.append(float(value))
             state = new if step < steps and math.isfinite(history[-1]) else state
+            settings.monitor.best = criterion, state[0].position
             bar.update()
     tenth = max(steps // 10, 1)
     gain = np.mean(history[-2 * tenth : -tenth] or [np.inf]) - np.mean(history[-tenth:])
@@ -176,7 +177,8 @@ def _bound(
 
     `share` is the batch's weight in the running means.
     """
-    process, noises = task.criterion.space.parameters(learnt.position)
+    space = task.criterion.space
+    process, noises = space.parameters(learnt.position)
     k = process.kernel
     batch, n, t = with_noises(batch.with_process(process), noises), task.problem.size, batch.Y.shape[1]
     centers, rows = k._embed(task.moved_centers(learnt.moves)), k._embed(batch.X)
@@ -186,11 +188,12 @@ def _bound(
     jitter = 10 * float(jnp.finfo(C.dtype).eps) * len(C) ** 0.5 * lax.stop_gradient(jnp.diagonal(C))
     features = solve_triangular(lax.linalg.cholesky(add_to_diagonal(C, jitter)), cross, lower=True)
     unexplained = k._diagonal(rows) - jnp.sum(features**2, axis=0)
-    if batch.intercept:  # The intercept is one more feature, with a broad prior.
-        features = jnp.vstack(
-            [features, jnp.full_like(features[:1], 10) * lax.stop_gradient(jnp.diagonal(C).mean()) ** 0.5]
-        )
-    Y = batch._replace(intercept=False).centred()[0] - task.means
+    if (
+        T := batch.trend_at(batch.X)
+    ) is not None:  # Each of the trend's columns is a feature, with a broad prior.
+        features = jnp.vstack([features, 10 * lax.stop_gradient(jnp.diagonal(C).mean()) ** 0.5 * T.T])
+    Y, scales = batch.Y - batch.trend.values(batch.X, task.means), space.at(learnt.position).target_scales
+    Y = Y if scales is None else Y / scales[None]
     precisions = batch.weights / batch.lam
 
     psi, weighted = lax.stop_gradient((features, features * precisions[None] * (n / batch.size)))

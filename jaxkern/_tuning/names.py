@@ -129,7 +129,7 @@ def nested_parameters(thing: Tree) -> dict[str, Tree]:
 def with_parameter(thing: Tree, path: str, value: Tree) -> Tree:
     """Returns a copy with one parameter changed. It goes through the constructor, which checks the value."""
     name, _, rest = path.partition("__")
-    if path == "lengthscale" and hasattr(thing, path):
+    if path == "lengthscale" and isinstance(thing, Stationary):
         return _rebuilt(thing, {"gamma": None, path: value})
     if name not in (choices := nested_parameters(thing)):
         raise ValueError(f"{thing!r} has no parameter {name!r}. It has {list(choices) or 'none'}.")

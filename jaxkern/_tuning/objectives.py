@@ -1,12 +1,16 @@
 """The objectives that tuning minimises. Each is a pytree, and a function of a position in a `Space`."""
 
 import math
+from types import ModuleType
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
-from jaxkern._base.pytree import Pytree
+from jaxkern._base.platform import matmul
+from jaxkern._base.pytree import Tree
 from jaxkern._base.reductions import median, winsorised
 from jaxkern._host.user_code import UserCode, unbound
 from jaxkern._kernels.observed import unobserved
@@ -15,23 +19,35 @@ from jaxkern._losses.minimise import log_likelihood, minimise
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning.space import Space
+from jaxkern._tuning.information import likelihood_terms
+from jaxkern._tuning.search import Objective
+from jaxkern._tuning.space import Space, in_common_units
 
 _UNIT_LOSS = 0.5  # the squared loss of a residual of 1
 
 
-class Criterion(Pytree):
-    """An objective. Its value is a mean over rows and targets, so that one tolerance suits any size of data."""
+class Criterion(Objective):
+    """An objective of `tune`. It is a mean over rows and targets, so that one tolerance suits any size of data."""
 
     space: Space
     loss: Loss
     solver: Solver
     prior: UserCode | None
     extra_lam: jax.Array  # added to λ; zero except when finding what a constant model scores
+    tether: (
+        jax.Array
+    )  # the precision of a Gaussian prior on the position; zero except on a subset of the rows
 
     def __call__(self, position: jax.Array) -> jax.Array:
         problem = self.space.at(position)
-        return (self.total(self._muted(problem)) - self.log_prior(problem)) / self.count()
+        return (
+            self.total(in_common_units(self._muted(problem))) + self._penalty(problem, position)
+        ) / self.count()
+
+    def _penalty(self, problem: Problem, position: jax.Array) -> jax.Array:
+        return self.tether * self.space.squared_distance(
+            position.astype(self.tether.dtype)
+        ) / 2 - self.log_prior(problem)
 
     def _muted(self, problem: Problem) -> Problem:
         return problem._replace(lam=problem.lam + self.extra_lam)
@@ -51,9 +67,14 @@ class Criterion(Pytree):
     def total(self, problem: Problem) -> jax.Array:
         raise NotImplementedError
 
-    def reported(self, values: jax.Array) -> jax.Array:
-        """Converts values of the objective to the units of `Trace.loss`."""
-        return values * self.count()
+    def unit(self) -> jax.Array:
+        """Returns the factor that `reported` needs."""
+        return self.count()
+
+    @staticmethod
+    def reported(xp: ModuleType, values: Tree, unit: Tree) -> Tree:
+        """Converts values of the objective to the units of `Trace.loss`. `xp` is NumPy or `jax.numpy`."""
+        return values * unit
 
     def count(self) -> jax.Array:
         """Returns the number of target values in the rows of nonzero weight."""
@@ -66,6 +87,33 @@ class Likelihood(Criterion):
 
     def total(self, problem: Problem) -> jax.Array:
         return -log_likelihood(problem, self.loss, self.solver)[0]
+
+
+class InformedLikelihood(Likelihood):
+    """The Gaussian likelihood under `Cholesky`, with the average information as its curvature."""
+
+    has_curvature: ClassVar[bool] = True
+
+    def derivatives(self, position: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        space = self.space
+        value, gradient, information = likelihood_terms(space, space.values(position))
+
+        def outer(position: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+            """Has the objective's gradient, and the curvature that the priors and the map to the values add."""
+            values = space.values(position)
+            flat, penalty = ravel_pytree(values)[0], self._penalty(space.problem_with(values), position)
+            return jnp.sum(ravel_pytree(gradient)[0] * flat) + penalty, (flat, penalty)
+
+        def slopes(position: jax.Array) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]:
+            slope, (flat, penalty) = jax.grad(outer, has_aux=True)(position)
+            return (slope, flat), (slope, penalty)
+
+        (bend, chain), (slope, penalty) = jax.jacrev(slopes, has_aux=True)(position)
+        curvature = matmul(chain.T, matmul(information.astype(chain.dtype), chain))
+        curvature += jnp.diag(jnp.maximum(jnp.diagonal(bend), 0))
+        return jax.tree.map(
+            lambda part: part / self.count().astype(part.dtype), (value + penalty, slope, curvature)
+        )
 
 
 class LeaveOneOut(Criterion):
@@ -87,12 +135,15 @@ class Validation(Criterion):
     held_out: Problem  # masked
 
     def __call__(self, position: jax.Array) -> jax.Array:
-        return jnp.arcsinh(self.total(self._muted(self.space.at(position))) / self._unit())
+        return jnp.arcsinh(self.total(self._muted(self.space.at(position))) / self.unit())
 
     def total(self, problem: Problem) -> jax.Array:
         fitted, rows = minimise(problem, self.loss, self.solver), self.held_out
         F = problem.process.values(rows.X, fitted.centers, fitted.alpha, fitted.offsets)
-        mean = jnp.sum(rows.share[:, None] * self._losses(self.loss._targets(rows), F))
+        Y = self.loss._targets(rows)
+        if problem.target_scales is not None:
+            Y, F = (part / problem.target_scales[None] for part in (Y, F))
+        mean = jnp.sum(rows.share[:, None] * self._losses(Y, F))
         return jnp.where(fitted.info.ok, mean, jnp.nan)
 
     def _losses(self, Y: jax.Array, F: jax.Array) -> jax.Array:
@@ -113,10 +164,11 @@ class Validation(Criterion):
         moved = jnp.clip(Y, middle - reach, middle + reach)
         return jnp.where(near == Y, loss(Y, F), loss(moved, F) - loss(moved, middle) + loss(near, middle))
 
-    def reported(self, values: jax.Array) -> jax.Array:
-        return jnp.sinh(values) * self._unit()
+    @staticmethod
+    def reported(xp: ModuleType, values: Tree, unit: Tree) -> Tree:
+        return xp.sinh(values) * unit
 
-    def _unit(self) -> jax.Array:
+    def unit(self) -> jax.Array:
         """Returns the loss below which gains stop mattering. A user's loss may be negative, so zero is arbitrary."""
         of_a_constant = lax.stop_gradient(scales_of(self.loss, self.space.start.with_capped_weights())[1])
         return of_a_constant * (1.0 if self.loss._is_user_defined else 1e-4)
@@ -134,7 +186,7 @@ def scales_of(loss: Loss, problem: Problem) -> tuple[jax.Array, jax.Array]:
     ):  # it may lack its normalising term, so its size says nothing
         return jnp.ones_like(problem.lam), jnp.full_like(problem.lam, _UNIT_LOSS)
     Y, share = (
-        problem.centred()[0] if loss._is_quadratic else Terms.of(loss, problem).Y,
+        in_common_units(problem).centred()[0] if loss._is_quadratic else Terms.of(loss, problem).Y,
         problem.share[:, None],
     )
     Y = winsorised(Y, problem.weights != 0) if is_robust(loss) else Y

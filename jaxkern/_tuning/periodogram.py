@@ -6,20 +6,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.pytree import Tree
+from jaxkern._base.reductions import segment_sum
 from jaxkern._tuning.guess import Guess
 
-# `likely_periods` returns four peaks, and two multiples of the first.
-PERIOD_COUNT = 6
-# A longer series is subsampled. More rows would show weaker peaks, but each frequency costs a pass over them.
-_MOST_ROWS = 2048
+# `likely_periods` returns four peaks, two multiples of the first, and the best peak at any frequency.
+PERIOD_COUNT = 7
 # A peak is about one cycle per span wide, and the grid of frequencies has this many points across it.
 _STEPS_A_PEAK = 8
-# The grid has at most `_MOST_STEPS` frequencies, or 8,192 cycles per span, which bounds the time. They are computed
-# `_CHUNK` at a time, which bounds the memory.
-_MOST_STEPS, _CHUNK = 2**16, 256
-# A peak is compared with the mean power in a block of 32 peaks' widths: wide beside a peak, yet still local. The
-# block must divide `_CHUNK`, since the grid is a whole number of chunks.
+# The grid reaches this many cycles per span for each row, within these limits, which bound the time and the memory.
+_CYCLES_A_ROW, _CYCLES = 32, (2**11, 2**16)
+# Times are rounded to this many bins in the shortest cycle, which then loses a twentieth of its power.
+_BINS_A_CYCLE = 8
+# A peak is compared with the mean power in a block of 32 peaks' widths: wide beside a peak, yet still local.
 _BACKGROUND = 32 * _STEPS_A_PEAK
+# Past the frequency that the rows' spacing resolves, a peak may be an alias of a lower one, or the largest of very many
+# by chance. So it loses this share of its power for each octave, and this many nats of likelihood.
+_ALIAS_DISCOUNT, _CHANCE_NATS = 0.03, 10.0
+# Times lie on a grid if, at some frequency, their own spectrum has this share of its power at zero.
+_SAME_PHASE = 0.94
 
 
 def starting_period(period: jax.Array, A: jax.Array, guess: Guess) -> jax.Array:
@@ -38,19 +43,18 @@ class _Series(NamedTuple):
     A: jax.Array  # each column starts at zero
     y: jax.Array
     share: jax.Array
-    cycles: jax.Array  # the grid of frequencies, for a span of 1
 
     @classmethod
     def of(cls, A: jax.Array, guess: Guess) -> "_Series":
         A, share, y = lax.stop_gradient((A, guess.share, guess.signal))
-        if len(A) > _MOST_ROWS:  # scattered, since every tenth row of a series would hide its short periods
-            order = jax.random.uniform(jax.random.key(0), share.shape, jnp.float32)
-            rows = jnp.argsort(jnp.where(share > 0, order, 2))[:_MOST_ROWS]
-            A, y, share = A[rows], y[rows], share[rows] / share[rows].sum()
-        size = max(_CHUNK, min(_MOST_STEPS, 2**26 // len(A)) // _CHUNK * _CHUNK)
-        return cls(
-            A - A.min(axis=0, keepdims=True), y, share, jnp.arange(size, dtype=A.dtype) / _STEPS_A_PEAK
-        )
+        largest = jnp.abs(y).max()  # the FFT is in float32, whose range raw units might pass
+        return cls(A - A.min(axis=0, keepdims=True), y / jnp.where(largest > 0, largest, 1), share)
+
+    @property
+    def cycles(self) -> jax.Array:
+        """The grid of frequencies, for a span of 1. It is the same for a problem and for its padded form."""
+        most = min(max(1 << (_CYCLES_A_ROW * len(self.y) - 1).bit_length(), _CYCLES[0]), _CYCLES[1])
+        return jnp.arange(most * _STEPS_A_PEAK, dtype=self.y.dtype) / _STEPS_A_PEAK
 
     def without(self, values: jax.Array, part: jax.Array) -> jax.Array:
         """Returns `values` less their weighted projection on `part`."""
@@ -66,24 +70,48 @@ class _Series(NamedTuple):
     def variance(self) -> jax.Array:
         return jnp.sum(self.share * (self.y - jnp.sum(self.share * self.y)) ** 2)
 
-    def power(self, t: jax.Array, most: jax.Array) -> jax.Array:
-        """Returns the periodogram for times t between 0 and 1. It is computed only up to about `most` cycles."""
+    def power(self, t: jax.Array) -> jax.Array:
+        """Returns the variance that a wave of each frequency explains, for times t between 0 and 1, by one FFT."""
+        size = len(self.cycles)
+        bins = size // _STEPS_A_PEAK * _BINS_A_CYCLE
+        binned = segment_sum(self.share * self.y, jnp.round(t * bins).astype(jnp.int32), bins + 1)
+        return (
+            2
+            * jnp.abs(jnp.fft.rfft(binned.astype(jnp.float32), bins * _STEPS_A_PEAK)[:size]).astype(t.dtype)
+            ** 2
+        )
 
-        def at(cycle: jax.Array) -> jax.Array:
-            angles, y = 2 * jnp.pi * cycle * t, self.share * self.y
-            return jnp.sum(y * jnp.cos(angles)) ** 2 + jnp.sum(y * jnp.sin(angles)) ** 2
+    def nyquist(self, t: jax.Array, resolved: jax.Array) -> jax.Array:
+        """Returns the frequency past which peaks only repeat, if the times lie on a grid, and else infinity."""
+        window = self._replace(y=jnp.ones_like(self.y)).power(t) / 2
+        first = jnp.min(self.cycles, where=(self.cycles > resolved) & (window > _SAME_PHASE), initial=jnp.inf)
+        return jnp.maximum(first / 2, resolved)
 
-        chunks = self.cycles.reshape(-1, _CHUNK)
-        needed = jnp.sum(chunks[:, 0] <= most, dtype=jnp.int32)
-        add = lambda i, power: power.at[i].set(jax.vmap(at)(chunks[i]))  # noqa: E731
-        return lax.fori_loop(0 * needed, needed, add, jnp.zeros_like(chunks)).ravel()
+    def discounted(self, power: jax.Array, resolved: jax.Array, nyquist: jax.Array) -> jax.Array:
+        """Returns the power, less what may be aliasing or chance at frequencies above `resolved`."""
+        octaves = jnp.log2(jnp.maximum(self.cycles / resolved, 1))
+        by_chance = 2 * _CHANCE_NATS * jnp.sum(self.share**2) * jnp.maximum(self.variance() - power, 0)
+        rest = jnp.where(octaves > 0, power * (1 - _ALIAS_DISCOUNT * (1 + octaves)) - by_chance, power)
+        return jnp.where((self.cycles >= 1) & (self.cycles <= nyquist), rest, -jnp.inf)
 
 
 def _most_cycles(T: jax.Array) -> jax.Array:
-    """Returns the highest frequency to try. Past the Nyquist frequency, evenly spaced rows repeat lower peaks."""
+    """Returns the highest frequency that the spacing resolves. For evenly spaced rows it is Nyquist's."""
     gaps = jnp.diff(jnp.sort(T, axis=0), axis=0)
     usual = jnp.exp(jnp.mean(jnp.log(jnp.where(gaps > 0, gaps, 1)), where=gaps > 0))
     return jnp.fmin(0.5 / jnp.min(gaps, where=gaps > 0, initial=1), 1 / usual)
+
+
+def _peaks(power: jax.Array, cycles: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the power and the frequencies, with each peak moved to the top of the parabola through it.
+
+    Across a long gap, neighbouring peaks differ by less than the grid's steps would lose.
+    """
+    before, after = jnp.roll(power, 1), jnp.roll(power, -1)
+    shift = jnp.where(
+        (power >= before) & (power > after), (after - before) / (2 * (2 * power - before - after)), 0
+    )
+    return power + shift * (after - before) / 4, cycles + shift / _STEPS_A_PEAK
 
 
 def likely_periods(A: jax.Array, guess: Guess) -> jax.Array:
@@ -91,7 +119,13 @@ def likely_periods(A: jax.Array, guess: Guess) -> jax.Array:
     series = _Series.of(A, guess)
     span = jnp.where(series.A.max() > 0, series.A.max(), 1)
     cycles, most = series.cycles, _most_cycles(series.A / span)
-    power = lax.map(lambda t: series.detrended(t).power(t, most), series.A.T / span).sum(axis=0)
+
+    def add(total: jax.Array, t: jax.Array) -> Tree:
+        return total + series.detrended(t).power(t), (series.detrended(t).y, series.nyquist(t, most))
+
+    power, (residuals, nyquist) = lax.scan(add, jnp.zeros_like(cycles), series.A.T / span)
+    power, cycles = _peaks(power, cycles)
+    anywhere = jnp.argmax(series._replace(y=residuals[0]).discounted(power, most, nyquist.min()))
     allowed = (cycles >= 1) & (cycles <= most)
     is_peak = allowed & (power >= jnp.roll(power, 1)) & (power > jnp.roll(power, -1))
     # A trend's power is great but broad, and a season's is a narrow line.
@@ -103,7 +137,8 @@ def likely_periods(A: jax.Array, guess: Guess) -> jax.Array:
         best = jnp.argmax(scores[kind])
         found.append(span / jnp.maximum(cycles[best], 1))
         scores = {name: jnp.where(jnp.abs(cycles - cycles[best]) < 2, 0, s) for name, s in scores.items()}
-    return jnp.stack([*found, 2 * found[0], 3 * found[0]])  # the strongest line may be a harmonic
+    # The strongest line may be a harmonic.
+    return jnp.stack([*found, 2 * found[0], 3 * found[0], span / jnp.maximum(cycles[anywhere], 1)])
 
 
 def spectral_peaks(A: jax.Array, guess: Guess, count: int) -> tuple[jax.Array, jax.Array]:
@@ -115,14 +150,16 @@ def spectral_peaks(A: jax.Array, guess: Guess, count: int) -> tuple[jax.Array, j
     whole = _Series.of(A, guess)
     spans = jnp.where(whole.A.max(axis=0) > 0, whole.A.max(axis=0), 1)
     T, cycles = whole.A.T / spans[:, None], whole.cycles
-    most = jnp.minimum(jax.vmap(_most_cycles)(T), cycles[-1] / len(T))
+    most = jax.vmap(_most_cycles)(T)
+    nyquist = lax.map(lambda column: whole.nyquist(*column), (T, most))
     series = whole._replace(
         y=lax.scan(lambda y, t: (whole._replace(y=y).detrended(t).y, None), whole.y, T)[0]
     )
 
     def strongest(state: tuple[jax.Array, jax.Array], _: None) -> tuple[tuple, tuple]:
         residual, allowed = series._replace(y=state[0]), state[1]
-        power = jnp.where(allowed, lax.map(lambda column: residual.power(*column), (T, most)), -1)
+        power = lax.map(lambda one: residual.discounted(residual.power(one[0]), *one[1:]), (T, most, nyquist))
+        power = jnp.where(allowed, power, -jnp.inf)
         column, best = jnp.divmod(jnp.argmax(power), len(cycles))
         angles, chosen = (
             2 * jnp.pi * cycles[best] * T[column],
@@ -137,7 +174,7 @@ def spectral_peaks(A: jax.Array, guess: Guess, count: int) -> tuple[jax.Array, j
             residual.variance() - after.variance(),
         )
 
-    allowed = (cycles[None] >= 1) & (cycles[None] <= most[:, None])
+    allowed = jnp.ones((len(T), len(cycles)), bool)
     frequencies, sizes = lax.scan(strongest, (series.y, allowed), length=count)[1]
     trend = whole.variance() - series.variance()
     frequencies = frequencies.at[-1].multiply(jnp.where(trend > sizes[-1], 0, jnp.ones_like(trend)))

@@ -14,7 +14,7 @@ from jaxkern._base.reductions import segment_sum
 from jaxkern._base.rows import At, ObservedRows, is_observation
 from jaxkern._base.types import Array, ArrayLike, Observations
 from jaxkern._host import reading
-from jaxkern._host.padding import is_small, on_device_of
+from jaxkern._host.padding import is_sharded, on_device_of
 from jaxkern._host.tables import check_same_rows
 from jaxkern._inputs.observations import flattened, read_groups, spread_over_groups
 from jaxkern._solvers.problem import Problem
@@ -115,7 +115,7 @@ def with_copies_merged(problem: Problem, floor: float, *, ties_show_noise: bool)
         problem.y,
         np.ones(problem.size, problem.y.dtype) if weights is None else weights,
     )
-    if not is_traced(inputs) and all(map(is_small, jax.tree.leaves(inputs))):  # NumPy compiles nothing
+    if not is_traced(inputs) and not any(map(is_sharded, jax.tree.leaves(inputs))):  # NumPy compiles nothing
         X, y, on_host = jax.device_get(inputs)
         merged, any_copies = _merged(np, X, y, on_host, floor, ties_show_noise)
         merged = on_device_of(merged, problem.y)
@@ -136,7 +136,7 @@ def _merged(
 ) -> tuple[Tree, Tree]:
     """Returns the merged weights, and whether there were any copies. `xp` is NumPy or `jax.numpy`."""
     n, counted = len(y), weights != 0
-    rows, points = xp.arange(n), _on_unit_cube(xp, X, counted, y.dtype)
+    rows, points = xp.arange(n), on_unit_cube(xp, X, counted, y.dtype)
     direction = np.random.default_rng(0).normal(size=(1, points.shape[1])).astype(points.dtype)
     order = xp.argsort(xp.where(counted, xp.sum(points * direction, axis=1), np.inf), stable=True)
     points, Y, counted = points[order], y.reshape(n, -1)[order], counted[order]
@@ -187,7 +187,8 @@ def _ties_by_chance(xp: ModuleType, Y: Array, gaps: Array, resolution: Array) ->
     return xp.any(gaps > 0) & xp.all(gaps.sum(axis=0) <= 2 * least * xp.sum(gaps > 0, axis=0, dtype=Y.dtype))
 
 
-def _on_unit_cube(xp: ModuleType, X: Tree, counted: Array, dtype: np.dtype) -> Array:
+def on_unit_cube(xp: ModuleType, X: Tree, counted: Array, dtype: np.dtype) -> Array:
+    """Returns all of X's numbers as columns, each scaled so that the counted rows run from 0 to 1."""
     leaves = [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])).astype(dtype) for leaf in jax.tree.leaves(X)]
     columns = xp.concatenate(leaves, axis=1)
     low = xp.min(columns, axis=0, keepdims=True, where=counted[:, None], initial=np.inf)

@@ -1,76 +1,98 @@
-"""Minimises an objective from one start, by an optax optimiser or by SciPy's L-BFGS, with the same stopping rules.
+"""Minimises an objective from one start, by L-BFGS on top of whatever curvature the objective knows.
 
-On concrete values the loop runs in Python, so that Ctrl-C works. On traced values it is compiled.
+Each turn of the loop evaluates one point, so an accelerator waits for the host once a turn. The arithmetic between
+evaluations is written once, for `xp`. That is NumPy on concrete values, which compiles nothing and lets Ctrl-C work,
+and `jax.numpy` on traced ones. The names are those of Nocedal and Wright, Numerical Optimization, chapters 3, 7 and 18.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from types import ModuleType
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
-from scipy.optimize import OptimizeResult, minimize
 
-from jaxkern._base.info import nan_derivatives_unless
-from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Tree, is_traced
+from jaxkern._base.pytree import Pytree, Tree, all_finite, is_traced
 from jaxkern._host.compiling import compiled
-from jaxkern._host.progress import repeat
-from jaxkern._linalg.implicit import implicit_root
 
-Objective = Callable[[jax.Array], jax.Array]  # It must also be a pytree.
-
-# L-BFGS remembers `MEMORY` steps, twice SciPy's default, which costs little beside a fit. A line search tries at most
-# `LINE_SEARCH_STEPS` points. Each is a fit, so this bounds the cost of a search that fails.
-MEMORY, LINE_SEARCH_STEPS = 20, 12
-LBFGS = optax.lbfgs(
-    memory_size=MEMORY,
-    linesearch=optax.scale_by_zoom_linesearch(
-        max_linesearch_steps=LINE_SEARCH_STEPS, initial_guess_strategy="one"
-    ),
-)
-
+# L-BFGS remembers this many steps, which costs little beside a fit. It needs few beside the objective's own curvature,
+# and older ones would only describe where the search no longer is.
+_MEMORY, _MEMORY_WITH_CURVATURE = 30, 3
+# No entry of a step exceeds this, or twice the largest of the step before. Further out, a quadratic is a poor model of
+# a function of logarithms.
+_RADIUS = 2.0
+# Armijo's share of the predicted gain that a step must reach, and Powell's least share of the predicted curvature.
+_ARMIJO, _POWELL = 1e-4, 0.2
+# A line search ends after this many points. Each is a fit, so this bounds the cost of a search that fails.
+_LINE_SEARCH_STEPS = 12
 # After a stalled step, a gradient within this many tolerances has converged. A larger one clears the optimiser's
 # memory. The factor trades needless restarts against stopping short.
 _FLAT = 100
 # If the step down the gradient then stalls too, a slope up to this is put down to rounding, and has converged. A
 # larger limit would pass more failed line searches as minima.
 _NOISY_SLOPE = 0.03
-# `EarlyStopping` measures progress over this many steps, so that one slow step does not end a run.
+# Early stopping measures progress over this many steps, so that one slow step does not end a run.
 _RECENT_STEPS = 5
 
 
-def has_stalled(before: Tree, after: Tree, tol: float) -> Tree:
-    """Returns whether a step gained next to nothing, as on a plateau, at the level of rounding, or after a failure."""
-    return (before - after > tol / 100) ^ True  # as `not`, for numbers and traced arrays alike
+class Objective(Pytree):
+    """A function of a vector, to be minimised."""
+
+    has_curvature: ClassVar[bool] = False
+
+    def __call__(self, position: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def derivatives(self, position: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """Returns the value, the gradient, and if it `has_curvature`, an estimate of the Hessian."""
+        return *jax.value_and_grad(self)(position), None
 
 
-def is_minimum(slope: Tree, stalled: Tree, restarted: Tree, tol: float) -> Tree:
-    """Returns whether a search has converged. `slope` is the gradient's largest absolute entry."""
-    nearly_flat = (restarted & (slope <= _NOISY_SLOPE)) | ((restarted ^ True) & (slope <= _FLAT * tol))
-    return (slope <= tol) | (stalled & nearly_flat)
+class Point(NamedTuple):
+    """A position, with the objective there. A failure has an infinite value, from which a search backs away."""
+
+    position: Tree
+    value: Tree
+    gradient: Tree
+    curvature: Tree  # a positive semi-definite estimate of the Hessian, or None
 
 
-class EarlyStopping(NamedTuple):
-    """Stops a run if `patience` times the gain of its last few steps would not bring it down to `value`.
+@partial(compiled, runs="few times")
+def evaluate(objective: Objective, position: jax.Array) -> Point:
+    value, gradient, curvature = objective.derivatives(position)
+    ok = all_finite((value, gradient, curvature))
+    slopes = jax.tree.map(lambda part: jnp.where(ok, part, 0), (gradient, curvature))
+    return Point(position, jnp.where(ok, value, jnp.inf).astype(position.dtype), *slopes)
 
-    A run with a patience of zero does not begin unless `value` is infinite.
+
+class Stopping(NamedTuple):
+    """When a run ends, short of its last step.
+
+    It stops early if `patience` times the gain of its last few steps would not bring it down to `rival`. A run with a
+    patience of zero does not begin unless `rival` is infinite.
     """
 
-    value: Tree = math.inf
-    patience: Tree = 0.0
+    tol: Tree  # for the gradient's largest entry
+    least_gain: Tree  # a step that gains less has stalled
+    rival: Tree = math.inf
+    patience: Tree = 1.0
+
+    @property
+    def begins(self) -> Tree:
+        return (self.patience > 0) | (self.rival == math.inf)
+
+    def is_minimum(self, slope: Tree, stalled: Tree, restarted: Tree) -> Tree:
+        """Returns whether a search has converged. `slope` is the gradient's largest absolute entry."""
+        nearly_flat = (slope <= _FLAT * self.tol) | (restarted & (slope <= _NOISY_SLOPE))
+        return (slope <= self.tol) | (stalled & nearly_flat)
 
     def is_out_of_reach(self, history: Tree, steps: Tree) -> Tree:
         now, before = history[steps], history[(steps - _RECENT_STEPS) % (steps + 1)]
-        return (steps > _RECENT_STEPS) & (now - self.value > self.patience * abs(before - now))
-
-
-NO_EARLY_STOPPING = EarlyStopping()
+        return (steps > _RECENT_STEPS) & (now - self.rival > self.patience * abs(before - now))
 
 
 class Outcome(NamedTuple):
@@ -84,220 +106,135 @@ class Outcome(NamedTuple):
 
 
 class Search(NamedTuple):
-    """The state of `minimise` between steps."""
+    """The state of `minimise` between evaluations."""
 
-    position: jax.Array
-    value: jax.Array
-    gradient: jax.Array
-    optimizer_state: optax.OptState
-    best_position: jax.Array
-    best_value: jax.Array
-    history: jax.Array
-    steps: jax.Array
-    converged: jax.Array
-    running: jax.Array
-    restarted: jax.Array  # whether the optimiser's memory was cleared after the last step
-
-
-@compiled
-def evaluate(objective: Objective, position: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the value and the gradient. A failure gives an infinite value, from which a line search backs away."""
-    value, gradient = jax.value_and_grad(objective)(position)
-    ok = jnp.isfinite(value) & jnp.isfinite(gradient).all()
-    return jnp.where(ok, value, jnp.inf).astype(position.dtype), jnp.where(ok, gradient, 0)
-
-
-@jax.custom_jvp
-def _guarded(objective: Objective, position: jax.Array) -> jax.Array:
-    return evaluate(objective, position)[0]
-
-
-@_guarded.defjvp
-def _guarded_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    value, gradient = evaluate(*primals)
-    return value, jnp.sum(gradient * tangents[1])
-
-
-@partial(compiled, static_argnums=(0, 1))
-def _begin(
-    optimizer: optax.GradientTransformation,
-    max_steps: int,
-    position: jax.Array,
-    value: jax.Array,
-    gradient: jax.Array,
-    tol: float,
-) -> Search:
-    converged = jnp.isfinite(value) & jnp.all(jnp.abs(gradient) <= tol)
-    state = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), optimizer.init(position))  # no weak types
-    history, running = jnp.full(max_steps + 1, value), jnp.isfinite(value) & ~converged & (max_steps > 0)
-    return Search(
-        position,
-        value,
-        gradient,
-        state,
-        position,
-        value,
-        history,
-        jnp.int32(0),
-        converged,
-        running,
-        jnp.array(True),
-    )
-
-
-@partial(compiled, static_argnums=0)
-def _advance(
-    optimizer: optax.GradientTransformation,
-    objective: Objective,
-    old: Search,
-    tol: float,
-    stopping: EarlyStopping,
-) -> Search:
-    with jax.numpy_dtype_promotion("standard"), jax.default_matmul_precision("highest"):
-        updates, state = optax.with_extra_args_support(optimizer).update(
-            old.gradient,
-            old.optimizer_state,
-            old.position,
-            value=old.value,
-            grad=old.gradient,
-            value_fn=partial(_guarded, objective),
-        )
-    state = jax.tree.map(lambda new, was: jnp.asarray(new, was.dtype), state, old.optimizer_state)
-    position, steps = old.position + updates, old.steps + 1
-    value, gradient = optax.tree.get(state, "value"), optax.tree.get(state, "grad")
-    if value is None or gradient is None:  # the optimiser has no line search
-        (value, gradient), stalled = evaluate(objective, position), jnp.array(False)
-    else:
-        stalled = has_stalled(old.value, value, tol)
-        position, value, gradient = _choose(
-            value <= old.value, (position, value, gradient), (old.position, old.value, old.gradient)
-        )
-        state = _choose(stalled, optimizer.init(position), state)
-    converged = jnp.isfinite(value) & is_minimum(
-        jnp.abs(gradient).max(initial=0), stalled, old.restarted, tol
-    )
-    better = value < old.best_value
-    history = jnp.where(jnp.arange(len(old.history), dtype=steps.dtype) >= steps, value, old.history)
-    stuck = (stalled & old.restarted) | stopping.is_out_of_reach(history, steps)
-    return Search(
-        position,
-        value,
-        gradient,
-        state,
-        jnp.where(better, position, old.best_position),
-        jnp.where(better, value, old.best_value),
-        history,
-        steps,
-        converged,
-        jnp.isfinite(value) & ~converged & ~stuck & (steps < len(old.history) - 1),
-        stalled,
-    )
-
-
-def _choose(condition: jax.Array, chosen: Tree, otherwise: Tree) -> Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, jnp.asarray(a, b.dtype), b), chosen, otherwise)
+    best: Point
+    step: Tree  # from there to the point that is evaluated next
+    length: Tree  # the step is this many times the quasi-Newton one
+    backtracks: Tree  # how many points of this line search have failed
+    S: Tree  # the latest steps, oldest first, and zero where there are none yet
+    Y: Tree  # the changes in the gradient over them
+    history: Tree
+    steps: Tree  # it is −1 until the start has been evaluated
+    converged: Tree
+    running: Tree
 
 
 def minimise(
     objective: Objective,
-    position: jax.Array,
+    start: Tree,
     max_steps: int,
-    tol: float,
-    report: Callable[[float], None],
-    optimizer: optax.GradientTransformation,
-    stopping: EarlyStopping = NO_EARLY_STOPPING,
+    stopping: Stopping,
+    report: Callable[[Tree, Tree], None],
 ) -> Outcome:
-    """Runs an optax optimiser from `position`. On concrete values, `report` gets the best value after each step."""
+    """Searches from `start`, which is a position or an evaluated `Point`.
 
-    def step(search: Search) -> Search:
-        search = _advance(optimizer, objective, search, tol, stopping)
-        if not is_traced(search):
-            report(float(search.best_value))
-        return search
+    On concrete values, `report` gets the best position and its value after each evaluation.
+    """
+    xp = jnp if is_traced((objective, start, stopping)) else np
+    advance = partial(_advance, xp, stopping=stopping)
 
-    search = _begin(optimizer, max_steps, position, *evaluate(objective, position), tol)
-    if is_traced(stopping):
-        search = search._replace(
-            running=search.running & ((stopping.patience > 0) | jnp.isinf(stopping.value))
-        )
-    search = repeat(lambda search: search.running, step, search) if position.size else search
-    return Outcome(search.best_position, search.best_value, search.history, search.steps, search.converged)
+    def turn(search: Search) -> Search:
+        point = evaluate(objective, search.best.position + search.step)
+        return advance(search, point if xp is jnp else jax.device_get(point))
+
+    position = start.position if isinstance(start, Point) else start
+    search = _before_start(xp, position, objective.has_curvature, max_steps, stopping)
+    with np.errstate(all="ignore"):  # a failure has an infinite value
+        search = advance(search, start) if isinstance(start, Point) else search
+        if xp is jnp:
+            search = lax.while_loop(lambda search: search.running, turn, search)
+        while xp is np and search.running:
+            search = turn(search)
+            report(search.best.position, search.best.value)
+    return Outcome(search.best.position, search.best.value, search.history, search.steps, search.converged)
 
 
-def minimise_on_host(
-    objective: Objective,
-    start: np.ndarray,
-    max_steps: int,
-    tol: float,
-    report: Callable[[float], None],
-    stopping: EarlyStopping,
-) -> Outcome:
-    """Does as `minimise` does, but by SciPy's L-BFGS, which needs no compiling. The outcome holds NumPy's arrays."""
-    position = start.astype(float)
+def _before_start(
+    xp: ModuleType, position: Tree, has_curvature: bool, max_steps: int, stopping: Stopping
+) -> Search:
+    size, zeros = len(position), partial(xp.zeros, dtype=position.dtype)
+    nowhere = Point(position, zeros(()) + np.inf, zeros(size), zeros((size, size)) if has_curvature else None)
+    memory = zeros((_MEMORY_WITH_CURVATURE if has_curvature else _MEMORY, size))
+    history, counts = zeros(max_steps + 1) + np.inf, xp.array([0, -1], np.int32)
+    flags = xp.array(False), xp.array(stopping.begins)
+    return Search(nowhere, zeros(size), zeros(()), counts[0], memory, memory, history, counts[1], *flags)
 
-    @functools.lru_cache(LINE_SEARCH_STEPS + 2)
-    def evaluated(packed: bytes) -> tuple[float, np.ndarray]:
-        value, gradient = jax.device_get(evaluate(objective, np.frombuffer(packed, start.dtype)))
-        return float(value), gradient
 
-    def at(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = evaluated(point.astype(start.dtype).tobytes())
-        return value, gradient.astype(float)
-
-    def finite_at(point: np.ndarray) -> tuple[float, np.ndarray]:
-        """The line search interpolates, so a failure is shown to it as a rise."""
-        value, gradient = at(point)
-        return history[-1] + 1 if np.isinf(value) else value, gradient
-
-    def stalled_since(length: int) -> bool:
-        return len(history) > length and has_stalled(history[-2], history[-1], tol)
-
-    def accept(intermediate_result: OptimizeResult) -> None:
-        nonlocal position
-        value = at(intermediate_result.x)[0]
-        if value <= history[-1]:
-            position = intermediate_result.x.copy()
-        history.append(min(value, history[-1]))
-        report(history[-1])
-        if has_stalled(history[-2], history[-1], tol) or stopping.is_out_of_reach(history, len(history) - 1):
-            raise StopIteration
-
-    history = [at(start)[0]]
-    converged = np.isfinite(history[0]) and np.all(np.abs(at(start)[1]) <= tol)
-    settings = {"maxcor": MEMORY, "maxls": LINE_SEARCH_STEPS, "maxfun": np.inf, "gtol": tol, "ftol": 0}
-    while np.isfinite(history[0]) and not converged and len(history) <= max_steps:
-        before = len(history)  # each run starts down the gradient, with its memory clear
-        options = settings | {"maxiter": max_steps + 1 - before}
-        minimize(finite_at, position, method="L-BFGS-B", jac=True, callback=accept, options=options)
-        slope = np.abs(at(position)[1]).max()
-        if slope > tol and len(history) <= max_steps and not stalled_since(before):
-            history.append(history[-1])  # a line search failed
-        stalled_at_once = stalled_since(before) and len(history) == before + 1
-        converged = is_minimum(slope, stalled_since(before), stalled_at_once, tol)
-        if stalled_at_once or stopping.is_out_of_reach(history, len(history) - 1):
-            break
-    values = np.pad(history, (0, max_steps + 1 - len(history)), "edge").astype(start.dtype)
-    return Outcome(
-        position.astype(start.dtype), values[-1], values, np.int32(len(history) - 1), np.bool(converged)
+def _advance(xp: ModuleType, old: Search, new: Point, stopping: Stopping) -> Search:
+    """Takes in the point at the end of `old.step`, and proposes the next step."""
+    s, is_first = old.step, old.steps < 0
+    slope, gain = xp.sum(old.best.gradient * s), old.best.value - new.value
+    accepted = is_first | (gain >= -_ARMIJO * slope)
+    # The minimum of the parabola through what is known, as a share of the step.
+    shorter = xp.clip(xp.nan_to_num(slope / (2 * (gain + slope))), 0.1, 0.5)
+    failed = ~accepted & (
+        (-slope * shorter <= stopping.least_gain) | (old.backtracks + 1 >= _LINE_SEARCH_STEPS)
     )
+    # A small gain at the end of a step that is still steep, as on a plateau, calls for longer steps.
+    is_steep = (old.backtracks == 0) & (xp.sum(new.gradient * s) < 0.9 * slope)
+    stalled = failed | (accepted & (gain <= stopping.least_gain) & ~is_steep)
+    restarted = ~is_first & ~xp.any(old.S != 0)
+
+    def chosen(condition: Tree, first: Tree, second: Tree) -> Tree:
+        return jax.tree.map(partial(xp.where, condition), first, second)
+
+    best = chosen(accepted, new, old.best)
+    pair = s, _damped(xp, s, new.gradient - old.best.gradient, -old.length * old.best.gradient)
+    S, Y = (
+        xp.where(stalled, 0, xp.where(accepted & ~is_first, xp.concatenate([rows[1:], one[None]]), rows))
+        for rows, one in zip((old.S, old.Y), pair, strict=True)
+    )
+    radius = xp.maximum(_RADIUS, 2 * xp.abs(s).max(initial=0))
+    direction = _quasi_newton_step(xp, best, S, Y, radius)
+    length = xp.minimum(1, radius / xp.abs(direction).max(initial=0))
+    moved = accepted | failed
+    step, length = chosen(moved, (length * direction, length), (shorter * s, shorter * old.length))
+
+    steps = old.steps + moved.astype(np.int32)
+    history = xp.where(xp.arange(len(old.history), dtype=np.int32) >= steps, best.value, old.history)
+    # Curvature says how much is left to gain, so no step need be spent to find that out.
+    would_stall = (
+        moved & (best.curvature is not None) & (-xp.sum(best.gradient * direction) / 2 <= stopping.tol)
+    )
+    converged = xp.isfinite(best.value) & stopping.is_minimum(
+        xp.abs(best.gradient).max(initial=0), stalled | would_stall, stalled & restarted
+    )
+    stuck = ~xp.isfinite(best.value) | (stalled & restarted) | stopping.is_out_of_reach(history, steps)
+    backtracks = xp.where(moved, 0, old.backtracks + 1)
+    running = ~converged & ~stuck & (steps < len(history) - 1)
+    return Search(best, step, length, backtracks, S, Y, history, steps, converged, running)
 
 
-def _gradient(position: jax.Array, objective: Objective) -> jax.Array:
-    return jax.grad(objective)(position)
+def _damped(xp: ModuleType, s: Tree, y: Tree, Bs: Tree) -> Tree:
+    """Returns y moved towards the model's own B s, until it shows enough curvature. So steps grow on a plateau."""
+    measured, predicted = xp.sum(s * y), xp.sum(s * Bs)
+    share = xp.where(measured < _POWELL * predicted, (1 - _POWELL) * predicted / (predicted - measured), 1)
+    return share * y + (1 - share) * Bs
 
 
-def _inverse_hessian(position: jax.Array, objective: Objective) -> Callable[[jax.Array], jax.Array]:
-    """Returns a product with the Hessian's pseudo-inverse, so that a parameter with no effect does not move."""
-    _, times = jax.linearize(partial(_gradient, objective=objective), position)
-    hessian = lax.map(times, jnp.eye(len(position), dtype=position.dtype))
-    values, vectors = jnp.linalg.eigh(hessian)
-    gains = jnp.where(jnp.abs(values) > 1e-5 * jnp.abs(values).max(), 1 / values, 0)
-    return partial(matmul, matmul(vectors * gains[None], vectors.T))
+def promise(xp: ModuleType, point: Point) -> Tree:
+    """Returns the gain that the point's own curvature predicts, or zero if it has none."""
+    if point.curvature is None:
+        return xp.zeros_like(point.value)
+    none = xp.zeros((1, len(point.gradient)), point.gradient.dtype)
+    return -xp.sum(point.gradient * _quasi_newton_step(xp, point, none, none, _RADIUS)) / 2
 
 
-@compiled
-def at_minimum(objective: Objective, position: jax.Array, converged: jax.Array) -> jax.Array:
-    """Returns the position, with the derivative in the objective's data that keeps it a minimum."""
-    if not position.size:
-        return position
-    return nan_derivatives_unless(converged, implicit_root(_gradient, _inverse_hessian, position, objective))
+def _quasi_newton_step(xp: ModuleType, point: Point, S: Tree, Y: Tree, radius: Tree) -> Tree:
+    """Returns −H g, by the two-loop recursion, in which each loop is one triangular solve."""
+    times = partial(xp.matmul, precision="highest") if xp is jnp else xp.matmul
+    g, products = point.gradient, times(S, Y.T)
+    sy = xp.where(xp.diagonal(products) > 0, xp.diagonal(products), 1)
+    R = xp.triu(products, 1) + xp.diag(sy)
+    alpha = xp.linalg.solve(R, times(S, g))
+    q = g - times(alpha, Y)
+    if point.curvature is None:
+        yy = xp.sum(Y[-1] ** 2)
+        r = q * xp.where(yy > 0, sy[-1] / yy, 1 / xp.sqrt(xp.sum(g**2) + np.finfo(g.dtype).tiny))
+    else:
+        # This damping keeps a parameter of little curvature within the radius, and vanishes at the minimum.
+        diagonal = xp.diagonal(point.curvature)
+        damping = xp.abs(g) / radius + np.finfo(g.dtype).eps ** 0.5 * diagonal + np.finfo(g.dtype).eps
+        r = xp.linalg.solve(point.curvature + xp.diag(damping), q)
+    return -r - times(xp.linalg.solve(R.T, sy * alpha - times(Y, r)), S)

@@ -12,6 +12,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from jaxkern._base.derivatives import Mask, select, substitute
+from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, is_traced, static
 from jaxkern._base.types import ArrayLike
 from jaxkern._host import reading
@@ -29,6 +30,8 @@ _BEND = 0.1
 _REACH = 30.0
 # One feature's γ reaches zero at this move, where an exponential would have fallen to a twentieth.
 _ZERO_AT = -3.0
+# On few rows, noise has peaks a cycle apart that gain a few nats. This factor makes it cost more to move to one.
+_PERIOD_STIFFNESS = 100
 
 
 class Interval(Pytree):
@@ -153,14 +156,16 @@ def _rounded(end: np.ndarray, other: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return np.where(np.where(other > end, cast < end, cast > end), np.nextafter(cast, towards), cast)
 
 
-def _factor(move: jax.Array, may_vanish: bool) -> jax.Array:
-    """Returns exp(move), or if `may_vanish`, a square that grows as fast but reaches zero at `_ZERO_AT`.
+def _factor(move: jax.Array) -> jax.Array:
+    return jnp.exp(jnp.clip(move, -_REACH, _REACH))
 
-    The square serves parameters with a value for each feature. Under an exponential, a feature that was switched
-    off too early would have no gradient left to bring it back.
+
+def _vanishing_factor(move: jax.Array) -> jax.Array:
+    """Returns a square that grows as fast as exp(move), but reaches zero at `_ZERO_AT`.
+
+    Under an exponential, a feature that was switched off too early would have no gradient left to bring it back.
     """
-    move = jnp.clip(move, -_REACH, _REACH)
-    return (jnp.sinh((move - _ZERO_AT) / 2) / math.sinh(_ZERO_AT / 2)) ** 2 if may_vanish else jnp.exp(move)
+    return (jnp.sinh((jnp.clip(move, -_REACH, _REACH) - _ZERO_AT) / 2) / math.sinh(_ZERO_AT / 2)) ** 2
 
 
 class Anchor(NamedTuple):
@@ -170,11 +175,26 @@ class Anchor(NamedTuple):
     scales: Tree  # what a move of 1 adds to the parameter, or to its logarithm if it is positive
 
 
+class Values(NamedTuple):
+    """What a position stands for."""
+
+    leaves: list[jax.Array]  # the free ones
+    target_factors: jax.Array | None  # the reciprocals of the targets' scales, if those are learnt
+
+
+class Candidates(NamedTuple):
+    """The starts that the data suggest."""
+
+    anchors: Anchor  # with a row for each start
+    families: Tree  # a row for each choice of periods, which marks the starts that have it
+
+
 class Space(Pytree):
     """Maps a position, which is a vector that is zero at the `anchor`, to the parameters that it stands for.
 
     Positive parameters move by factors and others by scaled steps, so units do not matter. λ stays above its lower
-    bound.
+    bound. The position has an entry for each free number, then one for each array that `_may_vanish`, and last one for
+    each target's scale, if those are learnt.
     """
 
     start: Problem  # masked, with the given values
@@ -183,12 +203,20 @@ class Space(Pytree):
     floor: jax.Array  # λ's lower bound, divided by the mean of wᵢ k(xᵢ, xᵢ)
     anchor: Anchor
     groups: int = static()  # how many noises there are in place of λ, or 0
+    periods: Mask = static(default=())  # for each free leaf, whether it is a period or a frequency
+    mean_basis: jax.Array | None = None  # its columns are the directions in which the mean's parameters move
+    target_steps: jax.Array | None = None  # what a move of 1 adds to the logarithm of each target's scale
 
     def given(self) -> tuple[Process, jax.Array]:
         return self.start.process, jnp.broadcast_to(self.start.lam, self.groups or ())
 
     def origin(self) -> np.ndarray:
-        return np.zeros(self.anchor.values.shape, jax.dtypes.canonicalize_dtype(float))
+        size = (
+            len(self.anchor.values)
+            + sum(self._may_vanish())
+            + (0 if self.target_steps is None else len(self.target_steps))
+        )
+        return np.zeros(size, jax.dtypes.canonicalize_dtype(float))
 
     def positive(self) -> list[bool]:
         return list(compress([*positive_flags(self.start.process), True], self.free))
@@ -200,28 +228,77 @@ class Space(Pytree):
 
     def at(self, position: jax.Array) -> Problem:
         """Returns the problem with the parameters at this position."""
-        process, noises = self.parameters(position)
-        return with_noises(self.start.with_process(process), noises)
+        return self.problem_with(self.values(position))
+
+    def problem_with(self, values: Values) -> Problem:
+        process, noises = substitute(self.given(), self.free, values.leaves)
+        scales = self.start.target_scales if values.target_factors is None else 1 / values.target_factors
+        return with_noises(self.start.with_process(process), noises)._replace(target_scales=scales)
 
     def parameters(self, position: jax.Array) -> tuple[Process, jax.Array]:
         """Returns the kernel with its trend, and λ or each group's noise."""
-        moves = self.leaves(self.anchor.scales * position.astype(self.start.lam.dtype))
-        values = [
-            start * _factor(move, move.ndim > 0 and not interval and not (self.groups and move is moves[-1]))
-            if positive
-            else start + move
-            for start, move, positive, interval in zip(
-                self.leaves(self.anchor.values), moves, self.positive(), self.intervals, strict=True
-            )
-        ]
+        return substitute(self.given(), self.free, self.values(position).leaves)
+
+    def values(self, position: jax.Array) -> Values:
+        position, count, vanishing = (
+            position.astype(self.start.lam.dtype),
+            len(self.anchor.values),
+            self._may_vanish(),
+        )
+        own, common = position[:count], iter(position[count:])
+        if self.mean_basis is not None:
+            own = own.at[self._of_mean()].set(matmul(self.mean_basis, own[self._of_mean()]))
+
+        def moved(
+            start: jax.Array, scale: jax.Array, move: jax.Array, positive: bool, may_vanish: bool
+        ) -> jax.Array:
+            if may_vanish:
+                return start * _vanishing_factor(scale * move) * _factor(scale.min() * next(common))
+            return start * _factor(scale * move) if positive else start + scale * move
+
+        values = list(map(moved, *map(self.leaves, (*self.anchor, own)), self.positive(), vanishing))
         folded = [
             one.fold(value) if one else value for value, one in zip(values, self.intervals, strict=True)
         ]
-        process, lam = substitute(self.given(), self.free, folded)
-        if not self.free[-1]:
-            return process, lam
-        lam, interval = values[-1] + self.least_lam(process.kernel), self.intervals[-1]
-        return process, interval.fold(lam) if interval else lam
+        if self.free[-1]:
+            lam = values[-1] + self.least_lam(substitute(self.given(), self.free, folded)[0].kernel)
+            folded[-1] = self.intervals[-1].fold(lam) if self.intervals[-1] else lam
+        return Values(folded, self._target_factors(position[count + sum(vanishing) :]))
+
+    def squared_distance(self, position: jax.Array) -> jax.Array:
+        """Returns how far a position is from the anchor. A period's move counts for more, as its peak is narrow."""
+        moves = (
+            compress(self.leaves(position[: len(self.anchor.values)]), self.periods)
+            if any(self.periods)
+            else []
+        )
+        return jnp.sum(position**2) + sum(_PERIOD_STIFFNESS * jnp.sum(move**2) for move in moves)
+
+    def _may_vanish(self) -> list[bool]:
+        """Returns, for each free leaf, whether it is a positive array with no bounds, such as a γ for each feature.
+
+        Each entry moves by `_vanishing_factor`, and all of them by a common factor too. The likelihood has a long ridge
+        on which the variance rises as all of γ falls, and that factor keeps the ridge straight.
+        """
+        leaves = jax.tree.leaves(self.start.process)
+        arrays = compress([*(leaf.size > 1 for leaf in leaves), False], self.free)
+        flags = zip(arrays, self.positive(), self.intervals, strict=True)
+        return [is_array and positive and not interval for is_array, positive, interval in flags]
+
+    def _of_mean(self) -> slice:
+        """Returns where the mean's parameters lie in a position: after the kernel's, and before the noises."""
+        end = len(self.anchor.values) - self.free[-1] * max(self.groups, 1)
+        return slice(end - (0 if self.mean_basis is None else len(self.mean_basis)), end)
+
+    def _target_factors(self, position: jax.Array) -> jax.Array | None:
+        """The scales keep a geometric mean of 1, since the kernel's variance and λ set their common size."""
+        if self.target_steps is None:
+            return None
+        assert self.start.target_scales is not None
+        moves = jnp.clip(self.target_steps * position, -_REACH, _REACH)
+        logs = jnp.log(self.start.target_scales) + moves
+        moving = self.target_steps > 0
+        return jnp.exp(jnp.where(moving, logs.sum() / jnp.maximum(moving.sum(dtype=logs.dtype), 1) - logs, 0))
 
     def least_lam(self, kernel: Kernel) -> jax.Array:
         """Returns the lower bound of λ, or of each group's noise."""
@@ -246,15 +323,22 @@ class Space(Pytree):
         """Returns a random position: positive parameters move by about e^±1.5 times, others by about their size."""
         starts, scales = (self.leaves(jnp.asarray(part)) for part in self.anchor)
         spreads = [
-            ((1.5 if positive else jnp.sqrt(jnp.mean(start**2))) / scale).astype(float)
+            (1.5 if positive else jnp.sqrt(jnp.mean(start**2))) / scale
             for start, scale, positive in zip(starts, scales, self.positive(), strict=True)
         ]
         origin = self.origin()
-        return (
-            ravel_pytree(spreads)[0] * jax.random.normal(key, origin.shape, origin.dtype)
-            if starts
-            else jnp.asarray(origin)
-        )
+        flat = ravel_pytree(spreads)[0].astype(origin.dtype).at[self._of_mean()].set(1)
+        flat = jnp.pad(jnp.where(flat > 0, flat, 1), (0, len(origin) - len(flat)))
+        return flat * jax.random.normal(key, origin.shape, origin.dtype)
+
+
+def in_common_units(problem: Problem) -> Problem:
+    """Returns a least-squares problem with any mean taken from its targets, and each divided by its scale."""
+    if problem.target_scales is None:
+        return problem
+    mean = problem.mean_at_rows(problem.Y.shape[1])
+    Y = (problem.Y if mean is None else problem.Y - mean) / problem.target_scales[None]
+    return problem.without_mean()._replace(y=Y, target_scales=None)
 
 
 def with_noises(problem: Problem, noises: jax.Array) -> Problem:

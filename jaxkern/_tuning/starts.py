@@ -2,7 +2,8 @@
 
 import itertools
 from functools import partial
-from typing import NamedTuple, cast
+from itertools import compress
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +13,20 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import DTypeLike
 
 from jaxkern._base.derivatives import Mask, select, substitute
-from jaxkern._base.pytree import Tree, is_float, take
+from jaxkern._base.pytree import Tree, take
 from jaxkern._host.compiling import compiled
 from jaxkern._host.parameters import is_user_defined, positive_flags
 from jaxkern._kernels.base import Plain, Sum
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
 from jaxkern._losses.base import Loss
 from jaxkern._solvers.problem import Problem, Process
-from jaxkern._tuning.guess import Guess, spread_rows
+from jaxkern._tuning.guess import Guess
 from jaxkern._tuning.kernel_starts import SPECTRAL_STARTS, parameter_scales, scaled_to_data
-from jaxkern._tuning.names import parameters_of
+from jaxkern._tuning.mean_starts import start_of_mean
+from jaxkern._tuning.names import Parameter, parameters_of
 from jaxkern._tuning.objectives import scales_of
 from jaxkern._tuning.periodogram import PERIOD_COUNT
-from jaxkern._tuning.space import Anchor, Limits, Space
+from jaxkern._tuning.space import Anchor, Candidates, Limits, Space, in_common_units
 
 # Pairs of `Guess.fineness` and `sharpness`, which give lengthscales from about three times the rows' spread down to
 # their spacing. The last, None, keeps the given lengthscales.
@@ -34,8 +36,6 @@ _LENGTHS = [(0.0, 0.1), (0.0, 1.0), (0.2, 1.0), (0.4, 1.0), (0.6, 1.0), (0.8, 1.
 _MARGIN = 8
 # The starting values of λ divided by the targets' variance: one for noisy data, and one for nearly clean data.
 _NOISE = [0.1, 0.003]
-# A mean's array of up to this many entries gets a scale for each. A larger one, as in a network, shares one scale.
-_FEW_ENTRIES = 8
 # How many starts the periodogram gives for each parameter that is a period or a frequency.
 _PERIOD_STARTS = {
     (Periodic, "period"): PERIOD_COUNT,
@@ -56,11 +56,21 @@ class Choice(NamedTuple):
     noise: Tree
 
 
+class Layout(NamedTuple):
+    """Which parameters there are to tune."""
+
+    free: Mask
+    groups: int  # how many noises there are in place of λ, or 0
+    has_scales: bool  # whether each target has a scale
+    learns_scales: bool  # whether those are tuned. If not, they are the targets' spreads
+    holds_lam: bool  # whether λ stays at 1 because the kernel's variance does its work
+
+
 class Starts(NamedTuple):
     space: Space  # anchored at the given values
-    anchors: Anchor | None  # with a row for each start from the data
+    candidates: Candidates | None
     typical: Problem  # the problem at one of the starts
-    zero: jax.Array  # a zero of λ's type, for `Criterion.extra_lam`
+    zero: jax.Array  # a zero of λ's type, for `Criterion.extra_lam` and `tether`
 
 
 def least_lam_ratio(rows: int, dtype: DTypeLike) -> float:
@@ -69,24 +79,40 @@ def least_lam_ratio(rows: int, dtype: DTypeLike) -> float:
 
 
 def starts_for(
-    problem: Problem, loss: Loss, free: Mask, limits: Limits, rows: int, groups: int, from_data: bool
+    problem: Problem, loss: Loss, limits: Limits, layout: Layout, rows: int, from_data: bool
 ) -> Starts:
     """Returns the space and the starts for a masked problem. `rows` is the number of rows in the final fit."""
     floor = least_lam_ratio(rows, problem.lam.dtype)
-    choices = _choices(problem, free) if from_data and any(free) else None
-    return _starts(problem, loss, free, limits, floor, choices, groups)
+    choices = _choices(problem, layout) if from_data and any(layout.free) else None
+    periods = tuple(compress(_period_counts(problem, layout.free), layout.free))
+    families = (
+        None
+        if choices is None
+        else np.all(np.unique(choices.peaks, axis=0)[:, None] == choices.peaks[None], 2)
+    )
+    return _starts(problem, loss, layout, tuple(map(bool, periods)), limits, floor, choices, families)
 
 
-def _choices(problem: Problem, free: Mask) -> Choice:
+def _period_counts(problem: Problem, free: Mask) -> list[int | None]:
+    """Returns, for each parameter that is a period or a frequency, how many starts it has. The others have None."""
+
+    def count(one: Parameter, is_free: bool) -> int | None:
+        found = (
+            n
+            for (kind, name), n in _PERIOD_STARTS.items()
+            if isinstance(one.owner, kind) and one.paths[0][-1] == name
+        )
+        return next((n * is_free for n in found), None)
+
+    return list(map(count, parameters_of(problem.process), free))
+
+
+def _choices(problem: Problem, layout: Layout) -> Choice:
     """Returns every combination of choices that can matter for this kernel."""
+    free = layout.free
     parts, parameters = problem.kernel._walk(), parameters_of(problem.process)
     moving = [one for one, is_free in zip(parameters, free, strict=True) if is_free]
-    period_counts = [
-        count * is_free
-        for one, is_free in zip(parameters, free, strict=True)
-        for (kind, name), count in _PERIOD_STARTS.items()
-        if isinstance(one.owner, kind) and one.paths[0][-1] == name
-    ]
+    period_counts = [count for count in _period_counts(problem, free) if count is not None]
     may_be_logs = any(
         (isinstance(one.owner, Plain) or is_user_defined(one.owner, "evaluate"))
         and one.paths[0][-1] not in one.owner._positive
@@ -100,7 +126,7 @@ def _choices(problem: Problem, free: Mask) -> Choice:
             [False, True][: 1 + any(isinstance(part, Sum) for part in parts)],
             [False, True][: 1 + may_be_logs],
             _peaks(period_counts),
-            _NOISE[: 1 + (free[-1] and length is not None)],
+            _NOISE[: 1 + ((free[-1] or layout.holds_lam) and length is not None)],
         )
     ]
     kinds: Tree = problem.lam.dtype, problem.lam.dtype, bool, bool, bool, np.int32, problem.lam.dtype
@@ -120,36 +146,46 @@ def _peaks(counts: list[int]) -> list[tuple[int, ...]]:
     return [tuple(change.get(one, -1) for one in range(len(counts))) for change in changes]
 
 
-@partial(compiled, static_argnums=(2, 6))
+@partial(compiled, static_argnums=(2, 3), runs="once")
 def _starts(
     problem: Problem,
     loss: Loss,
-    free: Mask,
+    layout: Layout,
+    periods: Mask,
     limits: Limits,
     floor: float,
     choices: Choice | None,
-    groups: int,
+    families: Tree,
 ) -> Starts:
+    free, groups, steps = layout.free, layout.groups, None
+    if layout.has_scales:
+        problem, steps = _with_target_scales(problem)
     variance, typical_loss = scales_of(loss, problem.masked().with_capped_weights())
     floors = floor * 2 * typical_loss / variance  # the quotient is the loss's curvature
-    space = Space(problem, free, limits, floors, Anchor(None, None), groups)
+    steps = steps if layout.learns_scales else None
+    space = Space(problem, free, limits, floors, Anchor(None, None), groups, periods, target_steps=steps)
     frozen, loss, variance, typical_loss = lax.stop_gradient((space, loss, variance, typical_loss))
     frozen = frozen._replace(start=frozen.start.masked())
-    given, even = frozen.start, frozen.start.with_capped_weights()
-    of_mean = _scales_of_mean(given, variance)
-    signal = (even.centred()[0] if loss._is_quadratic else loss._targets(even))[:, 0]
-    space = space._replace(anchor=_anchor(frozen, *frozen.given(), of_mean))
+    trend, of_mean, basis = start_of_mean(frozen.start, free, variance, loss._is_quadratic)
+    space = space._replace(anchor=_anchor(frozen, *frozen.given(), of_mean), mean_basis=basis)
     if choices is None:
-        return Starts(space, None, given, jnp.zeros_like(given.lam))
+        return Starts(space, None, frozen.start, jnp.zeros_like(problem.lam))
+    given = frozen.start._replace(trend=trend)
+    even = given.with_capped_weights()
+    if basis is not None:  # the kernel has only to explain what the fitted mean leaves
+        variance, typical_loss = scales_of(loss, even)
+    signal = (in_common_units(even).centred()[0] if loss._is_quadratic else loss._targets(even))[:, 0]
 
     def anchor(choice: Choice) -> Anchor:
-        guess = Guess(even.share, signal, variance, *choice[:5], iter(()))
+        lam = 2 * choice.noise * typical_loss * jnp.sum(even.share * even.weights)
+        guess = Guess(
+            even.share, signal, variance / lam if layout.holds_lam else variance, *choice[:5], iter(())
+        )
 
         def scaled(process: Process) -> Process:
             k, peaks = process.kernel, itertools.cycle(choice.peaks)
             return process._replace(kernel=scaled_to_data(k, k._embed(given.X), guess._replace(peaks=peaks)))
 
-        lam = 2 * choice.noise * typical_loss * jnp.sum(even.share * even.weights)
         if groups:
             lam *= frozen.group_means(signal**2 + 1e-30) / jnp.sum(even.share * signal**2 + 1e-30)
         if all(frozen.positive()):
@@ -174,7 +210,12 @@ def _starts(
 
     anchors = jax.vmap(anchor)(choices)
     middle = frozen._replace(anchor=take(anchors, len(choices.noise) // 4))
-    return Starts(space, anchors, middle.at(jnp.asarray(middle.origin())), jnp.zeros_like(given.lam))
+    return Starts(
+        space,
+        Candidates(anchors, families),
+        middle.at(jnp.asarray(middle.origin())),
+        jnp.zeros_like(given.lam),
+    )
 
 
 def _anchor(space: Space, process: Process, lam: jax.Array, growth: Process) -> Anchor:
@@ -192,27 +233,15 @@ def _anchor(space: Space, process: Process, lam: jax.Array, growth: Process) -> 
     )
 
 
-def _scales_of_mean(problem: Problem, variance: jax.Array) -> Process:
-    """Returns ones for the kernel, and for the mean's arrays, moves that shift it by about the targets' spread."""
-    ones, trend = jax.tree.map(jnp.ones_like, problem.process), problem.trend
-    if trend.mean is None:
-        return ones
+def _with_target_scales(problem: Problem) -> tuple[Problem, jax.Array]:
+    """Returns the problem with its targets' spreads as their scales, and the `Space.target_steps`.
 
-    def at(mean: Tree, row: Tree) -> jax.Array:
-        return cast(jax.Array, trend._replace(mean=mean).mean_at(row, variance.dtype)).sum()
-
-    rows = take(problem.X, spread_rows(problem.share)[:, None])
-    gradients = jax.vmap(jax.grad(at, allow_int=True), (None, 0))(trend.mean, rows)
-
-    def scale(one: jax.Array, gradient: jax.Array) -> jax.Array:
-        if not is_float(one):
-            return one
-        # In a large array, such as a network's, an entry may have next to no effect now and much later.
-        squares = (
-            jnp.mean(gradient**2, axis=0)
-            if one.size <= _FEW_ENTRIES
-            else jnp.sum(gradient**2) / len(gradient) * one
-        )
-        return jnp.where(squares > 0, jnp.sqrt(variance) / jnp.sqrt(squares), 1)
-
-    return ones._replace(trend=ones.trend._replace(mean=jax.tree.map(scale, ones.trend.mean, gradients)))
+    The scales have a geometric mean of 1. A constant target has no spread, and its scale stays at 1.
+    """
+    even = problem.with_capped_weights()
+    squares = jnp.sum(even.share[:, None] * even.centred()[0] ** 2, axis=0)
+    varies = squares > 0
+    logs, count = jnp.log(jnp.where(varies, squares, 1)) / 2, jnp.maximum(varies.sum(dtype=squares.dtype), 1)
+    scales = jnp.exp(jnp.where(varies, logs - logs.sum() / count, 0))
+    # Each scale moves one target's part of the objective, so with many targets it takes longer steps.
+    return problem._replace(target_scales=scales), jnp.where(varies, jnp.sqrt(count) / 2, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Collection
 from functools import partial
@@ -22,7 +23,7 @@ from jaxkern._fitting.failures import has_failed
 from jaxkern._fitting.model import Model, solve_model
 from jaxkern._host import reading
 from jaxkern._host.float64 import in_float64
-from jaxkern._host.padding import copied_like, placed
+from jaxkern._host.padding import copied_like, is_eager, placed
 from jaxkern._host.placement import MOST_REPEATS, check_size, runs_on_device_of
 from jaxkern._host.precision import can_widen, precisely, unrounded_result, without_derivatives
 from jaxkern._host.tables import feature_labels
@@ -36,20 +37,23 @@ from jaxkern._inputs.problem import (
     read_more_rows,
     read_problem,
 )
-from jaxkern._kernels.base import KernelLike, Mean
+from jaxkern._kernels.base import KernelLike, Mean, as_given
 from jaxkern._kernels.observed import unobserved
 from jaxkern._losses.base import SQUARED, Loss
 from jaxkern._solvers.base import Solver, with_centers
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning import minibatches, rows
+from jaxkern._tuning import minibatches, rows, units
+from jaxkern._tuning.baseline import Verdict, warn_of
+from jaxkern._tuning.monitor import Monitor, TuningInterrupted
 from jaxkern._tuning.names import free_parameters
 from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
 from jaxkern._tuning.rows import with_copies_merged
-from jaxkern._tuning.runs import Settings, Verdict, anchored, begin, conclude, search, warn_of
+from jaxkern._tuning.runs import Settings, anchored
 from jaxkern._tuning.search import Outcome
 from jaxkern._tuning.space import Bounds, bounds_in_order, read_bounds, with_noises
-from jaxkern._tuning.starts import least_lam_ratio
+from jaxkern._tuning.stages import Result, begin, conclude, result_at, search
+from jaxkern._tuning.starts import Layout, least_lam_ratio
 
 _OBJECTIVES = {"likelihood": Likelihood, "leave_one_out": LeaveOneOut, "validation": Validation}
 # Minibatches begin where an exact search on `_FIRST_ROWS` rows ends, after at most `_FIRST_STEPS` steps a run. That
@@ -166,7 +170,11 @@ def tune(
     problem = read_problem(
         k, X, y, lam, weights, intercept, mean=mean, solver=solver, trust_lengths=start == "given"
     )
-    ids = None if noise_groups is None else rows.numbered_groups(noise_groups, X, problem)
+    ids = None
+    if noise_groups is not None:
+        ids = rows.numbered_groups(noise_groups, X, problem)
+    elif getattr(loss, "_is_quadratic", False) and free_parameters(problem.process, freeze)[-1]:
+        ids = units.noise_groups_by_units(X, problem)
     problem, groups = problem._replace(noise_groups=placed(ids)), 0 if ids is None else int(ids.max()) + 1
     options = _Options(
         loss,
@@ -183,12 +191,12 @@ def tune(
         batch_size,
         key,
     )
-    settings = Settings(optimizer, max_steps, tol, progress)
-    model, trace, verdict = _tune(problem, options, settings)
+    model, trace, verdict = _tune(problem, options, Settings(optimizer, max_steps, tol, Monitor(progress)))
     if start == "data" and not is_traced(model._kernel):
         # Only now are the lengthscales known, which say whether float32 holds the points.
         exact = read_problem(model.kernel, X, y, 1.0, weights, intercept, mean=mean, solver=solver).X
         if holds_unrounded(exact) and not holds_unrounded(problem.X):
+            settings = Settings(optimizer, max_steps, tol, Monitor(progress))
             model, trace, verdict = _tune(problem._replace(X=exact), options, settings)
     if has_failed(model.info):
         lax.stop_gradient(model).check()
@@ -220,27 +228,92 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
     A float32 call searches in float64, since it may pass through small λ wherever it ends. The final fit chooses its
     own float type.
     """
+    job, wide = _prepared(problem, options), can_widen(problem.y.dtype)
+    problem, solver = job.problem, job.final_solver
+    first_stage = partial(
+        begin, kind=job.kind, layout=job.layout, rows=problem.size, from_data=options.from_data
+    )
+    criterion, candidates = unrounded_result(first_stage, wide, *job.inputs)
+
+    def with_result(result: Result) -> Problem:
+        process = substitute(problem.process, job.layout.free[:-1], result.leaves)
+        return with_noises(problem.with_process(process), result.noises)._replace(
+            target_scales=result.target_scales
+        )
+
+    def fitted(problem: Problem) -> Model:
+        choices = solver_and_precision(problem, job.loss, solver, is_default=options.solver is None)
+        return solve_model(problem, job.loss, *choices)
+
+    try:
+        with contextlib.closing(settings.monitor):
+            first = settings._replace(optimizer=None, max_steps=_FIRST_STEPS) if job.batch_size else settings
+            scatter_keys = [jax.random.fold_in(job.keys()[2], i) for i in range(options.restarts)]
+            inputs = without_derivatives((criterion, candidates, scatter_keys, settings.tol))
+            anchor, outcome, verdict = unrounded_result(partial(search, settings=first), wide, *inputs)
+        criterion = anchored(criterion, anchor)
+        if job.batch_size:
+            learn = partial(
+                minibatches.learn, batch_size=job.batch_size, settings=settings, key=job.keys()[1]
+            )
+            outcome, centers = unrounded_result(learn, wide, criterion, outcome, problem, solver)
+            if wide:
+                centers = in_float64(exactly if holds_unrounded(problem.X) else rounded, centers)
+            solver = with_centers(solver, centers)._replace(_labels=problem.labels)
+        result = precisely(conclude, wide, criterion, outcome)
+        model = fitted(with_result(result))
+        if not is_traced(model.info):
+            model.info.ok.block_until_ready()  # so that Ctrl-C during the fit is caught here too
+    except KeyboardInterrupt:
+        if settings.monitor.best is None or not is_eager():
+            raise
+        best = with_result(precisely(result_at, wide, *settings.monitor.best, np.zeros(1, np.float32)))
+        raise TuningInterrupted(
+            as_given(unobserved(best.kernel)), best.lam, lambda: fitted(best).check()
+        ) from None
+    return model, _trace(result.history, outcome, result.at_floor, verdict.explains_nothing), verdict
+
+
+class _Job(NamedTuple):
+    """A call of `tune`, checked and ready to search."""
+
+    problem: Problem  # for the final fit
+    loss: Loss
+    final_solver: Solver
+    kind: type[Criterion]
+    layout: Layout
+    inputs: tuple[Tree, ...]  # for `begin`
+    batch_size: int | None
+    keys: Callable[[], jax.Array]
+
+
+def _prepared(problem: Problem, options: _Options) -> _Job:
     loss, solver, validation, groups = options.loss, options.solver, options.validation, options.groups
     subset, batch_size, key = options.subset, options.batch_size, options.key
-    held_out: list[Problem] = []
-    if rows.is_validation_data(validation):
-        held_out = [
-            read_more_rows(
-                problem, *cast(Tree, validation), name="the validation data"
-            ).masked_differentiably()
-        ]
-        problem = problem.with_process(held_out[0].process)  # which may have gained an operator
-    free, wide = free_parameters(problem.process, options.freeze), can_widen(problem.y.dtype)
-    limits = read_bounds(options.bounds, problem, free)
     final_solver = choose_solver(solver, problem, storage_of(loss))
     loss = bind_loss(loss, problem, final_solver)
     kind = _objective_kind(options.objective, loss, validation)
+    problem = units.with_task_levels(problem) if loss._is_quadratic else problem
+    held_out: list[Problem] = []
+    if rows.is_validation_data(validation):
+        more = read_more_rows(problem, *cast(Tree, validation), name="the validation data")
+        check_rules(loss, more._replace(intercept=False))
+        held_out, problem = (
+            [more.masked_differentiably()],
+            problem.with_process(more.process),
+        )  # with any new operator
+    free, wide = free_parameters(problem.process, options.freeze), can_widen(problem.y.dtype)
+    limits = read_bounds(options.bounds, problem, free)
     if groups and not (loss._is_quadratic and free[-1]):
         raise ValueError(
             "noise_groups is for the squared loss, with lam not frozen. For known noises, give weights."
         )
-    for part in held_out:
-        check_rules(loss, part._replace(intercept=False))
+    has_scales = loss._is_quadratic and free[-1] and problem.Y.shape[1] > 1
+    may_hold_lam = loss.is_likelihood and not loss._is_quadratic and free[-1] and not limits[-1]
+    if held := may_hold_lam and units.with_lam_in_kernel(problem, free):
+        problem, free, limits = held, (*free[:-1], False), limits[:-1]
+    layout = Layout(free, groups, has_scales, has_scales and kind is not Validation, bool(held))
+    sample, problem = units.without_class_weights(problem, loss) if kind is Likelihood else (problem, problem)
 
     @functools.cache
     def keys() -> jax.Array:
@@ -249,17 +322,13 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
 
     if key is not None:
         keys()  # This raises an error for an invalid key, even if it would go unused.
-    first_settings = settings
     if batch_size is not None:
         minibatches.check(problem, loss, final_solver, kind)
-        batch_size, subset = (
-            reading.as_count(batch_size, "batch_size"),
-            _FIRST_ROWS if subset is None else subset,
-        )
+        batch_size = reading.as_count(batch_size, "batch_size")
         needed = 3 * batch_size * cast(Nystrom, final_solver)._size(problem) * problem.lam.itemsize
         check_size(f"batch_size={batch_size:,}", needed, problem.X, "Lower it.")
-        solver, first_settings = None, settings._replace(optimizer=None, max_steps=_FIRST_STEPS)
-    sample = problem if subset is None else rows.subset_of(problem, subset, keys()[0])
+        solver, subset = None, _FIRST_ROWS if subset is None else subset
+    sample = sample if subset is None else rows.subset_of(sample, subset, keys()[0])
     if not held_out if kind is Validation else loss._is_quadratic:
         floor = least_lam_ratio(problem.size, float if wide else problem.y.dtype)
         sample = with_copies_merged(sample, floor, ties_show_noise=kind is not Validation)
@@ -271,28 +340,8 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
     storage = storage_of(loss, for_likelihood=kind is Likelihood)
     solver = choose_solver(solver, sample, storage, for_likelihood=kind is Likelihood, wide=wide)
     sample, *held_out = (placed(padded_for(solver, part)) for part in (sample, *held_out))
-    prior = _read_prior(options.prior, kind, sample)
-
-    first_stage = partial(
-        begin, kind=kind, free=free, rows=problem.size, groups=groups, from_data=options.from_data
-    )
-    criterion, anchors = unrounded_result(first_stage, wide, sample, held_out, loss, solver, limits, prior)
-    scatter_keys = [jax.random.fold_in(keys()[2], i) for i in range(options.restarts)]
-    inputs = without_derivatives((criterion, anchors, scatter_keys, settings.tol))
-    anchor, outcome, verdict = unrounded_result(partial(search, settings=first_settings), wide, *inputs)
-    criterion = anchored(criterion, anchor)
-    if batch_size is not None:
-        learn = partial(minibatches.learn, batch_size=batch_size, settings=settings, key=keys()[1])
-        outcome, centers = unrounded_result(learn, wide, criterion, outcome, problem, final_solver)
-        if wide:
-            centers = in_float64(exactly if holds_unrounded(problem.X) else rounded, centers)
-        final_solver = with_centers(final_solver, centers)._replace(_labels=problem.labels)
-    values, noises, at_floor, history = precisely(conclude, wide, criterion, outcome)
-    problem = with_noises(problem.with_process(substitute(problem.process, free[:-1], values)), noises)
-    model = solve_model(
-        problem, loss, *solver_and_precision(problem, loss, final_solver, is_default=options.solver is None)
-    )
-    return model, _trace(history, outcome, at_floor, verdict.explains_nothing), verdict
+    inputs = sample, held_out, loss, solver, limits, _read_prior(options.prior, kind, sample)
+    return _Job(problem, loss, final_solver, kind, layout, inputs, batch_size, keys)
 
 
 def _trace(history: jax.Array, outcome: Outcome, at_floor: jax.Array, explains_nothing: jax.Array) -> Trace:

@@ -12,13 +12,14 @@ from jax import lax
 from jaxkern._base.info import nan_unless
 from jaxkern._base.masks import masked_differentiably
 from jaxkern._base.platform import matmul
-from jaxkern._base.pytree import Pytree, Tree, is_traced
+from jaxkern._base.pytree import Tree, is_traced
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._host import reading
 from jaxkern._host.placement import runs_on_device_of
 from jaxkern._host.points import check_rounding, points_to_device
 from jaxkern._host.tables import by_feature_name, check_same_rows, column_labels
-from jaxkern._tuning.search import LBFGS, at_minimum, minimise
+from jaxkern._tuning.optimum import at_minimum
+from jaxkern._tuning.search import Objective, Stopping, minimise
 from jaxkern._unsupervised.parzen import WINDOWS, Parzen, Smoother
 
 _RULES = ("scott", "silverman", "leave_one_out")
@@ -162,7 +163,7 @@ def _prepare(X: jax.Array, weights: jax.Array, given: Tree, rule: str | None) ->
     )
 
 
-class _HeldOutLoss(Pytree):
+class _HeldOutLoss(Objective):
     """The negative leave-one-out log likelihood, as a function of the log factor on each feature's bandwidth."""
 
     density: Parzen
@@ -178,9 +179,8 @@ class _HeldOutLoss(Pytree):
 
 def _cross_validated(density: Parzen) -> Parzen:
     objective = _HeldOutLoss(density)
-    search = minimise(
-        lax.stop_gradient(objective), jnp.zeros(len(density._root)), 100, 1e-5, lambda _: None, LBFGS
-    )
+    start = np.zeros(len(density._root), jax.dtypes.canonicalize_dtype(float))
+    search = minimise(lax.stop_gradient(objective), start, 100, Stopping(1e-5, 1e-7), lambda *_: None)
     collapsed = search.position <= -_REACH + 1
     if not is_traced(collapsed) and collapsed.any():
         raise ValueError(

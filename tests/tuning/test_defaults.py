@@ -205,13 +205,12 @@ def test_two_periods_are_found():
     assert_close(np.sort([k.left.period, k.right.period]), [7, 30.4], 1e-2)
 
 
-@pytest.mark.slow
-def test_targets_of_unlike_scales_get_the_cure(dtype):
+def test_targets_that_must_share_their_units_get_the_cure():
     x = uniform(30, 120)
     Y = np.column_stack([1000 * np.sin(x / 6), 0.01 * np.sin(x)])
     with pytest.warns(UserWarning, match="Divide each column of y by its standard deviation"):
-        jk.tune(jk.RBF(), x, Y)
-    model, _ = jk.tune(jk.RBF(), x, Y / Y.std(axis=0))
+        jk.tune(jk.RBF(), x, Y, 1e-4, freeze="lam")
+    model, _ = jk.tune(jk.RBF(), x, Y / Y.std(axis=0), 1e-4, freeze="lam")
     assert_close(model(x), Y / Y.std(axis=0), 0.02)
 
 

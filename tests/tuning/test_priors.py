@@ -104,16 +104,35 @@ def test_derivatives_through_a_prior_and_a_bound():
     assert_close(jax.grad(value)(at), np.array(differences), 5e-3)
 
 
+def documented_prior(k, lam):
+    lengths = jnp.log(k.lengthscale / (0.3 * len(k.gamma) ** 0.5))
+    return -jnp.sum(lengths**2) / 2 - jnp.log(lam / (1e-3 * k.variance)) ** 2 / 8
+
+
 @pytest.mark.filterwarnings("ignore:tune found nothing")
 def test_the_documented_prior_suits_five_points(dtype):
-    def prior(k, lam):
-        lengths = jnp.log(k.lengthscale / (0.3 * len(k.gamma) ** 0.5))
-        return -jnp.sum(lengths**2) / 2 - jnp.log(lam / (1e-3 * k.variance)) ** 2 / 8
-
     for seed in range(20):
         X = np.random.default_rng(seed).uniform(size=(5, 2))
-        model, _ = jk.tune(jk.Matern(np.ones(2), nu=2.5), X, branin(*X.T), prior=prior)
+        model, _ = jk.tune(jk.Matern(np.ones(2), nu=2.5), X, branin(*X.T), prior=documented_prior)
         assert np.all((model.kernel.lengthscale > 0.05) & (model.kernel.lengthscale < 3))
+
+
+def test_a_parts_parameters_read_through_a_map():
+    k = jk.Matern(lengthscale=[2.0, 3.0], variance=5.0).on(jnp.tanh).named("x") * jk.Tasks(2).on(jnp.sum)
+    assert_close(k.part("x").lengthscale, [2, 3])
+    assert_close(k.right.covariance, jk.Tasks(2).covariance)
+    assert_close((k * jk.RBF(lengthscale=4.0, variance=2.0)).lengthscale, [2, 3, 4])
+    assert_close((2.0 * k).variance, 10)
+    assert not hasattr(jk.Linear().on(jnp.tanh), "features") and not hasattr(k.part("x"), "period")
+
+
+@pytest.mark.slow
+def test_the_documented_prior_takes_a_product():
+    rng = np.random.default_rng(0)
+    rows = {"x": rng.uniform(size=(10, 2)), "task": np.arange(10) % 2}
+    k = jk.Matern(np.ones(2), nu=2.5).on(lambda row: row["x"]) * jk.Tasks(2).on(lambda row: row["task"])
+    model, trace = jk.tune(k, rows, branin(*rows["x"].T) * (1 + rows["task"]), prior=documented_prior)
+    assert trace.converged and np.all((model.kernel.lengthscale > 0.05) & (model.kernel.lengthscale < 3))
 
 
 def test_names_and_the_old_paths_mean_the_same():

@@ -97,7 +97,9 @@ def test_tuning_by_validation(loss, unit):
 
 def test_tuning_on_given_validation_rows():
     model, trace = jk.tune(jk.RBF(), X[:30], Y[:30], validation=(X[30:], Y[30:]))
-    assert_close(trace.loss.min(), np.sum((model(X[30:]) - Y[30:]) ** 2) / 22, 1e-6)
+    assert_close(
+        trace.loss.min(), np.sum((model(X[30:]) - Y[30:]) ** 2 / model.target_scales[None] ** 2) / 22, 1e-6
+    )
 
 
 @pytest.mark.slow

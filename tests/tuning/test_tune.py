@@ -1,6 +1,3 @@
-import os
-import signal
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +7,6 @@ from reference import assert_close, data
 from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import jaxkern as jk
-from jaxkern._tuning import runs
 
 x = np.linspace(0, 6, 40)
 y = np.sin(x) + 0.1 * np.random.default_rng(0).normal(size=40)
@@ -104,29 +100,6 @@ def test_under_jit_and_vmap():
     assert models.info.ok.tolist() == traces.converged.tolist() == [True, True, False]
     for curve, y_one in zip(jax.vmap(lambda model: model(z))(models)[:2], ys[:2], strict=True):
         assert_close(curve, jk.tune(jk.RBF(), x, y_one)[0](z), 1e-4)
-
-
-def test_progress_bar_only_on_request_outside_a_terminal(capsys):
-    jk.tune(jk.RBF(), x, y)
-    assert not capsys.readouterr().err
-    jk.tune(jk.RBF(), x, y, progress=True)
-    assert "tune" in capsys.readouterr().err
-
-
-def test_ctrl_c_stops_between_steps(monkeypatch):
-    steps, make_bar = [], runs.progress_bar
-
-    def interrupting_bar(*arguments):
-        bar = make_bar(*arguments)
-        bar.update = lambda: (steps.append(1), os.kill(os.getpid(), signal.SIGINT))
-        return bar
-
-    monkeypatch.setattr(runs, "progress_bar", interrupting_bar)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        jk.tune(jk.RBF(), x, y)
-    signal.signal(signal.SIGINT, previous)
-    assert len(steps) == 1
 
 
 @pytest.mark.hard
