@@ -10,6 +10,7 @@ from sklearn.gaussian_process import kernels as sk
 from sklearn.preprocessing import StandardScaler
 
 import jaxkern as jk
+from bench import units
 from bench.data import rmse, uci
 from bench.measure import seconds
 from tests.workloads.regressions import RECIPES, Case, generated_case
@@ -85,6 +86,7 @@ def main():
     narrow, wide = (np.transpose(results[name])[0] for name in ("float32", "float64"))
     alike = np.isclose(narrow, wide, rtol=0.01, atol=1e-4)
     print(f"float32's error is float64's, to 1% or to 10⁻⁴ of the spread, on {alike.sum()} of {len(alike)}")
+    units.report(options.seeds)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,10 @@ def is_worthwhile(space: Space) -> bool:
 
     count = len(space.anchor.values) + (0 if space.target_steps is None else len(space.target_steps))
     by_feature = sum(one.shape[-1] for one in jax.tree.leaves(jax.eval_shape(slopes, space.start)))
-    return 0 < count * space.start.Y.shape[1] <= _MOST_COLUMNS and count - by_feature <= _MOST_PRODUCTS
+    return (
+        0 < count * (space.start.y.size // space.start.size) <= _MOST_COLUMNS
+        and count - by_feature <= _MOST_PRODUCTS
+    )
 
 
 def likelihood_terms(space: Space, values: Values) -> tuple[jax.Array, Values, jax.Array]:

@@ -170,7 +170,7 @@ class _Stage:
         self.xp = jnp if is_traced((criterion, self.baseline, settings.tol)) else np
         self.criterion = criterion if self.optimizer else _with_curvature(criterion)
         if self.xp is np and is_shown:
-            rows = int(self.baseline.count) // criterion.space.start.Y.shape[1]
+            rows = int(self.baseline.count) * criterion.space.start.size // criterion.space.start.y.size
             power, has_curvature = least_power(criterion.solver), self.criterion.has_curvature
             settings.monitor.begin_size(rows, later, power, float(self.baseline.unit), has_curvature)
 

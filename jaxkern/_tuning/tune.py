@@ -308,7 +308,7 @@ def _prepared(problem: Problem, options: _Options) -> _Job:
         raise ValueError(
             "noise_groups is for the squared loss, with lam not frozen. For known noises, give weights."
         )
-    has_scales = loss._is_quadratic and free[-1] and problem.Y.shape[1] > 1
+    has_scales = loss._is_quadratic and free[-1] and problem.y.size > problem.size
     may_hold_lam = loss.is_likelihood and not loss._is_quadratic and free[-1] and not limits[-1]
     if held := may_hold_lam and units.with_lam_in_kernel(problem, free):
         problem, free, limits = held, (*free[:-1], False), limits[:-1]

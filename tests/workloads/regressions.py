@@ -26,6 +26,11 @@ def clusters(apart, width, d, n):
     return lambda rng, count=n: apart * rng.integers(0, 4, (count, 1)) + rng.uniform(0, width, (count, d))
 
 
+def nights(rng, count=150):
+    """Each time is near a whole number, and they lie about six apart."""
+    return rng.integers(0, 930, (count, 1)) + rng.uniform(-0.15, 0.15, (count, 1))
+
+
 def in_units(draw, units, origins=0.0):
     return lambda rng, *count: origins + np.array(units) * draw(rng, *count)
 
@@ -79,6 +84,7 @@ RECIPES = {
         20,
         0,
     ),
+    "season, shorter than the spacing": ("periodic", nights, lambda x: wave(x, 0.61), 0.2, 0),
     "no noise, sine": ("rbf", line(6, 30), np.sin, 0, 0),
     "no noise, Branin": ("ard", cube(2, 40), branin, 0, 0),
     "no noise, kink": ("matern", line(2, 50), lambda x: np.abs(x - 0.7), 0, 0),
