@@ -159,6 +159,13 @@ def test_distances_between_sparse_rows_wait_once_outside_every_loop():
     assert found.waits == found.text.partition("\nENTRY ")[2].count(" conditional(") == 1
 
 
+def test_a_step_of_tuning_with_curvature_waits_once():
+    def tuned(gamma, X, y):
+        return jk.tune(jk.Matern(gamma), X, y, start="given")[0].lam
+
+    assert set(compile_for_h100(tuned, *shapes(2000)).waits_in_loops()) == {0}
+
+
 def test_a_long_series_never_waits():
     def both(gamma, X, y):
         model = jk.fit(jk.Matern(gamma), X, y, 0.1)

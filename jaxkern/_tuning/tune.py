@@ -117,15 +117,18 @@ def tune(
         k: the kernel. Its parameters are tuned; give γ the shape (d,) to tune each feature's scale.
         X: the points, (n, d) or (n,), a DataFrame, a sparse matrix, or a dict or tuple of arrays with n rows.
             Or observations from `at`; with a list of those, y and `weights` are lists too.
-        y: the targets, (n,) or (n, t). A classifier takes one label a row.
-        lam: λ's value if it is frozen, and otherwise one of its starts; 1 if not given.
-        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
+        y: the targets, (n,) or (n, t), in any units: see `Model.target_scales`. A classifier takes one label a row.
+        lam: λ's value if it is frozen, and otherwise one of its starts; 1 if not given. Under a likelihood other than
+            the squared loss it ends at 1, if it is not bounded and the kernel has a variance to tune in its place.
+        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds. A
+            classifier's are rescaled, unless they are whole numbers that vary within a class.
         intercept: whether to fit b. Unlike in `fit`, it is on by default.
         loss: as for `fit`. Its own parameters stay as they are.
         solver: as for `fit`.
         mean: as for `fit`. If it is a pytree, its arrays are tuned, under the name "mean".
         noise_groups: a label for each row, or with a list of observations, for each of those. Each group gets a noise
-            of its own, and a row's is then `model.lam / model.weights`. Bounds on "lam" hold for each.
+            of its own, and a row's is then `model.lam / model.weights`. Bounds on "lam" hold for each. By default,
+            observations of unlike kinds get a noise each.
         objective: "likelihood", the default where the loss has one; "leave_one_out"; or "validation".
         validation: (X, y) or (X, y, weights) to validate on, or the share of rows to hold out; by default 0.25.
         start: "data" runs from the best few of many starts that X and y suggest, and from `k` and `lam` too.
@@ -135,16 +138,16 @@ def tune(
         bounds: from such names, or "lengthscale", to `(lowest, highest)`. Either may be None, and for a parameter
             with a value for each feature, either may have one too.
         prior: `prior(k, lam)` gives a log density, which is added to the log likelihood.
-        optimizer: any optax optimiser, in place of L-BFGS.
+        optimizer: any optax optimiser, in place of L-BFGS on all the rows.
         max_steps: the most steps that the optimiser takes in each run.
-        tol: stop when the gradient of the loss per row is this small, or is nearly so and a step gains less than
-            `tol` / 100. A line search that fails elsewhere restarts, and if it fails again the run ends unconverged.
+        tol: stop when the gradient of the loss per row is this small, or is nearly so and next to nothing is left to
+            gain. A line search that fails elsewhere restarts, and if it fails again the run ends unconverged.
         restarts: how many further runs to make, from random starts.
         subset: tune on this many random rows, or on these row numbers, and then fit all.
         batch_size: with `Nystrom` and the squared loss, go on from the result on `subset` (by default 1,000 rows) with
             `max_steps` steps of Adam, each on so many random rows. These move the centres too. It cannot be traced.
         key: a random key for `restarts`, `subset`, `validation` and the batches.
-        progress: show a bar; by default only on long interactive runs.
+        progress: show a bar with the time left; by default only on long interactive runs.
 
     Returns:
         `(model, trace)`: the best `Model` seen, with the choices as `model.kernel` and `model.lam`, and a `Trace`.
@@ -152,9 +155,11 @@ def tune(
     Raises:
         ValueError: as for `fit`, and for an objective that the loss lacks or an unknown name in `freeze` or `bounds`.
         FitError: if the final fit cannot be trusted. Not converging raises nothing: read `trace.converged`.
+        TuningInterrupted: on Ctrl-C. It holds the best parameters so far.
 
     Warns:
-        UserWarning: on concrete values, if the result explains nothing, or the targets' scales are far apart.
+        UserWarning: on concrete values, if the result explains nothing, if targets of unlike sizes must share one
+            scale, or if over ten minutes are left and `progress` is not False.
 
     >>> x = np.linspace(0.0, 6000.0, 40)
     >>> model, trace = jk.tune(jk.RBF(), x, 5.0 + np.sin(x / 1000))

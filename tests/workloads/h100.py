@@ -50,6 +50,26 @@ class Compiled(NamedTuple):
     waits: int
     text: str
 
+    def waits_in_loops(self):
+        """Returns how many further waits each loop of unknown length holds, in its body or in what that calls."""
+        parts = dict(re.findall(r"^(%[\w.-]+) \(.*?\{\n(.*?)^\}", self.text, re.MULTILINE | re.DOTALL))
+
+        def inside(name):
+            called = set(re.findall(r"%[\w.-]+", parts[name])) & parts.keys()
+            return _waits(parts[name]) + sum(map(inside, called))
+
+        return [inside(re.search(r"body=(%[\w.-]+)", loop)[1]) for loop in _open_loops(self.text)]
+
+
+def _open_loops(text):
+    return [
+        loop for loop in re.findall(r"^.* while\(.*$", text, re.MULTILINE) if "known_trip_count" not in loop
+    ]
+
+
+def _waits(text):
+    return len(_open_loops(text)) + text.count(" conditional(")
+
 
 def _installed_file(package, name):
     files = [file for found in importlib.metadata.distributions(name=package) for file in found.files]
@@ -83,9 +103,7 @@ def compile_for_h100(fn, *shapes, dtype="float32", capability=HOPPER):
         # With no card to time them on, trying each fusion's emitters only takes a third of the time.
         program = jax.jit(fn).lower(*arrays).compile({"xla_gpu_experimental_enable_fusion_autotuner": False})
     text, memory = program.as_text(), program.memory_analysis()
-    loops = re.findall(r"^.* while\(.*$", text, re.MULTILINE)
-    waits = sum("known_trip_count" not in loop for loop in loops) + text.count(" conditional(")
-    return Compiled(memory.temp_size_in_bytes, memory.output_size_in_bytes, waits, text)
+    return Compiled(memory.temp_size_in_bytes, memory.output_size_in_bytes, _waits(text), text)
 
 
 def instructions_a_pair(fn, *shapes):
