@@ -36,6 +36,9 @@ _LENGTHS = [(0.0, 0.1), (0.0, 1.0), (0.2, 1.0), (0.4, 1.0), (0.6, 1.0), (0.8, 1.
 _MARGIN = 8
 # The starting values of λ divided by the targets' variance: one for noisy data, and one for nearly clean data.
 _NOISE = [0.1, 0.003]
+# A periodogram finds a wave under more noise than that. Without this value too, such a wave's start would score below
+# those that bend to the noise.
+_NOISE_OVER_A_WAVE = 0.6
 # How many starts the periodogram gives for each parameter that is a period or a frequency.
 _PERIOD_STARTS = {
     (Periodic, "period"): PERIOD_COUNT,
@@ -119,15 +122,21 @@ def _choices(problem: Problem, layout: Layout) -> Choice:
         for one in moving
         if one.owner
     )
+
+    def noises(length: tuple[float, float] | None, peaks: tuple[int, ...]) -> list[float]:
+        if length is None or not (free[-1] or layout.holds_lam):
+            return _NOISE[:1]
+        return [*_NOISE, _NOISE_OVER_A_WAVE] if max(peaks, default=-1) >= 0 else _NOISE
+
     rows = [
-        (*(length or (0.0, 1.0)), length is None, *rest)
-        for length in _LENGTHS
-        for rest in itertools.product(
+        (*(length or (0.0, 1.0)), length is None, left_is_finer, in_logs, peaks, noise)
+        for length, left_is_finer, in_logs, peaks in itertools.product(
+            _LENGTHS,
             [False, True][: 1 + any(isinstance(part, Sum) for part in parts)],
             [False, True][: 1 + may_be_logs],
             _peaks(period_counts),
-            _NOISE[: 1 + ((free[-1] or layout.holds_lam) and length is not None)],
         )
+        for noise in noises(length, peaks)
     ]
     kinds: Tree = problem.lam.dtype, problem.lam.dtype, bool, bool, bool, np.int32, problem.lam.dtype
     return Choice(*(np.array([row[field] for row in rows], kind) for field, kind in enumerate(kinds)))

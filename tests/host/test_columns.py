@@ -42,8 +42,10 @@ def test_centres_and_batches():
 
 def test_validation_data():
     validation = turned(QUERIES), turned(pd.DataFrame(MEAN + 1, columns=["u", "v"]))
-    trace = jk.tune(K, TABLE, TARGETS, 1.0, None, False, validation=validation, start="given", max_steps=0)[1]
-    assert_close(trace.loss, [1.0], 1e-6)
+    options = {"validation": validation, "start": "given", "max_steps": 0}
+    trace = jk.tune(K, TABLE, TARGETS, 1.0, None, False, **options)[1]
+    squares = np.mean(Y**2, axis=0)  # each target's error of 1 counts in units of its own size
+    assert_close(trace.loss, [np.mean(np.sqrt(squares.prod()) / squares)], 1e-6)
 
 
 def test_bandwidths():

@@ -270,6 +270,16 @@ def test_nearly_even_times_keep_the_longest_alias(seed):
     assert abs(k.frequency[k.variance.argmax()] * 365.25 - 1) < 0.03
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_a_season_is_found_under_as_much_noise(seed):
+    t = 30.4 * np.arange(186)
+    season = np.sin(2 * np.pi * t / 365.25)
+    y = season[:150] + 0.7 * np.random.default_rng(seed).normal(size=150)
+    model = jk.tune(jk.RBF() * jk.Periodic(), t[:150], y)[0]
+    assert np.mean((model(t[150:]) - season[150:]) ** 2) < 0.4 * season.var()
+
+
 # Other likelihoods.
 
 
