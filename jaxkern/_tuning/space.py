@@ -186,7 +186,7 @@ class Candidates(NamedTuple):
     """The starts that the data suggest."""
 
     anchors: Anchor  # with a row for each start
-    families: Tree  # a row for each choice of periods, which marks the starts that have it
+    families: Tree  # a row for each choice of periods, which marks the starts that may stand for it
 
 
 class Space(Pytree):

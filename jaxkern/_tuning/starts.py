@@ -36,8 +36,8 @@ _LENGTHS = [(0.0, 0.1), (0.0, 1.0), (0.2, 1.0), (0.4, 1.0), (0.6, 1.0), (0.8, 1.
 _MARGIN = 8
 # The starting values of λ divided by the targets' variance: one for noisy data, and one for nearly clean data.
 _NOISE = [0.1, 0.003]
-# A periodogram finds a wave under more noise than that. Without this value too, such a wave's start would score below
-# those that bend to the noise.
+# A start with a period from the periodogram also tries this value, since that finds waves under heavier noise. Without
+# it, such a start would score worse than those that bend to the noise.
 _NOISE_OVER_A_WAVE = 0.6
 # How many starts the periodogram gives for each parameter that is a period or a frequency.
 _PERIOD_STARTS = {
@@ -88,12 +88,17 @@ def starts_for(
     floor = least_lam_ratio(rows, problem.lam.dtype)
     choices = _choices(problem, layout) if from_data and any(layout.free) else None
     periods = tuple(compress(_period_counts(problem, layout.free), layout.free))
-    families = (
-        None
-        if choices is None
-        else np.all(np.unique(choices.peaks, axis=0)[:, None] == choices.peaks[None], 2)
-    )
+    families = None if choices is None else _families(choices)
     return _starts(problem, loss, layout, tuple(map(bool, periods)), limits, floor, choices, families)
+
+
+def _families(choices: Choice) -> np.ndarray:
+    """Returns, for each choice of periods, which starts may stand for it.
+
+    The given lengthscales may make K diagonal. On noisy data that scores well, yet no search from there sees a period.
+    """
+    alike = np.all(np.unique(choices.peaks, axis=0)[:, None] == choices.peaks[None], axis=2)
+    return alike & ~choices.keeps_lengths[None]
 
 
 def _period_counts(problem: Problem, free: Mask) -> list[int | None]:

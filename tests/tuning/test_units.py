@@ -280,6 +280,15 @@ def test_a_season_is_found_under_as_much_noise(seed):
     assert np.mean((model(t[150:]) - season[150:]) ** 2) < 0.4 * season.var()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [2, 3])
+def test_a_weak_season_scores_as_well_as_from_its_true_period(seed):
+    t = np.arange("2000-01", "2012-07", dtype="datetime64[M]").astype("datetime64[D]").astype(float)
+    y = np.sin(2 * np.pi * t / 365.25) + 1.4 * np.random.default_rng(seed).normal(size=150)
+    informed = jk.tune(jk.RBF(1e-8) * jk.Periodic(gamma=0.5, period=365.25), t, y, 2.0, start="given")[1]
+    assert jk.tune(jk.RBF() * jk.Periodic(), t, y)[1].loss[-1] < informed.loss[-1] + 0.5
+
+
 # Other likelihoods.
 
 
