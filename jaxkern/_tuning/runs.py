@@ -104,14 +104,14 @@ def _climb(
 
     stage = _Stage(_on_subset(criterion, scattered[0]), settings, later)
     order, scores = stage.ranked(anchors)
-    coarse = _continued(stage.best_of([given, *_from_starts(anchors, order, given, stage.patience)]))
+    coarse = stage.continued([given, *_from_starts(anchors, order, given, stage.patience)])
     near = _Stage(_on_subset(criterion, clustered), settings, later, is_shown=False)
-    fine = _continued(near.best_of(_from_starts(anchors, near.ranked(anchors)[0], given, _PATIENCE_MANY)))
+    fine = near.continued(_from_starts(anchors, near.ranked(anchors)[0], given, _PATIENCE_MANY))
     for index, subset in enumerate(scattered[1:], 1):
         # More rows may show what the fewer could not, so the best starts compete again.
         stage = _Stage(_on_subset(criterion, subset), settings, later[index:])
         order = stage.ranked(anchors, order)[0]
-        coarse = _continued(stage.best_of([coarse, *_from_starts(anchors, order, given, _PATIENCE_LATER)]))
+        coarse = stage.continued([coarse, *_from_starts(anchors, order, given, _PATIENCE_LATER)])
 
     # Given values that beat every start from the data may come from an earlier search on all the rows.
     finalists = [coarse, fine, given._replace(patience=xp.where(order[0] == 0, 1.0, 0.0))]
@@ -124,10 +124,6 @@ def _climb(
 
 def _best_of_each(xp: ModuleType, families: Tree, scores: Tree) -> Tree:
     return xp.argmin(xp.where(families, scores[None], np.inf), axis=1)
-
-
-def _continued(end: tuple[Anchor, Outcome]) -> Run:
-    return Run(end[0], end[1].position)
 
 
 def anchored(criterion: Criterion, anchor: Anchor) -> Criterion:
@@ -218,6 +214,11 @@ class _Stage:
         # Of two runs that end alike, only one that converged has a derivative.
         ranks = self.xp.where(outcomes.converged, outcomes.value, outcomes.value + self.settings.tol)
         return take((anchors, outcomes), self.xp.argmin(ranks))
+
+    def continued(self, runs: list[Run]) -> Run:
+        """Makes the runs, and returns the best one, to go on with on more rows."""
+        anchor, outcome = self.best_of(runs)
+        return Run(anchor, self.criterion.space._replace(anchor=anchor).revived(self.xp, outcome.position))
 
     def contenders(self, runs: list[Run]) -> list[Run]:
         """Makes the runs, and returns them from where they ended. Those that ended far behind have no patience."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from itertools import compress
+from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -273,6 +274,18 @@ class Space(Pytree):
             else []
         )
         return jnp.sum(position**2) + sum(_PERIOD_STIFFNESS * jnp.sum(move**2) for move in moves)
+
+    def revived(self, xp: ModuleType, position: Tree) -> Tree:
+        """Returns the position with each entry that `_may_vanish` at least one unit from zero.
+
+        Zero is often a local optimum for a feature's γ. More rows may show a better one, but only to a search that
+        starts clear of it.
+        """
+        sizes = [leaf.size for leaf in select(self.given(), self.free)]
+        may_vanish, own = np.repeat(np.array(self._may_vanish(), bool), sizes), position[: sum(sizes)]
+        is_off = may_vanish & (xp.abs(self.anchor.scales * own - _ZERO_AT) < 1)
+        lifted = (_ZERO_AT + 1) / xp.where(is_off, self.anchor.scales, 1)
+        return xp.concatenate([xp.where(is_off, lifted.astype(own.dtype), own), position[len(own) :]])
 
     def _may_vanish(self) -> list[bool]:
         """Returns, for each free leaf, whether it is a positive array with no bounds, such as a γ for each feature.

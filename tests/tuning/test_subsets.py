@@ -108,6 +108,15 @@ def test_subsets_and_curvature_change_only_the_way(options, request):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 2, 5, 10])
+def test_a_weak_column_that_the_subsets_switch_off_comes_back(seed, early_subsets):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(0, 3, (512, 3))[:384]
+    y = np.sin(2 * X[:, 0]) * X[:, 1] + 0.1 * np.cos(3 * (X[:, 2] - 1.5)) + 0.1 * rng.normal(size=384)
+    assert jk.tune(jk.RBF(np.ones(3)), X, y)[0].kernel.gamma[2] > 1e-3
+
+
+@pytest.mark.slow
 def test_a_traced_search_takes_the_eager_steps_and_has_a_derivative(early_subsets):
     def tuned(y):
         model, trace = jk.tune(jk.RBF(np.ones(2)), X[:, :2], y, tol=1e-8)
