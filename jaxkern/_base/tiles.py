@@ -13,6 +13,8 @@ from jaxkern._base.pytree import Tree, one_row, row_count
 
 Index = int | jax.Array
 
+VECTOR = 32  # values in one turn of a CPU's vectorised loop
+
 
 def balanced_tile_size(n: int, largest: int) -> int:
     """Returns a tile size of at most `largest` that covers n rows with little left over."""
@@ -24,8 +26,15 @@ def balanced_tile_size(n: int, largest: int) -> int:
 
 def tile_shape(entries: int, A: Tree, B: Tree) -> tuple[int, int]:
     """Returns the height and width of a tile of about `entries` values. It is square unless one side has few rows."""
-    height = balanced_tile_size(row_count(A), max(math.isqrt(entries), entries // max(1, row_count(B))))
-    return height, balanced_tile_size(row_count(B), max(1, entries // max(1, height)))
+    widest = max(math.isqrt(entries), entries // max(1, row_count(A)), min(entries, VECTOR))
+    # A CPU computes what is left of a row, after whole vectors, one value at a time.
+    width = balanced_tile_size(row_count(B), widest if widest >= row_count(B) else in_vectors(widest))
+    return balanced_tile_size(row_count(A), max(1, entries // max(1, width))), width
+
+
+def in_vectors(size: int) -> int:
+    """Rounds a size down to a multiple of `VECTOR`, unless it is less than one."""
+    return size // VECTOR * VECTOR or size
 
 
 def widest_pair(block: Callable[[Tree, Tree], jax.Array], rows: Tree) -> int:

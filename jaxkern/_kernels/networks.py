@@ -1,5 +1,6 @@
 """The kernels of infinitely wide networks, fully connected and convolutional."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree, row_count, static
 from jaxkern._base.types import Array
 from jaxkern._host import reading
@@ -160,35 +162,46 @@ _READOUTS = "flatten", "average"
 
 
 class _Grid(NamedTuple):
-    """All pairs of positions in two images that have one displacement.
+    """All pairs of positions in two images that have one displacement, which wraps at the edges.
 
-    The pairs lie along one axis, which a CPU vectorises well. The first position runs over its image row by row.
+    The pairs lie along one axis, on which the first position runs over its image row by row. The images take later
+    axes, which a CPU vectorises well.
     """
 
     height: int
     width: int
-    shift: jax.Array | int = (
-        0  # the second's offset, as rows down · width + columns right, wrapping at the edges
-    )
+    shift: jax.Array | int = 0  # the second's offset, as rows down · width + columns right
 
-    def _coordinates(self) -> list[tuple[Array, Array]]:
-        """Returns the row numbers of the two positions, and then their column numbers."""
-        firsts = np.divmod(np.arange(self.height * self.width, dtype=np.int32), self.width)
+    def _seconds(self) -> list[Array]:
+        """Returns the second position's row for each of the first's, and likewise its column."""
         moves = self.shift // self.width, self.shift % self.width
-        return [(at, (at + move) % size) for at, move, size in zip(firsts, moves, self[:2], strict=True)]
+        return [
+            (np.arange(size, dtype=np.int32) + move) % size
+            for move, size in zip(moves, self[:2], strict=True)
+        ]
 
     def at_second(self, values: jax.Array) -> jax.Array:
-        (_, row), (_, column) = self._coordinates()
-        return values if isinstance(self.shift, int) else values[..., row * self.width + column]
+        """Takes values by position, along the second axis, and returns them at each pair's second position."""
+        rows, columns = self._seconds()
+        places = (rows[:, None] * self.width + columns[None]).ravel()
+        return values if isinstance(self.shift, int) else values[:, places]
 
     def window_means(self, values: jax.Array) -> jax.Array:
-        """Returns the means over 3 × 3 windows, counting zero wherever either position leaves its image."""
-        for (first, second), size, step in zip(self._coordinates(), self[:2], (self.width, 1), strict=True):
-            padded = jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(step, step)])
-            for edge, start in ((0, 0), (size - 1, 2 * step)):
-                inside = jnp.broadcast_to((first != edge) & (second != edge), values.shape)
-                values += jnp.where(inside, padded[..., start : start + len(first)], 0)
-        return values / 9
+        """Returns the means over 3 × 3 windows, counting zero wherever either position leaves its image.
+
+        Each direction is a product with a banded matrix, which is quicker than adding shifted copies.
+        """
+
+        def band(second: Array) -> jax.Array:
+            first = np.arange(len(second), dtype=np.int32)
+            steps = first[:, None] - first[None]
+            inside = (abs(steps) <= 1) & (second[:, None] - second[None] == steps)
+            return jnp.asarray(inside, values.dtype) / 3
+
+        down, across = map(band, self._seconds())
+        means = matmul(down, values.reshape(self.height, values.size // self.height))
+        means = means.reshape(self.height, self.width, math.prod(values.shape[1:]))
+        return matmul(jnp.broadcast_to(across, (self.height, *across.shape)), means).reshape(values.shape)
 
 
 class ConvolutionalNetwork(WideNetwork, built_in=True):
@@ -218,22 +231,22 @@ class ConvolutionalNetwork(WideNetwork, built_in=True):
 
     def _block(self, A: jax.Array, B: jax.Array) -> jax.Array:
         unmoved, count = _Grid(*A.shape[1:3]), A.shape[1] * A.shape[2]
-        A, B = (jnp.moveaxis(images.reshape(len(images), count, A.shape[3]), 2, 0) for images in (A, B))
+        A, B = (images.reshape(len(images), count, A.shape[3]).T for images in (A, B))
         first, second = self._variances(A, unmoved), self._variances(B, unmoved)
 
         def at(shift: jax.Array | int) -> jax.Array:
             grid = unmoved._replace(shift=shift)
-            products = [a[:, None] * b[None] for a, b in zip(A, grid.at_second(B), strict=True)]
+            products = [a[:, :, None] * b[:, None] for a, b in zip(A, grid.at_second(B), strict=True)]
             return self._readout(sum(products[1:], products[0]) / len(A), first, grid.at_second(second), grid)
 
         if self.readout == "flatten":
             return at(0)
-        term, start = jax.checkpoint(at, prevent_cse=False), jnp.zeros((A.shape[1], B.shape[1]), A.dtype)
+        term, start = jax.checkpoint(at, prevent_cse=False), jnp.zeros((A.shape[2], B.shape[2]), A.dtype)
         shifts = jnp.arange(count, dtype=jnp.int32)
         return lax.scan(lambda total, shift: (total + term(shift), None), start, shifts)[0] / count
 
     def _variances(self, A: jax.Array, grid: _Grid) -> jax.Array:
-        """Returns the variances before each activation, (depth, rows, positions). A is (channels, rows, positions)."""
+        """Returns the variances before each activation, (depth, positions, rows). A is (channels, positions, rows)."""
 
         def layer(squares: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
             variance = self._affine(grid.window_means(squares))
@@ -248,7 +261,9 @@ class ConvolutionalNetwork(WideNetwork, built_in=True):
         def layer(state: Tree, variances: Tree) -> tuple[Tree, None]:
             values, inherited = state
             covariance = self._affine(grid.window_means(values))
-            moments: Moments = self._moments(Pair.of(variances[0][:, None], variances[1][None], covariance))
+            moments: Moments = self._moments(
+                Pair.of(variances[0][:, :, None], variances[1][:, None], covariance)
+            )
             if inherited is None:
                 return (moments.values, None), None
             tangent = covariance + self.weight_variance * grid.window_means(inherited)
@@ -256,7 +271,7 @@ class ConvolutionalNetwork(WideNetwork, built_in=True):
 
         start = products, jnp.zeros_like(products) if self._is_tangent else None
         values, inherited = lax.scan(layer, start, (first, second))[0]
-        return self._affine(jnp.mean(values if inherited is None else values + inherited, axis=2))
+        return self._affine(jnp.mean(values if inherited is None else values + inherited, axis=0))
 
 
 @bind_kernel.register
