@@ -7,7 +7,6 @@ gives every row's state. Small matrices have the shape (…, rows, columns, lane
 
 import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -48,8 +47,7 @@ def at_rows(lanes: jax.Array, index: jax.Array) -> jax.Array:
 
 def times(A: jax.Array, B: jax.Array) -> jax.Array:
     """Returns the matrix product in each lane."""
-    terms = (A[..., :, k : k + 1, :] * B[..., k : k + 1, :, :] for k in range(A.shape[-2]))
-    return functools.reduce(operator.add, terms)
+    return jnp.sum(A[..., :, :, None, :] * B[..., None, :, :, :], axis=-3)
 
 
 def transposed(A: jax.Array) -> jax.Array:
