@@ -1,4 +1,4 @@
-"""Sparse rows like a text's word counts, 5,000 by 100,000, beside KernelRidge. Each fit has a process of its own."""
+"""Sparse rows like a text's word counts, 4,000 by 60,000, beside KernelRidge. Each fit has a process of its own."""
 
 import jax
 import numpy as np
@@ -21,17 +21,17 @@ def documents(n, words, seed=0):
 
 def measure(library, kernel):
     jax.config.update("jax_enable_x64", True)
-    X, y = documents(5500, 100_000)
+    X, y = documents(4500, 60_000)
 
     def run():
         if library == "jaxkern":
-            return jk.fit({"linear": jk.Linear(), "rbf": jk.RBF(0.5)}[kernel], X[:5000], y[:5000], 0.1)(
-                X[5000:]
+            return jk.fit({"linear": jk.Linear(), "rbf": jk.RBF(0.5)}[kernel], X[:4000], y[:4000], 0.1)(
+                X[4000:]
             )
-        return KernelRidge(0.1, kernel=kernel, gamma=0.5).fit(X[:5000], y[:5000]).predict(X[5000:])
+        return KernelRidge(0.1, kernel=kernel, gamma=0.5).fit(X[:4000], y[:4000]).predict(X[4000:])
 
-    (first, values), (warm, _) = seconds(run), seconds(run)
-    return f"{library}: {first:.1f} s, warm {warm:.1f} s, {resident_bytes() / 1e9:.2f} GB", np.asarray(values)
+    (first, values), warm = seconds(run), np.median([seconds(run)[0] for _ in range(5)])
+    return f"{library}: {first:.1f} s, warm {warm:.2f} s, {resident_bytes() / 1e9:.2f} GB", np.asarray(values)
 
 
 def main():

@@ -12,7 +12,6 @@ import jaxkern as jk
 from bench.measure import disagreement, race
 from bench.works import LAM, plain_rbf
 
-TASKS = 256
 _rng = np.random.default_rng(0)
 
 
@@ -28,7 +27,7 @@ def by_cho_solve(A, B):
     return linalg.cho_solve(linalg.cho_factor(A + LAM * jnp.eye(len(A)), lower=True), B)
 
 
-def batch_of_fits(n, d, targets):
+def batch_of_fits(tasks, n, d, targets):
     """The gradient in γ, the points and the queries of the error of a fit to each task."""
 
     def step(predict):
@@ -42,7 +41,7 @@ def batch_of_fits(n, d, targets):
 
     inputs = (
         np.float32(-np.log(2 * d)),
-        *(normal(TASKS, rows, width) for width in (d, targets) for rows in (n, 16)),
+        *(normal(tasks, rows, width) for width in (d, targets) for rows in (n, 16)),
     )
     return {
         "jaxkern": step(lambda g, X, Y, Z: jk.fit(jk.RBF(jnp.exp(g)), X, Y, LAM)(Z)),
@@ -84,8 +83,9 @@ def ridge_head(n, features):
 
 
 WORKS = {
-    "256 fits, n = 64, d = 8": lambda: batch_of_fits(64, 8, 1),
-    **{f"256 fits, n = {n}, d = 64, 5 targets": lambda n=n: batch_of_fits(n, 64, 5) for n in (10, 25, 50)},
+    "256 fits, n = 64, d = 8": lambda: batch_of_fits(256, 64, 8, 1),
+    "64 fits, n = 25, d = 64, 5 targets": lambda: batch_of_fits(64, 25, 64, 5),
+    "4,096 fits, n = 20, d = 3": lambda: batch_of_fits(4096, 20, 3, 1),
     **{f"ridge head, n = {n}": lambda n=n: ridge_head(n, 64) for n in (64, 256)},
 }
 

@@ -27,7 +27,7 @@ def segment_sum(values: jax.Array, groups: jax.Array, count: int) -> jax.Array:
 def add_runs(total: jax.Array, values: jax.Array, groups: jax.Array) -> jax.Array:
     """Returns `total.at[groups].add(values)`. Each group's rows must be next to each other."""
     if plan().scatters_in_order:
-        return total.at[groups].add(values, mode="drop")
+        return total.at[groups].add(values, mode="drop", wrap_negative_indices=False)
     n, index = len(groups), jnp.arange(len(groups), dtype=jnp.int32)
 
     def doubled(sums: jax.Array, stride: jax.Array) -> tuple[jax.Array, None]:

@@ -24,7 +24,13 @@ from jaxkern._inputs.kernels import prepare_with_rows, rows_for
 from jaxkern._inputs.observations import at, observe, read_groups
 from jaxkern._kernels.base import Kernel, KernelLike, as_kernel, takes_vectors
 from jaxkern._linalg.devices import Devices
-from jaxkern._linalg.products import kernel_matrix, kernel_product, product_entries, symmetric_product
+from jaxkern._linalg.products import (
+    gram_matrix,
+    kernel_matrix,
+    kernel_product,
+    product_entries,
+    symmetric_product,
+)
 from jaxkern._linalg.routes import choose_distance_method
 from jaxkern._solvers.problem import Process, Trend
 
@@ -128,7 +134,7 @@ def _embed(k: Kernel, X: Tree, Z: Tree) -> tuple[Tree, Tree]:
 @compiled
 def _gram(k: Kernel, X: Tree, Z: Tree) -> jax.Array:
     A, B = _embed(k, X, Z)
-    return choose_distance_method(lambda k: kernel_matrix(k, A, B), k, B)
+    return choose_distance_method(lambda k: gram_matrix(k, A) if Z is None else kernel_matrix(k, A, B), k, B)
 
 
 @compiled

@@ -13,7 +13,7 @@ from jax import lax
 from jaxkern._base.derivatives import push_forward
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree
-from jaxkern._base.reductions import add_runs
+from jaxkern._base.reductions import add_runs, segment_sum
 from jaxkern._base.rows import SEGMENT, SparseRows
 from jaxkern._base.tiles import pick
 from jaxkern._kernels.distances import Term, is_product_accurate, square
@@ -26,11 +26,16 @@ _TABLE_VALUES, _MOST_TABLE_ROWS = 2**21, 32
 # These are the segments in a batch that reads from the table, and in one that writes its few rows. Both are judgements:
 # larger batches take fewer turns of the loop, but skip less padding.
 _READ_BATCH, _WRITE_BATCH = 512, 64
-_IN_BOUNDS = "promise_in_bounds"
 
 
 def sparse_inner_products(A: SparseRows, B: SparseRows) -> jax.Array:
     return _over_entries(jnp.multiply, A, B)
+
+
+def through_features(A: SparseRows, B: SparseRows, v: jax.Array) -> jax.Array:
+    """Returns A (Bᵀ v) for one vector v, in time linear in the rows."""
+    by_feature = segment_sum((B.values * v[:, None]).ravel(), B.indices.ravel(), B.features)
+    return jnp.sum(A.values * _gather(jnp.pad(by_feature, (0, 1)), A.indices), axis=1)
 
 
 def sparse_squared_norms(A: SparseRows) -> jax.Array:
@@ -110,6 +115,10 @@ def _in_groups(array: jax.Array, size: int, fill: int) -> jax.Array:
     return jnp.pad(array, padding, constant_values=fill).reshape(-1, size, *array.shape[1:])
 
 
+def _gather(array: jax.Array, indices: jax.Array) -> jax.Array:
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 class _Table(NamedTuple):
     """A few rows, held dense in only the features that they store, so that they fit in the cache."""
 
@@ -117,7 +126,7 @@ class _Table(NamedTuple):
     values: jax.Array  # (1 + entries, rows)
 
     def __call__(self, indices: jax.Array) -> jax.Array:
-        return self.values.at[self.slots.at[indices].get(mode=_IN_BOUNDS)].get(mode=_IN_BOUNDS)
+        return _gather(self.values, _gather(self.slots, indices))
 
     def holding(self, rows: _Batches) -> "_Table":
         """Returns the table with these rows written in. A feature's slot is the position of any one of its entries."""
@@ -131,7 +140,7 @@ class _Table(NamedTuple):
 
     def _written(self, rows: _Batches) -> "_Table":
         def write(table: jax.Array, at: jax.Array, values: jax.Array, owners: jax.Array) -> jax.Array:
-            return table.at[self.slots[at], owners[:, None]].set(values)
+            return table.at[_gather(self.slots, at), owners[:, None]].set(values)
 
         return self._replace(values=rows.fold(write, self.values))
 
@@ -143,20 +152,19 @@ def _sums(fn: Pairwise, skip: bool, A: SparseRows, B: SparseRows) -> jax.Array:
     def batches(group: tuple[jax.Array, jax.Array]) -> _Batches:
         return _Batches.of(SparseRows(*group, A.features), _WRITE_BATCH, skip)
 
-    def against(table: _Table, number: jax.Array) -> tuple[_Table, jax.Array]:
+    def against(held: tuple[_Table, _Batches], group: Tree) -> tuple[tuple[_Table, _Batches], jax.Array]:
         def add(total: jax.Array, indices: jax.Array, values: jax.Array, owners: jax.Array) -> jax.Array:
             terms = [fn(values[:, j, None], table(indices[:, j])) for j in range(SEGMENT)]
             return add_runs(total, sum(terms[1:], terms[0]), owners)
 
         # Clearing is quicker than a new table. If it came after the reads, XLA would copy the table.
-        table = table.without(batches(pick(groups, jnp.maximum(number - 1, 0))))
-        table = table.holding(batches(pick(groups, number)))
-        return table, read.fold(add, jnp.zeros((len(A), size), A.dtype))
+        table = held[0].without(held[1]).holding(rows := batches(group))
+        return (table, rows), read.fold(add, jnp.zeros((len(A), size), A.dtype))
 
     groups = _in_groups(B.indices, size, A.features), _in_groups(B.values, size, 0)
-    entries = batches(pick(groups, 0)).indices.size
-    empty = _Table(jnp.zeros(A.features + 1, jnp.int32), jnp.zeros((1 + entries, size), A.dtype))
-    totals = lax.scan(jax.checkpoint(against, prevent_cse=False), empty, jnp.arange(len(groups[0])))[1]
+    first = batches(pick(groups, 0))
+    empty = _Table(jnp.zeros(A.features + 1, jnp.int32), jnp.zeros((1 + first.indices.size, size), A.dtype))
+    totals = lax.scan(jax.checkpoint(against, prevent_cse=False), (empty, first), groups)[1]
     return totals.transpose(1, 0, 2).reshape(len(A), len(totals) * size)[:, : len(B)]
 
 

@@ -14,6 +14,7 @@ from jaxkern._base.derivatives import moving, push_forward, select, substitute
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Tree, row_count, take
 from jaxkern._base.tiles import (
+    VECTOR,
     add_at,
     balanced_tile_size,
     map_rows,
@@ -40,6 +41,8 @@ from jaxkern._linalg.series import scan_is_quicker, scanned_product
 
 # A tile of up to this many values is not worth cutting. It equals the CPU plan's `pair_values`.
 _FEW_VALUES = 2**19
+# A symmetric matrix in this many blocks a side takes 56% of the work of a full one.
+_BLOCKS_A_SIDE = 8
 
 
 def block_entries(k: Kernel, A: Tree, B: Tree) -> int:
@@ -55,6 +58,32 @@ def product_entries(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> int:
 def kernel_matrix(k: Kernel, A: Tree, B: Tree) -> jax.Array:
     height, width = tile_shape(block_entries(k, A, B), A, B)
     return map_rows(lambda a: map_rows(lambda b: k._block(a, b), B, width, axis=1), A, height)
+
+
+def gram_matrix(k: Kernel, rows: Tree) -> jax.Array:
+    """Returns K(rows, rows). If that takes many tiles, the blocks above the diagonal are copied from those below."""
+    n = row_count(rows)
+    size = VECTOR * -(-n // (_BLOCKS_A_SIDE * VECTOR))
+    if n <= size or n**2 <= _BLOCKS_A_SIDE * block_entries(k, rows, rows):
+        return kernel_matrix(k, rows, rows)
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def block(*starts: jax.Array) -> jax.Array:
+        cut = lambda start: jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size), rows)  # noqa: E731
+        return kernel_matrix(k, *map(cut, starts))
+
+    def write(K: jax.Array, starts: Tree) -> tuple[jax.Array, None]:
+        values = block(*starts)
+        return lax.dynamic_update_slice(
+            lax.dynamic_update_slice(K, values.T, starts[::-1]), values, starts
+        ), None
+
+    starts = np.minimum(
+        np.arange(0, n, size, dtype=np.int32), n - size
+    )  # the last block overlaps the one before
+    below, beside = np.tril_indices(len(starts))
+    K = jnp.zeros((n, n), jax.eval_shape(k._diagonal, rows).dtype)
+    return lax.scan(write, K, (starts[below], starts[beside]))[0]
 
 
 class KernelOperator(NamedTuple):
@@ -111,8 +140,12 @@ def left_product(V: jax.Array, K: jax.Array) -> jax.Array:
 
 
 def _stored_product(k: Kernel, A: Tree, B: Tree, V: jax.Array) -> jax.Array:
-    shape = tile_shape(product_entries(k, A, B, V), A, B)
-    return tiled_product(lambda a, b, v: matmul(k._block(a, b), v), A, B, V, *shape)
+    def tile(a: Tree, b: Tree, v: jax.Array) -> jax.Array:
+        # On a CPU, XLA fuses a kernel's formula with a sum but not with a product, and runs it up to four times faster.
+        K = k._block(a, b)
+        return jnp.sum(K * v.T, axis=1, keepdims=True) if v.shape[1] == 1 else matmul(K, v)
+
+    return tiled_product(tile, A, B, V, *tile_shape(product_entries(k, A, B, V), A, B))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

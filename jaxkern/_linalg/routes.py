@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import jax
@@ -22,7 +23,7 @@ from jaxkern._kernels.indexed import Precomputed, Tasks
 from jaxkern._kernels.networks import ConvolutionalNetwork, WideNetwork
 from jaxkern._kernels.observed import Observed, unobserved
 from jaxkern._kernels.periodic import Cosine, SpectralMixture
-from jaxkern._kernels.sparse_tiles import sparse_by_product, sparse_product_is_accurate
+from jaxkern._kernels.sparse_tiles import sparse_by_product, sparse_product_is_accurate, through_features
 from jaxkern._kernels.stationary import Stationary
 from jaxkern._kernels.tangent import Tangent
 from jaxkern._kernels.vector import VectorKernel, by_feature
@@ -177,6 +178,9 @@ def _(k: Stationary, B: Tree) -> tuple[Kernel, list[jax.Array]]:
 
 # Products that need no tiles.
 
+# A pass over sparse rows, with their padding, is estimated to cost as much as this many columns of their tiles.
+_SPARSE_PASS_COST = 128
+
 
 @formula_dispatch
 def low_rank_factors(k: Kernel, A: Tree, B: Tree) -> tuple[jax.Array, jax.Array] | None:
@@ -245,6 +249,14 @@ def _(k: Observed, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | N
     if isinstance(A, ObservedRows) or isinstance(B, ObservedRows):
         return None
     return own_product(k.kernel, A, B, columns, tiled)
+
+
+@own_product.register
+def _(k: Linear, A: Tree, B: Tree, columns: int, tiled: Tiled) -> Operator | None:
+    n, m = row_count(A), row_count(B)
+    if not isinstance(A, SparseRows) or _SPARSE_PASS_COST * columns * (n + m) >= n * m:
+        return None
+    return lambda V: k.variance * lax.map(jax.checkpoint(partial(through_features, A, B)), V.T).T
 
 
 @own_product.register

@@ -17,9 +17,9 @@ from jaxkern._kernels.base import Kernel
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import (
     block_entries,
+    gram_matrix,
     kernel_matrix,
     kernel_operator,
-    kernel_product,
     left_product,
     symmetric_product,
 )
@@ -105,7 +105,7 @@ class KernelSystem(System):
         return scale * self.kernel_times(scale * V) + self.shift[:, None] * V
 
     def kernel_times(self, V: jax.Array) -> jax.Array:
-        return kernel_product(self.kernel, self.rows, self.rows, V)
+        return symmetric_product(self.kernel, self.rows, V, Devices())
 
     def diagonal(self) -> jax.Array:
         return self.scale**2 * self.kernel._diagonal(self.rows) + self.shift
@@ -114,8 +114,10 @@ class KernelSystem(System):
         return balance_of(self.scale**2, self.kernel._diagonal(self.rows).mean(), self.shift)
 
     def dense(self) -> MatrixSystem:
-        points = self.rows, self.scale
-        K = choose_distance_method(lambda k: scaled_block(k, points, points), self.kernel, self.rows)
+        def scaled(k: Kernel) -> jax.Array:
+            return self.scale[:, None] * gram_matrix(k, self.rows) * self.scale[None]
+
+        K = choose_distance_method(scaled, self.kernel, self.rows)
         return MatrixSystem(self.shift, K)
 
     def split_points(self, size: int) -> Tree:

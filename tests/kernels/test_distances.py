@@ -1,9 +1,11 @@
 import jax
 import numpy as np
 import pytest
+from conftest import ROUTES
 from reference import KERNELS, STATIONARY, assert_close, data
 
 import jaxkern as jk
+from jaxkern._base.platform import chosen_plan
 
 pytestmark = pytest.mark.hard
 
@@ -54,3 +56,13 @@ def test_mixed_second_derivative_at_coincident_points(nu, curvature, d, dtype):
     for pair in (k, lambda x, z: jk.gram(k, x[None] + (X - X[0]), z[None] + (X - X[0]))[0, 0]):
         assert_close(jax.jit(jax.jacfwd(jax.grad(pair), 1))(X[0], X[0]), curvature * np.eye(d), 1e-2)
     assert_close(jax.jit(jax.jacrev(jax.grad(k), 1))(X[0], X[0]), curvature * np.eye(d), 1e-6)
+
+
+def test_a_gram_matrix_that_is_copied_across_its_diagonal():
+    X, W = (np.random.default_rng(0).normal(size=shape) for shape in ((150, 2), (150, 150)))
+    with chosen_plan(ROUTES["tiled"]):
+        K, pull_back = jax.vjp(lambda X: jk.gram(jk.RBF(0.5), X), X)
+    differences = X[:, None] - X[None]
+    expected = np.exp(-np.sum(differences**2, axis=2) / 2)
+    assert_close(K, expected)
+    assert_close(pull_back(W)[0], -np.einsum("ij,ijd->id", (W + W.T) * expected, differences))

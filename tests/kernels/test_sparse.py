@@ -63,6 +63,16 @@ def test_many_rows_that_share_columns(platform):
         assert_close(jax.grad(lambda z: model(z).sum())(E[:1])[0], dense.T @ model.alpha)
 
 
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_a_linear_product_of_many_rows_goes_through_the_features(platform):
+    A, B = words(600, seed=3), words(700, seed=4)
+    V = np.random.default_rng(0).normal(size=(700, 2))
+    with jk.target_platform(platform):
+        values, pull_back = jax.vjp(lambda V: jk.matvec(jk.Linear(2.0), A, B, V), V)
+        assert_close(values, 2 * (A @ (B.T @ V)))
+        assert_close(pull_back(values)[0], 2 * (B @ (A.T @ np.asarray(values))))
+
+
 @pytest.mark.parametrize("offset", [0.0, 1e6], ids=["by products", "by differences"])
 def test_an_accelerator_chooses_an_accurate_route_for_all_tiles(offset):
     near, v = words(300, seed=3), np.sin(np.arange(300.0))
