@@ -88,6 +88,8 @@ def calls():
         ),
         ("fit, StateSpace", predictions(jk.Matern, solver=jk.StateSpace()), shapes(10**6, 1)),
         ("likelihood, StateSpace", likelihood(jk.Matern, solver=jk.StateSpace()), shapes(10**6, 1)),
+        ("fit, Vecchia", predictions(jk.Matern, solver=jk.Vecchia()), shapes(10**7, 2)),
+        ("likelihood, Vecchia", likelihood(jk.Matern, solver=jk.Vecchia()), shapes(10**7, 2)),
         ("slopes, Cholesky", of_slopes(jk.Cholesky()), shapes(512)),
         ("slopes, CG", of_slopes(jk.CG()), shapes(12_500)),
         ("16 draws", draws, shapes(10**6)),

@@ -18,6 +18,7 @@ from jaxkern._kernels.function import kernel
 from jaxkern._kernels.indexed import Precomputed, Tasks
 from jaxkern._kernels.networks import NNGP, NTK, ConvNNGP, ConvNTK
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
+from jaxkern._kernels.sphere import unit_sphere
 from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, Stationary
 from jaxkern._kernels.tangent import tangent_kernel
 from jaxkern._losses.base import Loss, Squared, loss
@@ -26,8 +27,10 @@ from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHin
 from jaxkern._saving.archive import load, save
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.grid import Grid
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.state_space import StateSpace
+from jaxkern._solvers.vecchia import Vecchia
 from jaxkern._statistics.discrepancies import hsic, mmd
 from jaxkern._statistics.permutations import PermutationTest, independence_test, two_sample_test
 from jaxkern._tuning.lambda_path import LambdaPath, lambda_path
@@ -80,6 +83,9 @@ __all__ = [
     "Squared",
     "SquaredHinge",
     "StateSpace",
+    "Grid",
+    "Vecchia",
+    "unit_sphere",
     "Stationary",
     "Tanimoto",
     "Tasks",

@@ -117,6 +117,10 @@ MAKERS = {
     "widened": lambda: jk.fit(jk.Linear(), X + 3000, LABELS > 0, intercept=True, loss=jk.Hinge()),
     "series": lambda: _fit(k=(jk.Matern() * jk.Cosine(3.0)).on(jnp.sum), solver=jk.StateSpace()),
     "iterative": lambda: _fit(solver=jk.Nystrom(X[:5], tol=1e-4, iterative=True)),
+    "maps": lambda: [
+        _fit(k=jk.Matern(nu=1.3, learn_nu=True).on(jk.unit_sphere), solver=jk.Vecchia(3)),
+        jk.fit(jk.Matern() + jk.RBF(), np.argwhere(np.ones((4, 4)))[: len(y)], y, solver=jk.Grid()),
+    ],
     "networks": _networks,
     "tables": _tables,
     "observed": _observed,

@@ -64,6 +64,12 @@ def test_a_widened_fit_and_its_gradient_share_one_factor():
     assert found.waits == 1
 
 
+def test_vecchias_likelihood_gradient_of_ten_million_rows_fits_and_never_waits():
+    found = compile_for_h100(gradient(likelihood(jk.Matern, solver=jk.Vecchia())), *shapes(10**7, 2))
+    assert found.temporary_bytes <= 20e9
+    assert found.waits == 0
+
+
 def test_product_gradient_in_64_features():
     assert compile_for_h100(gradient(product), *shapes(16_384, 64)).temporary_bytes <= 1e9
 

@@ -1,12 +1,10 @@
 """How failure is reported: by `Info`, by `FitError`, or by NaN where neither is possible."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 
 from jaxkern._base.platform import is_widened
-from jaxkern._base.pytree import Pytree, Tree
+from jaxkern._base.pytree import Pytree, Tree, is_float
 
 # The greatest relative residual of a fit that is `ok`. In `bench.precision`, this limit keeps the predictions of every
 # such fit within 1%.
@@ -64,7 +62,7 @@ def nan_unless(ok: jax.Array, value: jax.Array) -> jax.Array:
 
 def nan_derivatives_unless(ok: jax.Array, values: Tree) -> Tree:
     """Returns the same values, whose derivatives are NaN unless `ok`."""
-    return jax.tree.map(partial(_guard_derivative, ok), values)
+    return jax.tree.map(lambda leaf: _guard_derivative(ok, leaf) if is_float(leaf) else leaf, values)
 
 
 @jax.custom_jvp

@@ -124,6 +124,15 @@ def map_rows(fn: Callable[[Tree], jax.Array], rows: Tree, largest: int, axis: in
     return lax.scan(write, result, jnp.minimum(jnp.arange(0, n, size), n - size))[0]
 
 
+def map_padded(fn: Callable[[Tree], jax.Array], rows: Tree, largest: int) -> jax.Array:
+    """Acts as `map_rows`, but pads the last tile. That copies the rows, but a gradient's time stays linear in them."""
+    n = row_count(rows)
+    size = balanced_tile_size(n, largest)
+    return (
+        fn(rows) if size == n else merge(lax.map(jax.checkpoint(fn, prevent_cse=False), split(rows, size)), n)
+    )
+
+
 def sum_tiles(term: Callable[[Tree], Tree], tiles: Tree, *, compensated: bool = False) -> Tree:
     """Returns the sum of `term` over the leading axis of `tiles`. A gradient recomputes each term, and stores none.
 

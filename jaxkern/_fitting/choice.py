@@ -6,12 +6,14 @@ from typing import NamedTuple
 from jaxkern._base.platform import plan
 from jaxkern._host.padding import placed
 from jaxkern._host.placement import check_size, free_bytes
+from jaxkern._inputs.grids import find_layout
 from jaxkern._inputs.problem import placed_for, takes_padding
 from jaxkern._linalg.factor import stored_entries, tile_size
 from jaxkern._losses.base import Loss
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.grid import Grid
 from jaxkern._solvers.problem import Problem
 from jaxkern._solvers.state_space import StateSpace, state_size
 
@@ -84,6 +86,8 @@ def choose_solver(
     if isinstance(solver, Cholesky) and needed > free:
         what = f"A Cholesky solve of {problem.size:,} rows in {'float64' if wide else problem.y.dtype}, with this loss,"
         check_size(what, needed, problem.X, "Use solver=jk.CG(), which is exact, or solver=jk.Nystrom(m).")
+    if isinstance(solver, Grid):
+        solver = solver._replace(_layout=find_layout(problem))
     return placed_for(solver, solver.bind(problem if takes_padding(solver) else placed(problem)))
 
 
@@ -110,7 +114,11 @@ def _default(problem: Problem, storage: Storage, has_room: bool) -> Solver:
     return Cholesky() if has_room else CG()
 
 
-def solver_for_more_rows(solver: Solver, problem: Problem, loss: Loss) -> Solver:
+def solver_for_more_rows(solver: Solver, problem: Problem, loss: Loss, *, is_reserved: bool) -> Solver:
     """Returns the solver for an update. `StateSpace`, perhaps a default, is replaced if it cannot take the rows."""
+    if is_reserved and isinstance(
+        solver, Grid
+    ):  # a layout's shapes would change with the rows that are to come
+        solver = CG(solver.tol, solver.max_steps, probes=solver.probes, key=solver._key)
     takes_them = not isinstance(solver, StateSpace) or state_size(problem.kernel, problem.X)
     return choose_solver(solver if takes_them else None, problem, storage_of(loss))

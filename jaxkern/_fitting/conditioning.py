@@ -59,6 +59,7 @@ from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.vecchia import Vecchia
 
 
 class Limit(NamedTuple):
@@ -322,6 +323,11 @@ def _(solver: Nystrom) -> float:
     return 10.0  # the jitter on its centres is ten times the rounding error
 
 
+@error_growth.register
+def _(solver: Vecchia) -> float:
+    return 10.0  # its small systems are no worse conditioned than the whole, but each rounds in its own way
+
+
 @functools.singledispatch
 def solver_needs_float64(solver: Solver, problem: Problem, structure: Structure) -> Flag:
     """Whether this solver needs float64, however large λ is."""
@@ -331,6 +337,12 @@ def solver_needs_float64(solver: Solver, problem: Problem, structure: Structure)
 @solver_needs_float64.register
 def _(solver: CG, problem: Problem, structure: Structure) -> Flag:
     return solver.tol is not None and solver.tol < default_aim(problem.y.dtype)
+
+
+@solver_needs_float64.register
+def _(solver: Vecchia, problem: Problem, structure: Structure) -> Flag:
+    """Under changing weights it factorises K with no λ, and float32 would need a nugget that shows."""
+    return not structure.is_constant
 
 
 @solver_needs_float64.register

@@ -22,9 +22,11 @@ from jaxkern._inputs.operators import bound_mean, with_operators
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.observed import unobserved
 from jaxkern._kernels.waves import waves
-from jaxkern._solvers.base import Solver, with_centers
+from jaxkern._losses.laplace import for_each_class
+from jaxkern._solvers.base import Fitted, Solver, by_class_process, with_centers
+from jaxkern._solvers.kriging import Kriging
 from jaxkern._solvers.nystrom import Nystrom
-from jaxkern._solvers.problem import Problem, Process, Trend, class_contrasts
+from jaxkern._solvers.problem import Predictor, Problem, Process, Trend, class_contrasts
 
 # A prior draw sums this many random Fourier features, and this many draws share one set of them. Both are judgements:
 # more features, or fewer draws to a set, make the draws' variance more exact and each call slower.
@@ -107,7 +109,7 @@ def with_prior_draws(
 
 def deviations(
     problem: Problem,
-    centers: Tree,
+    fitted: Fitted,
     parts: list[Gaussian],
     scale: jax.Array,
     keys: jax.Array,
@@ -117,15 +119,38 @@ def deviations(
 
     The problem's trend comes from `with_prior_draws`.
     """
-    prior = _prior_at_rows(problem, with_centers(parts[0].solver, centers)).reshape(
+    prior = _prior_at_rows(problem, with_centers(parts[0].solver, fitted.centers)).reshape(
         problem.size, shape[0], -1
     )
     columns = jnp.split(prior, len(parts), axis=2)
     found = [
         _correction(*part, values, scale, one) for part, values, one in zip(parts, columns, keys, strict=True)
     ]
-    alpha, offsets = (jnp.concatenate(side, axis=-1) for side in zip(*found, strict=True))
-    return Expansion._of(problem, centers, alpha.reshape(-1, *shape), problem.shaped_offsets(offsets, shape))
+    *sides, predictors = zip(*found, strict=True)
+    alpha, offsets = (jnp.concatenate(side, axis=-1) for side in sides)
+    predictor = fitted.predictor
+    if isinstance(predictor, Kriging):  # it does not read α, so each Gaussian needs its own
+        predictor = _KrigedDraws(predictors, parts[0].problem.X[1] if parts[0].classes else None, shape[0])
+    coefficients = alpha.reshape(-1, *shape), problem.shaped_offsets(offsets, shape)
+    return Expansion._of(problem, fitted.centers, *coefficients, predictor)
+
+
+class _KrigedDraws(Predictor):
+    """Joins the Gaussians' predictors. A softmax has one, whose rows are the centres with these loadings."""
+
+    parts: tuple[Predictor, ...]
+    loadings: jax.Array | None
+    count: int = static()
+
+    def values(self, process: Process, Z: Tree, centers: Tree, alpha: jax.Array) -> jax.Array:
+        m, outputs = row_count(Z), alpha.shape[1] // self.count
+        if self.loadings is None:
+            shape = m, self.count, outputs // len(self.parts)
+            found = [one.values(process, Z, centers, alpha).reshape(shape) for one in self.parts]
+            return jnp.concatenate(found, axis=2).reshape(m, alpha.shape[1])
+        queries, (points, _) = (for_each_class(rows, outputs, alpha) for rows in (Z, centers))
+        by_class = self.parts[0].values(by_class_process(process), queries, (points, self.loadings), alpha)
+        return by_class.reshape(m, outputs, self.count).swapaxes(1, 2).reshape(m, alpha.shape[1])
 
 
 @compiled
@@ -147,8 +172,8 @@ def _correction(
     values: jax.Array,
     scale: jax.Array,
     key: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the α and intercept that cancel `values` plus fresh noise. `values` is (rows, count, outputs)."""
+) -> tuple[jax.Array, jax.Array, Predictor | None]:
+    """Returns the α, intercept and predictor that cancel `values`, (rows, count, outputs), plus fresh noise."""
     shape = values.shape[1:]
     if classes:
         mixing = problem.X[1].reshape(-1, classes, classes)
@@ -167,4 +192,5 @@ def _correction(
             if problem.intercept
             else jnp.zeros(shape, alpha.dtype)
         )
-    return alpha.reshape(row_count(alpha), *shape), nan_unless(fitted.info.ok, offsets.reshape(-1, *shape))
+    offsets = nan_unless(fitted.info.ok, offsets.reshape(-1, *shape))
+    return alpha.reshape(row_count(alpha), *shape), offsets, fitted.predictor

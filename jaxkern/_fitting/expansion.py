@@ -42,9 +42,9 @@ from jaxkern._kernels.base import Kernel, KernelLike, as_given, as_kernel
 from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.observed import unobserved
 from jaxkern._linalg.markov import markov_form
-from jaxkern._linalg.products import kernel_product, product_by_chosen_method
+from jaxkern._linalg.products import product_by_chosen_method
 from jaxkern._linalg.routes import choose_distance_method
-from jaxkern._solvers.problem import Problem, Process, Trend
+from jaxkern._solvers.problem import Predictor, Problem, Process, Trend
 
 
 class Expansion(Pytree):
@@ -71,6 +71,7 @@ class Expansion(Pytree):
     intercept: jax.Array
     _labels: Labels = static()
     _remainders: Remainders | None  # None if it could not have been found in float64
+    _predictor: Predictor | None  # the solver's own way to give f, if it has one
 
     # A new expansion may also hold these, for speed. They are not fields, so copies and transforms drop them.
     _twin: ClassVar[Expansion | None] = None  # the float64 expansion that `twins` describes
@@ -97,10 +98,17 @@ class Expansion(Pytree):
             intercept=jnp.broadcast_to(reading.to_device(intercept, dtype, "intercept"), alpha.shape[1:]),
             _labels=labels,
             _remainders=None,
+            _predictor=None,
         )
 
     @staticmethod
-    def _of(problem: Problem, centers: Tree, alpha: jax.Array, intercept: jax.Array) -> Expansion:
+    def _of(
+        problem: Problem,
+        centers: Tree,
+        alpha: jax.Array,
+        intercept: jax.Array,
+        predictor: Predictor | None = None,
+    ) -> Expansion:
         return Expansion._assembled(
             _kernel=problem.kernel,
             _trend=problem.trend,
@@ -109,6 +117,7 @@ class Expansion(Pytree):
             intercept=intercept,
             _labels=problem.labels,
             _remainders=Remainders.zeros(alpha, intercept) if can_widen(alpha.dtype) else None,
+            _predictor=predictor,
         )
 
     @property
@@ -169,7 +178,7 @@ class Expansion(Pytree):
     def _values(self, Z: Tree) -> jax.Array:
         f = self._padded_for(Z)
         return at_padded_rows(
-            lambda Z: _evaluate(f._process, f.centers, f.alpha, f.intercept, Z, self._embedded),
+            lambda Z: _evaluate(f._process, f.centers, f.alpha, f.intercept, Z, self._embedded, f._predictor),
             Z,
             len(f.alpha),
         )
@@ -253,7 +262,8 @@ class Expansion(Pytree):
         return np.dtype(self.intercept.dtype)
 
     def _padded_size(self, Z: Tree) -> int | None:
-        return padded_size((self.centers, self.alpha)) if row_count(Z) <= MANY_QUERIES else None
+        may_pad = row_count(Z) <= MANY_QUERIES and self._predictor is None
+        return padded_size((self.centers, self.alpha)) if may_pad else None
 
     def _padded_for(self, Z: Tree) -> Expansion:
         """Returns the same function, padded with centres of zero α if that spares compiling, for compiled code only."""
@@ -288,30 +298,38 @@ def _primal_weights(f: Tree) -> jax.Array:
 
 
 def _norm_of(f: Expansion) -> jax.Array:
-    return _norm(f._kernel, f.centers, f.alpha)
+    return _norm(f._process, f.centers, f.alpha, f._predictor)
 
 
 @compiled
 def _evaluate(
-    process: Process, centers: Tree, alpha: jax.Array, intercept: jax.Array, Z: Tree, embedded: Tree
+    process: Process,
+    centers: Tree,
+    alpha: jax.Array,
+    intercept: jax.Array,
+    Z: Tree,
+    embedded: Tree,
+    predictor: Predictor | None,
 ) -> jax.Array:
     k, V = process.kernel, alpha.reshape(len(alpha), -1)
+    offsets, shape = intercept.reshape(-1, V.shape[1]), (row_count(Z), *alpha.shape[1:])
+    if predictor:
+        return process.values(Z, centers, V, offsets, predictor).reshape(shape)
     B = k._embed(centers) if embedded is None else embedded
 
     def on_route(routed: Kernel) -> jax.Array:
         def tile(z: Tree) -> jax.Array:
-            return product_by_chosen_method(routed, k._embed(z), B, V) + process.trend.values(
-                z, intercept.reshape(-1, V.shape[1])
-            )
+            return product_by_chosen_method(routed, k._embed(z), B, V) + process.trend.values(z, offsets)
 
         # A series is scanned once for each tile of queries, so its tiles are as long as the series.
         return map_rows(tile, Z, max(plan().query_rows, len(V) if markov_form(k, B) else 0))
 
-    return choose_distance_method(on_route, k, B).reshape(row_count(Z), *alpha.shape[1:])
+    return choose_distance_method(on_route, k, B).reshape(shape)
 
 
 @compiled
-def _norm(k: Kernel, centers: Tree, alpha: jax.Array) -> jax.Array:
-    rows, V = k._embed(centers), alpha.reshape(len(alpha), -1)
-    squares = jnp.sum(V * kernel_product(k, rows, rows, V), axis=0).reshape(alpha.shape[1:])
+def _norm(process: Process, centers: Tree, alpha: jax.Array, predictor: Predictor | None) -> jax.Array:
+    V = alpha.reshape(len(alpha), -1)
+    f = (predictor or Predictor()).values(process, centers, centers, V)
+    squares = jnp.sum(V * f, axis=0).reshape(alpha.shape[1:])
     return jnp.where(squares <= 0, 0, jnp.sqrt(jnp.where(squares <= 0, 1, squares)))

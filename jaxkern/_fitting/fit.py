@@ -53,8 +53,8 @@ def fit(
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
         intercept: whether to fit b, which is not penalised.
         loss: L, such as `Squared()`, `Logistic()` or `Hinge()`.
-        solver: `Cholesky()`, `CG()`, `Nystrom(m)` or `StateSpace()`. By default an exact one: `StateSpace` for a long
-            series, else `Cholesky` while it fits in memory, and then `CG`.
+        solver: `Cholesky()`, `CG()`, `Nystrom(m)`, `StateSpace()`, `Vecchia()` or `Grid()`. By default an exact one:
+            `StateSpace` for a long series, else `Cholesky` while it fits in memory, and then `CG`.
         mean: a function of one point, which is added to f. It gives one number, or one for each target.
 
     Returns:

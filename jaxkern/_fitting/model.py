@@ -103,8 +103,9 @@ class Model(Expansion):
             fitted.alpha.reshape(len(fitted.alpha), *shape),
             problem.shaped_offsets(fitted.offsets, shape),
         )
+        guarded = nan_derivatives_unless(info.ok, (*coefficients, fitted.predictor))
         self._set(
-            **vars(Expansion._of(problem, fitted.centers, *nan_derivatives_unless(info.ok, coefficients))),
+            **vars(Expansion._of(problem, fitted.centers, *guarded)),
             info=info,
             loss=loss,
             solver=solver,
@@ -386,7 +387,8 @@ class Model(Expansion):
         if is_traced(self) or self.lam.ndim:
             raise TypeError("compact() changes shapes by value, so it needs one concrete model.")
         alpha = np.asarray(self.check().alpha)
-        used = np.flatnonzero(alpha.reshape(len(alpha), -1).any(axis=1))
+        # A predictor knows the centres by their numbers, so with one they all stay.
+        used = np.flatnonzero(alpha.reshape(len(alpha), -1).any(axis=1) | (self._predictor is not None))
         used = used if len(used) else np.array([0])
         return self._replace(
             centers=take(self.centers, used),
@@ -430,9 +432,7 @@ class Model(Expansion):
         if padded.size != size:
             padded, longer, size = problem, posterior, len(self.alpha)
         centers, alpha = resized(self.centers, size), resized(self.alpha, size, 0)
-        found = variances.leave_one_out(
-            padded, longer, Fitted(centers, alpha, self.intercept, None, self.info)
-        )
+        found = variances.leave_one_out(padded, longer, self._fitted()._replace(centers=centers, alpha=alpha))
         return placed(resized(found, problem.size)) if padded.size > problem.size else found
 
     def _variance(self, Z: Tree) -> jax.Array:
@@ -513,7 +513,10 @@ class Model(Expansion):
         self._check_size(
             f"Laplace's approximation for {classes:,} classes", 3 * problem.size * classes**2, "Use fewer."
         )
-        return gaussians(problem, self.loss, self.solver, self.centers, self.alpha, self.intercept)
+        return gaussians(problem, self.loss, self.solver, self._fitted())
+
+    def _fitted(self) -> Fitted:
+        return Fitted(self.centers, self.alpha, self.intercept, None, self.info, self._predictor)
 
     def _laplace(self, Z: Tree) -> list[tuple[Tree, ...]]:
         """Returns for each Gaussian its process and queries, its posterior, a scale and its number of centres."""
@@ -583,7 +586,7 @@ class Model(Expansion):
 
     def _regrown(self, problem: Problem, first: jax.Array, count: int, used: jax.Array | None) -> Self:
         """Fits a problem that has gained `count` rows from `first` on, and perhaps masked ones."""
-        solver = solver_for_more_rows(self.solver, problem, self.loss)
+        solver = solver_for_more_rows(self.solver, problem, self.loss, is_reserved=used is not None)
         was_wide, twin = twins.is_wide(self), cast(Model | None, self._twin)
         needed = was_wide is True or any_of(was_wide, needs_float64(problem, self.loss, solver))
         precision = precision_for(problem, self.loss, solver, needed)
@@ -769,4 +772,4 @@ def _deviations_from(
     with_draws: Problem, model: Model, scale: jax.Array, keys: jax.Array, shape: tuple[int, ...]
 ) -> Expansion:
     model = cast(Model, model._restored(False)) if is_widened.value else model
-    return draws.deviations(with_draws.masked(), model.centers, model._gaussians(), scale, keys, shape)
+    return draws.deviations(with_draws.masked(), model._fitted(), model._gaussians(), scale, keys, shape)

@@ -197,7 +197,7 @@ def _answer_in_float64(
 ) -> Tree:
     def run(f: Twinned, twin: Twinned | None, process: Process, queries: tuple[Tree, ...]) -> Tree:
         twin = f._restored(variances) if twin is None else twin._as_just_fitted() if is_fresh else twin
-        asked = twin._process if _is_as_fitted(process) else _with_arrays_of(twin._process, widened(process))
+        asked = twin._process if process.is_whole else _with_arrays_of(twin._process, widened(process))
         return rounded(fn(twin._with_process(asked), *widened(queries)))
 
     return in_float64(run, f, twin, process, queries)
@@ -207,15 +207,10 @@ def _answer_in_float64(
 def _answer_by_either(fn: Callable[..., Tree], wide: Call, needed: jax.Array, *inputs: Tree) -> Tree:
     def narrow(f: Twinned, twin: Twinned | None, process: Process, queries: tuple[Tree, ...]) -> Tree:
         f = f if twin is None else f._as_just_fitted()
-        return fn(f if _is_as_fitted(process) else f._with_process(process), *queries)
+        return fn(f if process.is_whole else f._with_process(process), *queries)
 
     # Without the checkpoint, the float32 branch would have to fill in all that the float64 one's gradient stores.
     return branch(needed, jax.checkpoint(wide.__call__, prevent_cse=False), narrow, *inputs)
-
-
-def _is_as_fitted(process: Process) -> bool:
-    """Whether this is surely the fit's own process. Only observations and components use another."""
-    return not (isinstance(process.kernel, Observed) or isinstance(process.trend, NoTrend))
 
 
 def _with_arrays_of(fitted: Process, asked: Process) -> Process:

@@ -17,7 +17,6 @@ from jaxkern._base.tiles import map_rows, query_tile, split
 from jaxkern._fitting.choice import Storage, choose_solver
 from jaxkern._host.compiling import compiled
 from jaxkern._linalg.eigen import symmetric_root
-from jaxkern._linalg.products import kernel_product
 from jaxkern._losses.base import Loss
 from jaxkern._losses.laplace import for_each_class, gaussian_problems
 from jaxkern._losses.terms import terms_of
@@ -98,7 +97,7 @@ def leave_one_out(problem: Problem, posterior: Posterior, fitted: Fitted) -> Lea
             jnp.isfinite(leaf).reshape(problem.size, -1).all(axis=1) for leaf in jax.tree.leaves(problem.X)
         ]
         Z = problem._replace(given_weights=jnp.stack(finite).all(axis=0).astype(mean.dtype)).masked().X
-        values = process.values(Z, fitted.centers, fitted.alpha, fitted.offsets)
+        values = fitted.values(process, Z)
         found = jnp.column_stack([values, variance(process, posterior, Z, len(fitted.alpha))])
         if rows := MaskedRows.of(masked):
             found = rows.add_term(found, _without_own_row, posterior, masked, values)
@@ -139,11 +138,9 @@ class Gaussian(NamedTuple):
         return by_class_process(process), for_each_class(Z, self.classes, self.problem.lam)
 
 
-def gaussians(
-    problem: Problem, loss: Loss, solver: Solver, centers: Tree, alpha: jax.Array, offsets: jax.Array
-) -> list[Gaussian]:
+def gaussians(problem: Problem, loss: Loss, solver: Solver, fitted: Fitted) -> list[Gaussian]:
     """Returns a `Gaussian` for each output of a masked problem, or a single one if the loss couples them."""
-    parts, classes = _laplace_problems(problem, loss, centers, alpha, offsets), loss._coupled_classes
+    parts, classes, centers = _laplace_problems(problem, loss, fitted), loss._coupled_classes, fitted.centers
     if classes == 1:
         return [Gaussian(one, with_centers(solver, centers), 0) for one in parts]
     solver = choose_solver(None, parts[0], Storage()) if isinstance(solver, Cholesky) else solver
@@ -152,12 +149,9 @@ def gaussians(
 
 
 @compiled
-def _laplace_problems(
-    problem: Problem, loss: Loss, centers: Tree, alpha: jax.Array, offsets: jax.Array
-) -> list[Problem]:
-    k, terms = problem.kernel, terms_of(loss, problem)
-    f = kernel_product(k, k._embed(problem.X), k._embed(centers), alpha.reshape(len(alpha), -1))
-    return gaussian_problems(terms, f + (offsets.ravel() - terms.centre)[None], problem)
+def _laplace_problems(problem: Problem, loss: Loss, fitted: Fitted) -> list[Problem]:
+    terms, f = terms_of(loss, problem), fitted._replace(alpha=fitted.alpha.reshape(len(fitted.alpha), -1))
+    return gaussian_problems(terms, f.f_at_rows(problem) + (f.offsets.ravel() - terms.centre)[None], problem)
 
 
 @compiled

@@ -245,7 +245,9 @@ def _check_domain(k: AnyKernel, rows: Tree, name: str, dtype: np.dtype, weights:
 
 @compiled
 def _is_outside_domain(k: AnyKernel, rows: Tree) -> jax.Array:
-    return jnp.isnan(k._diagonal(k._embed(rows)))
+    embedded = k._embed(rows)
+    parts = jax.tree.leaves((k._diagonal(embedded), embedded))
+    return jnp.stack([jnp.isnan(part).any(axis=tuple(range(1, part.ndim))) for part in parts]).any(axis=0)
 
 
 # Judging a cast by how far it moves the values.

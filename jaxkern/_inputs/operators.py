@@ -287,7 +287,7 @@ def _(k: WideNetwork) -> float:
 
 @derivative_count.register
 def _(k: Matern) -> float:
-    return int(k.nu)
+    return math.ceil(float(k.nu)) - 1
 
 
 @derivative_count.register

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +16,11 @@ from jaxkern._base.pytree import Tree, is_float, static
 from jaxkern._base.rows import SparseRows
 from jaxkern._host.parameters import default_of, is_user_defined, positive
 from jaxkern._host.points import bind_kernel, known, lengthscales
-from jaxkern._host.reading import as_parameter
+from jaxkern._host.reading import as_choice, as_parameter, as_small
 from jaxkern._host.user_code import TracedMethod, one_number
 from jaxkern._kernels import distances
-from jaxkern._kernels.base import Kernel, Point, bind_formula, has_own_formula
+from jaxkern._kernels.base import Kernel, Point, bind_formula, describe, has_own_formula
+from jaxkern._kernels.bessel import matern_correlation
 from jaxkern._kernels.vector import (
     VectorKernel,
     as_vector,
@@ -195,35 +196,81 @@ class RBF(Stationary, built_in=True):
 
 
 class Matern(Stationary, built_in=True):
-    """variance · p(r) · exp(−r), with r = √(4ν Σⱼ γⱼ (xⱼ − zⱼ)²) and lengthscale = (2γ)^−½.
+    """variance · 2^(1−ν) r^ν K_ν(r) / Γ(ν), with r = √(4ν Σⱼ γⱼ (xⱼ − zⱼ)²) and lengthscale = (2γ)^−½.
+
+    Its functions have every derivative of an order below ν. For ν of 0.5, 1.5 and 2.5 the formula is exp(−r) times 1,
+    1 + r and 1 + r + r²/3. Those three are several times quicker, and only they suit `StateSpace`.
 
     Args:
         gamma: one number, or (d,) with one for each feature; 1 by default.
-        nu: ν, the fixed number 0.5, 1.5 or 2.5, for which p is 1, 1 + r or 1 + r + r²/3.
+        nu: ν, one positive number.
         variance: one number, not negative.
         lengthscale: in place of `gamma`, and shaped as it.
+        learn_nu: whether ν is a parameter, which `tune` moves and gradients reach. If not, it must be concrete.
 
     Raises:
         ValueError: for a parameter that is out of range or has another shape.
 
-    >>> print(f"{jk.Matern(lengthscale=1.0, nu=0.5)(0.0, 1.0):.4f}")
-    0.3679
+    >>> print(f"{jk.Matern(lengthscale=1.0, nu=0.5)(0.0, 1.0):.4f} {jk.Matern(lengthscale=1.0, nu=1)(0.0, 1.0):.4f}")
+    0.3679 0.4443
     """
 
     nu: float = static(1.5)
+    learn_nu: ClassVar[bool] = False
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.nu, float | np.floating) or self.nu not in MATERN_PROFILES:
+    def __new__(cls, *values: object, **fields: object) -> Self:
+        """A field is a leaf or not by its class, so a ν that is learnt needs another."""
+        return object.__new__(
+            cast(type[Self], LearntMatern) if cls is Matern and fields.get("learn_nu") else cls
+        )
+
+    @classmethod
+    def _arguments(cls, fields: list[inspect.Parameter]) -> list[inspect.Parameter]:
+        flag = inspect.Parameter(
+            "learn_nu", inspect.Parameter.KEYWORD_ONLY, default=cls.learn_nu, annotation="bool"
+        )
+        return [*super()._arguments(fields), flag]
+
+    def _construct(self, values: dict[str, Tree]) -> None:
+        if bool(as_choice(values["learn_nu"], "learn_nu")) != self.learn_nu:
             raise ValueError(
-                f"nu must be the fixed number 0.5, 1.5 or 2.5, not {self.nu!r}. The limit is jk.RBF."
+                "learn_nu can be chosen only when jk.Matern itself is called, and not in a subclass."
             )
-        self._set(nu=float(self.nu))
+        if not self.learn_nu:
+            nu = known(as_small(values["nu"], "nu"))
+            if nu is None or nu.ndim or not 0 < nu < np.inf:
+                raise ValueError(
+                    f"nu must be one fixed, positive number, not {values['nu']!r}. The limit is jk.RBF. To "
+                    "differentiate or map over it, pass learn_nu=True."
+                )
+            values = values | {"nu": float(nu)}
+        super()._construct(values)
 
     def profile(self, s: jax.Array) -> jax.Array:
-        return MATERN_PROFILES[self.nu](4 * self.nu * s)
+        if has_closed_form(self):
+            return MATERN_PROFILES[self.nu](4 * self.nu * s)
+        return matern_correlation(jnp.asarray(self.nu, s.dtype), s)
 
     def _allows_products(self) -> bool:
-        return self.nu != 0.5  # its square root would turn a product's error of ε into √ε
+        return (
+            not self.learn_nu and self.nu >= 1
+        )  # a rougher profile would turn a product's error of ε into ε^ν
+
+
+class LearntMatern(Matern, built_in=True):
+    """What `Matern(learn_nu=True)` makes."""
+
+    nu: jax.Array = positive(1.5, shape="scalar")  # type: ignore[assignment]
+    learn_nu = True
+
+
+@describe.register
+def _(k: LearntMatern) -> str:
+    return describe.dispatch(Kernel)(k).replace("LearntMatern", "Matern", 1)[:-1] + ", learn_nu=True)"
+
+
+def has_closed_form(k: Matern) -> bool:
+    return not k.learn_nu and k.nu in MATERN_PROFILES
 
 
 class RationalQuadratic(Stationary, built_in=True):

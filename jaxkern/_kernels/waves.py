@@ -15,7 +15,7 @@ from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, has_own_fo
 from jaxkern._kernels.dot_product import Linear
 from jaxkern._kernels.indexed import Tasks
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
-from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic
+from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, has_closed_form
 from jaxkern._kernels.vector import by_feature
 
 # With `stretch`, frequencies come from a mixture of this many scaled copies of the spectrum. The value is a judgement:
@@ -160,9 +160,14 @@ def _(
             jnp.ones(count, A.dtype),
         )
     elif isinstance(k, Matern):  # its spectrum is Student's t with 2ν degrees of freedom
-        squares = jnp.mean(
-            draw(jax.random.normal, keys[1], round(2 * k.nu), count) ** 2, axis=0, keepdims=True
-        )
+        if has_closed_form(k):  # a sum of squares needs no loop of unknown length, as a gamma variable does
+            squares = jnp.mean(
+                draw(jax.random.normal, keys[1], round(2 * k.nu), count) ** 2, axis=0, keepdims=True
+            )
+        else:
+            squares = (
+                jax.random.gamma(keys[1], jnp.asarray(k.nu, A.dtype), (1, count), A.dtype) / k.nu + 1e-30
+            )
         squares, weights = stretched(squares, 1e-4, lambda c, u: -k.nu * (jnp.log(c) + u / c - u))
         frequencies = normal * jnp.sqrt(2 * gamma)[:, None] / jnp.sqrt(squares)
     else:

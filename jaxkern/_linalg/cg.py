@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from jax.typing import DTypeLike
 from jaxkern._base.info import RESIDUAL_LIMIT
 from jaxkern._base.pytree import Tree, static
 from jaxkern._linalg.implicit import Inverse, Solution, inner, relative_residual
-from jaxkern._linalg.low_rank import LowRank
 from jaxkern._linalg.routes import Operator
 from jaxkern._linalg.systems import System
 from jaxkern._linalg.trend import remove_trend
@@ -152,10 +151,18 @@ def restarted(
     return loop_driver.get()(lambda state: state[2], run, first, None)[:2]
 
 
-class IterativeInverse(Inverse):
-    """Applies A⁻¹ by restarted conjugate gradients, with a low-rank preconditioner."""
+class Preconditioning(Protocol):
+    """A matrix P near the system's. Only an estimate of the likelihood needs the last two methods."""
 
-    preconditioner: LowRank
+    def solve(self, V: jax.Array, /) -> jax.Array: ...
+    def log_determinant(self) -> jax.Array: ...
+    def draw(self, key: jax.Array, count: int) -> jax.Array: ...
+
+
+class IterativeInverse(Inverse):
+    """Applies A⁻¹ by restarted conjugate gradients."""
+
+    preconditioner: Preconditioning
     start: jax.Array | None  # a guess for `solve`
     aim: float = static()  # the relative residual to work towards
     limit: float = static()  # the relative residual to accept, if rounding stops progress

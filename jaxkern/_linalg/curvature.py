@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
 from jaxkern._kernels.base import Kernel
+from jaxkern._kernels.coordinates import scaled_features
 from jaxkern._linalg import markov
 from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.gaussian import inverse_matrix, log_determinant
@@ -88,6 +89,11 @@ class ByClass(Kernel, built_in=True):
 @values_per_pair.register
 def _(k: ByClass, B: Tree) -> int:
     return values_per_pair(k.kernel, B[0]) + 1
+
+
+@scaled_features.register
+def _(k: ByClass, A: Tree) -> list[Tree]:
+    return scaled_features(k.kernel, A[0]) or [A[0]]
 
 
 @markov_form.register

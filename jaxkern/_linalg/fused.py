@@ -21,7 +21,15 @@ from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, formula_di
 from jaxkern._kernels.distances import FUSED_FEATURES, differences, total
 from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.periodic import Periodic
-from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic, Stationary, matern_profile
+from jaxkern._kernels.stationary import (
+    RBF,
+    Laplacian,
+    Matern,
+    RationalQuadratic,
+    Stationary,
+    has_closed_form,
+    matern_profile,
+)
 from jaxkern._kernels.vector import by_feature
 
 Arrays = Sequence[jax.Array]
@@ -65,7 +73,8 @@ def _(k: Constant, A: Tree, B: Tree) -> Elementwise | None:
 
 @elementwise.register
 def _(k: RBF | Matern | RationalQuadratic | Laplacian | Periodic, A: Tree, B: Tree) -> Elementwise | None:
-    return None if has_own_formula(k) or isinstance(A, SparseRows) else _stationary(k, A, B)
+    needs_table = isinstance(k, Matern) and not has_closed_form(k)
+    return None if has_own_formula(k) or needs_table or isinstance(A, SparseRows) else _stationary(k, A, B)
 
 
 def _sum_or_product(left: Elementwise, right: Elementwise, is_sum: bool) -> Elementwise:

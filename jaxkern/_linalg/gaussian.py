@@ -21,6 +21,7 @@ from jaxkern._base.derivatives import (
     substitute,
     zero_tangents,
 )
+from jaxkern._base.info import RESIDUAL_LIMIT, Info
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
 from jaxkern._base.tiles import add_at, merge, pick, split
@@ -29,7 +30,7 @@ from jaxkern._linalg.cg import Coefficients, IterativeInverse, column_sizes
 from jaxkern._linalg.factor import Factor, cholesky, tile_size
 from jaxkern._linalg.implicit import PIVOT_ROUNDING_LIMIT, DirectInverse, pivot_rounding
 from jaxkern._linalg.systems import KernelSystem, MatrixSystem, System, scaled_block
-from jaxkern._linalg.trend import less_trend, remove_trend, with_trend
+from jaxkern._linalg.trend import less_trend, remove_trend, white_residuals, with_trend
 
 
 class Density(NamedTuple):
@@ -61,6 +62,22 @@ def log_density(
     # With this term, the solve's error enters only as its square.
     return density._replace(
         value=density.value - lax.stop_gradient(jnp.sum(density.beta * density.residual)) / 2
+    )
+
+
+def whitened_density(white: jax.Array, pivots: jax.Array, targets: int) -> Density:
+    """Returns the log density from L⁻¹ [Y, T] and L's diagonal. Nothing is solved, so scaled innovations replace β."""
+    white = white_residuals(white, targets)
+    value = -jnp.sum(white**2) / 2 - targets * jnp.log(pivots).sum()
+    pivots, white = lax.stop_gradient((pivots, white))
+    return Density(value, jnp.zeros_like(white), pivots, white / pivots[:, None])
+
+
+def whitened_info(system: KernelSystem, density: Density) -> Info:
+    """Returns the report on a `whitened_density`."""
+    innovations = density.beta * density.pivots[:, None] ** 2
+    return Info.of(jnp.zeros_like(density.value), RESIDUAL_LIMIT)._requiring(
+        density.resolved(system, innovations)
     )
 
 

@@ -15,7 +15,7 @@ from jaxkern._host.parameters import is_user_defined
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, formula_dispatch
 from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.periodic import Cosine, phases
-from jaxkern._kernels.stationary import Laplacian, Matern
+from jaxkern._kernels.stationary import Laplacian, Matern, has_closed_form
 
 # exp(−r) underflows to zero from about r = 745 in float64. Capping r keeps the polynomial beside it finite.
 _MAX_SCALED_GAP = 1e3
@@ -222,8 +222,9 @@ def _(k: Cosine, A: jax.Array) -> Markov | None:
 
 @markov_form.register
 def _(k: Matern, A: Tree) -> Markov | None:
-    rate = matern_rate(k.nu, k.gamma)
-    return None if is_user_defined(k, "profile") else matern(A, k.nu, rate, k.variance)
+    if is_user_defined(k, "profile") or not has_closed_form(k):
+        return None
+    return matern(A, k.nu, matern_rate(k.nu, k.gamma), k.variance)
 
 
 @markov_form.register

@@ -45,6 +45,15 @@ def remove_trend(solved: jax.Array, Y: jax.Array, T: jax.Array | None) -> tuple[
     return less_trend(solved, offsets), Y - matmul(T, offsets), offsets
 
 
+def white_residuals(white: jax.Array, targets: int) -> jax.Array:
+    """From L⁻¹[Y, T], returns L⁻¹(Y − T b) at the offsets b that minimise it."""
+    return (
+        white
+        if white.shape[1] == targets
+        else less_trend(white, regression(white[:, targets:], white[:, :targets]))
+    )
+
+
 def less_trend(columns: jax.Array, offsets: jax.Array) -> jax.Array:
     """Given columns [U, V] that belong to [Y, T], returns U − V offsets. With no trend there is only U."""
     targets = offsets.shape[1]

@@ -10,7 +10,6 @@ from jaxkern._base.info import Info
 from jaxkern._base.masks import add_term
 from jaxkern._base.pytree import Tree, row_count
 from jaxkern._linalg.curvature import NEGLIGIBLE_CURVATURE
-from jaxkern._linalg.products import kernel_product
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Fitted, Solver, by_class_problem, curvature_log_determinant, with_centers
 from jaxkern._solvers.problem import Problem
@@ -18,8 +17,7 @@ from jaxkern._solvers.problem import Problem
 
 def log_likelihood(terms: Terms, fitted: Fitted, problem: Problem, solver: Solver) -> tuple[jax.Array, Info]:
     """Returns Laplace's approximation at the optimum `fitted`."""
-    k = problem.kernel
-    f = kernel_product(k, k._embed(problem.X), k._embed(fitted.centers), fitted.alpha)
+    f = fitted.f_at_rows(problem)
     terms, F = terms.differentiable_at(f + (fitted.offsets - terms.centre[None]))
     penalty = -jnp.sum(terms.slopes(F) * f)  # λ‖f‖², by the optimality conditions
     log_determinant, info = curvature_log_determinant(

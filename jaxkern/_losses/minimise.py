@@ -60,12 +60,12 @@ def _(loss: Hinge, problem: Problem, solver: Solver) -> Fitted:
     # The first steps of the method of multipliers are as long as the bounds, so it needs smaller bounds.
     least = lax.stop_gradient(problem.kernel_scale()) * (eps if solver._is_exact else 1e-4)
     fitted = optimum.dispatch(Kinked)(loss, problem._replace(lam=jnp.where(hard, least, problem.lam)), solver)
-    separated = ~hard | _separates(*lax.stop_gradient((problem, loss._targets(problem), fitted[:3])))
+    separated = ~hard | _separates(*lax.stop_gradient((problem, loss._targets(problem), fitted)))
     return fitted._replace(info=fitted.info._requiring(separated))
 
 
-def _separates(problem: Problem, signs: jax.Array, expansion: tuple[Tree, ...]) -> jax.Array:
-    F = problem.process.values(problem.X, *expansion)
+def _separates(problem: Problem, signs: jax.Array, fitted: Fitted) -> jax.Array:
+    F = fitted.values(problem.process, problem.X)
     return jnp.all((signs * F > 0.99) | (problem.weights == 0)[:, None])
 
 

@@ -19,7 +19,7 @@ from jaxkern._linalg.saddle import Pair
 from jaxkern._losses.base import Loss
 from jaxkern._solvers.base import Fitted
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.spans import Span, shaped_guess
+from jaxkern._solvers.spans import Span, shaped_guess, span_predictor
 
 
 class Terms(Pytree):
@@ -113,4 +113,6 @@ def fit_columns(minimise: Callable[[Terms, Span], tuple[Pair, Info]], terms: Ter
         parts = jax.tree.map(lambda part: part.T[..., None], (terms.Y, terms.start, guess, terms.known))
         (alpha, offsets), info = lax.map(column, parts)
         alpha, offsets, info = alpha[:, :, 0].T, offsets[:, 0], info._joined()
-    return Fitted(span.centers, alpha, (terms.centre + offsets)[None], None, info)
+    return Fitted(
+        span.centers, alpha, (terms.centre + offsets)[None], None, info, span_predictor(span, alpha)
+    )

@@ -20,6 +20,7 @@ from jaxkern._host.parameters import Parametrised
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.indexed import Tasks
+from jaxkern._kernels.sphere import unit_sphere
 from jaxkern._saving import rebuilding
 from jaxkern._saving.names import (
     CLASSES,
@@ -34,7 +35,7 @@ from jaxkern._saving.names import (
 from jaxkern._solvers.problem import Problem
 
 # This rises whenever a stored field is added or removed. `names.migrated` reads the older versions.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 _HEADER = "jaxkern"  # the archive's member that holds the JSON
 
 
@@ -99,6 +100,7 @@ def load(path: str | os.PathLike[str], functions: object = (), *, mean_only: boo
             model while `jax_enable_x64` is off.
     """
     own: list[Tree] = list(cast(list, functions)) if type(functions) in (list, tuple) else [functions]
+    own = [one for one in own if one is not unit_sphere]  # a file names it, so it need not be passed
     encoded = _read(Path(path))
     if not encoded.names and '"Readings"' in json.dumps(encoded.root):
         # Operators of values and slopes are stored as numbers. The user need not know that, and may still pass one.
@@ -197,6 +199,8 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
             return {kind.__name__: list(map(node, value))}
         if kind is dict:
             return {"dict": [[node(key), node(item)] for key, item in value.items()]}
+        if kind is UserCode and value.fn is unit_sphere:
+            return {"built_in": "unit_sphere"}
         if kind is UserCode:
             return {"function": user_entry(value.fn, value.skeleton, value.fn_arrays)}
         if isinstance(value, Kernel) and value._given_name:
@@ -274,6 +278,8 @@ def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
             case {"function": {"number": int(number), "leaves": list(leaves)}} if number < len(own):
                 code = UserCode.of(own[number])
                 return code._replace(fn_arrays=refilled(code.fn_arrays, number, leaves))
+            case {"built_in": "unit_sphere"}:
+                return UserCode.of(unit_sphere)
             case {"container": {"number": int(number), "leaves": list(leaves)}} if number < len(own):
                 return refilled(own[number], number, leaves)
             case {"named": str(name), "kernel": dict(kernel)} if isinstance(found := inner(kernel), Kernel):

@@ -20,17 +20,21 @@ from jaxkern._kernels.indexed import Precomputed, Tasks, tasks_with_levels
 from jaxkern._kernels.networks import NNGP, NTK, ConvNNGP, ConvNTK
 from jaxkern._kernels.observed import Observed, operators_of, unobserved
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
-from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadratic
+from jaxkern._kernels.stationary import RBF, Laplacian, LearntMatern, Matern, RationalQuadratic
 from jaxkern._kernels.tangent import Tangent
 from jaxkern._linalg.devices import Devices
+from jaxkern._linalg.grids import Axis, Lattice, Layout
 from jaxkern._losses.base import FunctionLoss, Squared
 from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
 from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHinge
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.grid import Grid, OnGrid
+from jaxkern._solvers.kriging import Kriging
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem, Trend
 from jaxkern._solvers.state_space import StateSpace
+from jaxkern._solvers.vecchia import Vecchia
 from jaxkern._statistics.bandwidths import RankRBF
 from jaxkern._tuning.lambda_path import LambdaPath
 from jaxkern._tuning.tune import Trace
@@ -86,7 +90,9 @@ def _entry(cls: type[Node], fields: str = "") -> Entry:
 
 _CLASSIFIER = "classes boolean=_boolean lowest=_lowest"
 _NETWORK = "depth weight_variance bias_variance activation"
-_EXPANSION = "kernel=_kernel centers alpha intercept labels=_labels remainders=_remainders"
+_EXPANSION = (
+    "kernel=_kernel centers alpha intercept labels=_labels remainders=_remainders predictor=_predictor"
+)
 
 CLASSES = {
     "Constant": _entry(Constant, "variance"),
@@ -98,6 +104,7 @@ CLASSES = {
     "RBF": _entry(RBF, "gamma variance"),
     "RankRBF": _entry(RankRBF, "gamma variance sorted=_sorted"),
     "Matern": _entry(Matern, "gamma variance nu"),
+    "LearntMatern": _entry(LearntMatern, "gamma variance nu"),
     "RationalQuadratic": _entry(RationalQuadratic, "gamma variance alpha"),
     "Laplacian": _entry(Laplacian, "gamma variance"),
     "Periodic": _entry(Periodic, "gamma variance period"),
@@ -129,6 +136,13 @@ CLASSES = {
     "CG": _entry(CG, "tol max_steps rank probes progress=_progress key=_key"),
     "Nystrom": _entry(Nystrom, "count=_count points=_points method key=_key labels=_labels tol iterative"),
     "StateSpace": _entry(StateSpace),
+    "Vecchia": _entry(Vecchia, "neighbors"),
+    "Kriging": _entry(Kriging, "scale shift targets order count"),
+    "Grid": _entry(Grid, "tol max_steps rank probes progress=_progress key=_key layout=_layout"),
+    "OnGrid": _entry(OnGrid, "layout"),
+    "Layout": _entry(Layout, "terms is_kronecker"),
+    "Axis": _entry(Axis, "parts shape cells points"),
+    "Lattice": _entry(Lattice, "parts shape cells spacings"),
     "SparseRows": _entry(SparseRows, "indices values features"),
     "Problem": _entry(
         Problem, "kernel X y given_weights lam intercept labels boolean target_labels target_scales"
@@ -152,10 +166,12 @@ CLASSES = {
 NAMES = {entry.cls: name for name, entry in CLASSES.items()}
 
 # These attributes belong to one machine or one run. A loaded object gets the values given here.
-NOT_STORED = {"_devices": Devices(), **dict.fromkeys(["_start", "_hold", "_posterior", "_traced"])}
+NOT_STORED = {"_devices": Devices(), **dict.fromkeys(["_start", "_hold", "_posterior", "_traced", "_graph"])}
 # These are either unset in anything that is saved, or set later in loading.
 UNSET = {
-    **dict.fromkeys(["_given_name", "_labels", "trend", "_trend", "noise_groups", "origin"]),
+    **dict.fromkeys(
+        ["_given_name", "_labels", "trend", "_trend", "noise_groups", "origin", "_fitted_kernel"]
+    ),
     **dict.fromkeys(["_is_unconstrained", "keeps_masked_rows"], False),
 }
 
@@ -170,6 +186,7 @@ _ADDED_IN: dict[int, dict[str, dict[str, object]]] = {
     },
     4: {"Info": {"wide": None}, "LambdaPath": {"remainders": None}},
     5: {"Tasks": {"own_levels": None}, "Problem": {"target_scales": None}},
+    6: dict.fromkeys(("Expansion", "Model", "KernelPCA"), {"predictor": None}),
 }
 
 

@@ -34,6 +34,7 @@ from jaxkern._solvers.base import Posterior, Solver
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky, direct_inverse
 from jaxkern._solvers.exact import ExactPosterior, MaskedRows
+from jaxkern._solvers.kriging import Kriging
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.nystrom_direct import Features, FeatureSystem, NystromPosterior
 from jaxkern._solvers.problem import Problem, Process
@@ -148,6 +149,10 @@ def rebuilt(expansion: Expansion, notes: dict[str, Tree], mean_only: bool) -> Ex
                     "The functions given do not compute what the saved ones did. Pass the same functions, "
                     "closing over the same values, in the same order."
                 )
+    if isinstance(expansion._predictor, Kriging):
+        expansion = expansion._replace(
+            _predictor=expansion._predictor._replace(_fitted_kernel=expansion._kernel)
+        )
     if notes["posterior"] is None or mean_only:
         return expansion
     assert isinstance(expansion, Model)

@@ -1,1 +1,1 @@
-"""Weighted least squares in a kernel's function space, by `Cholesky`, `CG`, `Nystrom` or `StateSpace`."""
+"""Weighted least squares in a kernel's function space, by each of the solvers."""

@@ -20,7 +20,7 @@ from jaxkern._kernels.base import Kernel
 from jaxkern._linalg.curvature import ByClass, Curvature
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.products import kernel_matrix
-from jaxkern._solvers.problem import Design, Problem, Process, TrendByClass
+from jaxkern._solvers.problem import Design, Predictor, Problem, Process, TrendByClass
 from jaxkern._solvers.spans import Span
 
 
@@ -75,10 +75,19 @@ class Fitted(NamedTuple):
     offsets: jax.Array  # the trend's coefficients, (terms, t), or one row of zeros with no intercept
     posterior: Posterior | None
     info: Info
+    predictor: Predictor | None = None  # if there is one, f comes from it
+
+    def values(self, process: Process, Z: Tree) -> jax.Array:
+        """Returns f with the trend at rows Z, of shape (rows, t)."""
+        return process.values(Z, self.centers, self.alpha, self.offsets, self.predictor)
+
+    def f_at_rows(self, problem: Problem) -> jax.Array:
+        """Returns f without the trend at the problem's own rows."""
+        return (self.predictor or Predictor()).values(problem.process, problem.X, self.centers, self.alpha)
 
 
 class Solver(Pytree):
-    """`Cholesky`, `CG`, `Nystrom` or `StateSpace`. These methods are for the library: they take masked problems."""
+    """The base of `Cholesky` and the other solvers. These methods are for the library: they take masked problems."""
 
     # The library applies these options around a solver's work. A solver that lacks one has this default.
     jitter = cast(float | str, 0.0)

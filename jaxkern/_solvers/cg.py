@@ -12,14 +12,18 @@ from jax.typing import DTypeLike
 from jaxkern._base.info import Info
 from jaxkern._base.platform import plan
 from jaxkern._base.pytree import Tree, static
+from jaxkern._base.rows import ObservedRows, SparseRows
 from jaxkern._base.types import ArrayLike
 from jaxkern._host import reading
 from jaxkern._host.placement import COPIES_OF_A_DRAW, beside, check_size, total_bytes
-from jaxkern._linalg.cg import IterativeInverse, default_aim, default_limit
+from jaxkern._kernels.coordinates import scaled_features
+from jaxkern._kernels.stationary import Laplacian, Matern
+from jaxkern._linalg.cg import IterativeInverse, Preconditioning, default_aim, default_limit
 from jaxkern._linalg.curvature import CoupledSystem, Curvature
 from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.gaussian import estimate_log_density
 from jaxkern._linalg.low_rank import low_rank
+from jaxkern._linalg.sparse_factor import Graph
 from jaxkern._linalg.systems import KernelSystem, MatrixFreeSystem, System
 from jaxkern._solvers.base import (
     Fitted,
@@ -32,7 +36,7 @@ from jaxkern._solvers.base import (
 )
 from jaxkern._solvers.exact import ExactPosterior, exact_ridge, scaled_equations, unweighted_system
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.spans import Preconditioner, RowSpan, shaped_guess
+from jaxkern._solvers.spans import Preconditioner, RowSpan, SparsePreconditioner, shaped_guess
 
 # The cap on the default rank trades fewer steps against a preconditioner that takes about 3 n · rank² operations and
 # holds n · rank values.
@@ -42,6 +46,9 @@ DEFAULT_CG_STEPS = 1000
 # K is held by default if that takes at most this share of the device's memory. The rest is left for the preconditioner
 # and the user's program.
 _HELD_SHARE = 1 / 8
+# Past this many rows of at most this many features, a rough kernel's preconditioner is Vecchia's factor, with this many
+# neighbours. `bench.maps` compares the two.
+_LOW_RANK_ROWS, _FEW_FEATURES, _NEIGHBOURS = 4096, 4, 16
 
 
 class HasAlpha(Protocol):
@@ -130,6 +137,9 @@ class CG(Solver):
         system = self._matrix_free(unweighted_system(problem))
         rank = -(-self._rank_for(system) // structure.classes)
         preconditioner = Preconditioner(self.max_steps, rank, self._devices, self._keys()[0])
+        if self._takes_sparse_factor(system) and not structure.is_sparse:
+            graph = Graph.of(system._replace(scale=jnp.sign(problem.weights)), _NEIGHBOURS)
+            preconditioner = SparsePreconditioner.of(self.max_steps, _NEIGHBOURS, graph)
         guess = None if self._start is None else self._start.astype(problem.y.dtype)
         return RowSpan.of(problem, system, [preconditioner])._replace(tol=self.tol, guess=guess)
 
@@ -167,10 +177,25 @@ class CG(Solver):
         affordable = self._devices.count * total_bytes() / (8 * system.shift.nbytes)
         return int(max(32, min(system.size // 8, _MAX_RANK, affordable)))
 
+    def _takes_sparse_factor(self, system: KernelSystem) -> bool:
+        """Whether Vecchia's factor preconditions the system. It beats a low-rank one on many rows of few features."""
+        if self.rank is not None or self.mesh or system.size <= _LOW_RANK_ROWS:
+            return False
+        kinds = jax.tree.leaves(system.rows, is_leaf=lambda rows: isinstance(rows, SparseRows | ObservedRows))
+        if any(isinstance(rows, SparseRows | ObservedRows) for rows in kinds):
+            return False
+        features = jax.tree.leaves(jax.eval_shape(scaled_features, system.kernel, system.rows))
+        is_rough = any(isinstance(part, Matern | Laplacian) for part in system.kernel._walk())
+        return is_rough and sum(leaf.size for leaf in features) <= _FEW_FEATURES * system.size
+
+    def _preconditioner(self, system: KernelSystem) -> Preconditioning:
+        if self._takes_sparse_factor(system):
+            return SparsePreconditioner.of(self.max_steps, _NEIGHBOURS, None).build(system)
+        return low_rank(system, self._rank_for(system), self._keys()[0], self._devices)
+
     def _invert(self, system: KernelSystem, terms: int, start: jax.Array | None = None) -> IterativeInverse:
-        preconditioner = low_rank(system, self._rank_for(system), self._keys()[0], self._devices)
         aim, limit = self._tolerances(system.shift.dtype)
-        return IterativeInverse(preconditioner, start, aim, limit, self.max_steps, terms)
+        return IterativeInverse(self._preconditioner(system), start, aim, limit, self.max_steps, terms)
 
     def _log_density(
         self, system: System, inverse: IterativeInverse, Y: jax.Array, trend: jax.Array | None

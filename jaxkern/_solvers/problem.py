@@ -21,7 +21,7 @@ from jaxkern._host.unrounded import without_remainders
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel, has_own_formula, mean_diagonal
 from jaxkern._kernels.indexed import TaskIndicators
-from jaxkern._kernels.observed import chosen_output, operator_rows, unobserved
+from jaxkern._kernels.observed import Observed, chosen_output, operator_rows, unobserved
 from jaxkern._linalg.products import kernel_product
 from jaxkern._linalg.trend import regression
 
@@ -110,10 +110,30 @@ class Process(NamedTuple):
     kernel: Kernel
     trend: Trend
 
-    def values(self, Z: Tree, centers: Tree, alpha: jax.Array, offsets: jax.Array) -> jax.Array:
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is surely that of f's own values. Only observations and components use another."""
+        return not (isinstance(self.kernel, Observed) or isinstance(self.trend, NoTrend))
+
+    def values(
+        self,
+        Z: Tree,
+        centers: Tree,
+        alpha: jax.Array,
+        offsets: jax.Array,
+        predictor: "Predictor | None" = None,
+    ) -> jax.Array:
         """Returns a fit's values at rows Z, of shape (rows, t). Neither Z nor the centres are embedded."""
-        k = self.kernel
-        return kernel_product(k, k._embed(Z), k._embed(centers), alpha) + self.trend.values(Z, offsets)
+        return (predictor or Predictor()).values(self, Z, centers, alpha) + self.trend.values(Z, offsets)
+
+
+class Predictor(Pytree):
+    """Gives a fit's f. This class sums Σ αᵢ k(z, xᵢ), and a solver may leave a subclass that knows a quicker way."""
+
+    def values(self, process: Process, Z: Tree, centers: Tree, alpha: jax.Array) -> jax.Array:
+        """Returns f without the trend, of shape (rows, t). The process may be that of a slope or a component."""
+        k = process.kernel
+        return kernel_product(k, k._embed(Z), k._embed(centers), alpha)
 
 
 class Problem(Pytree):

@@ -16,8 +16,9 @@ from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.low_rank import low_rank
 from jaxkern._linalg.saddle import Attempt, Pair, Saddle, transposable_solve
+from jaxkern._linalg.sparse_factor import Graph, SparseFactor
 from jaxkern._linalg.systems import KernelSystem, LeadingSystem, balance_of
-from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.problem import Predictor, Problem
 
 
 class Solves(Protocol):
@@ -82,6 +83,12 @@ def as_dual(span: Span) -> "RowSpan | None":
 
 
 @functools.singledispatch
+def span_predictor(span: Span, alpha: jax.Array) -> Predictor | None:
+    """Returns the solver's own way to evaluate the function with this α, if it has one."""
+    return None
+
+
+@functools.singledispatch
 def longest_step(span: Span, change: Tree, squared_norm: jax.Array) -> jax.Array | float:
     """Returns the multiple of a Newton step past which its rounding would matter."""
     return jnp.inf
@@ -133,6 +140,25 @@ class Preconditioner(Pytree):
         if self.rank is None:
             return cholesky(system)
         return low_rank(system, self.rank, jax.random.key(0) if self.key is None else self.key, self.devices)
+
+
+class SparsePreconditioner(Preconditioner):
+    """Builds Vecchia's factor, with `rank` neighbours. Without a graph, it finds them among the unmasked rows."""
+
+    graph: Graph | None = None
+
+    @classmethod
+    def of(cls, max_steps: int, neighbours: int, graph: Graph | None) -> Self:
+        return cls(max_steps, neighbours, graph=graph)
+
+    @jax.jit
+    def build(self, system: KernelSystem) -> SparseFactor:
+        assert self.rank is not None
+        system = lax.stop_gradient(system)
+        # What rounding leaves of a small shift could make a local system indefinite.
+        least = self.rank * float(jnp.finfo(system.shift.dtype).eps) * 10 * system.diagonal()
+        system = system._replace(shift=jnp.maximum(system.shift, least))
+        return SparseFactor.of(system, self.graph or Graph.of(system, self.rank))
 
 
 class RowSpan(Span):

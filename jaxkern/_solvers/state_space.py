@@ -14,13 +14,13 @@ from jaxkern._base.tiles import map_rows, query_tile
 from jaxkern._host.unrounded import without_remainders
 from jaxkern._kernels.base import Kernel, On, Product, Sum
 from jaxkern._kernels.observed import unobserved
-from jaxkern._linalg.gaussian import Density
+from jaxkern._linalg.gaussian import Density, whitened_density, whitened_info
 from jaxkern._linalg.implicit import DirectInverse, relative_residual
 from jaxkern._linalg.kalman import KalmanFactor, SeriesSystem, even_at_ties, smoothed, smoothed_covariance
 from jaxkern._linalg.markov import Markov, markov_form
 from jaxkern._linalg.products import kernel_matrix, kernel_product
 from jaxkern._linalg.series import form_of
-from jaxkern._linalg.trend import less_trend, regression, with_trend
+from jaxkern._linalg.trend import with_trend
 from jaxkern._solvers.base import Fitted, Solver, Structure, likelihood_constant
 from jaxkern._solvers.exact import (
     ExactPosterior,
@@ -40,8 +40,8 @@ _ROUNDING_LIMIT = 2e-3
 class StateSpace(Solver):
     """An exact solver for points of one feature, such as times. Its time and memory are linear in n.
 
-    The kernel must be made of `Matern`, `Laplacian`, `Cosine` and numbers, by sums and products. The times may be
-    unsorted, repeated and unevenly spaced. It takes no arguments.
+    The kernel must be made of `Matern` with ν of 0.5, 1.5 or 2.5, `Laplacian`, `Cosine` and numbers, by sums and
+    products. The times may be unsorted, repeated and unevenly spaced. It takes no arguments.
 
     Raises:
         ValueError: when it is used with any other kernel, or on points of more features.
@@ -72,11 +72,7 @@ class StateSpace(Solver):
     def log_likelihood(self, problem: Problem) -> tuple[jax.Array, Info]:
         system, Y, trend, _ = scaled_equations(problem)
         density = even_at_ties(_density, SeriesSystem.along(system), Y, trend)
-        innovations = density.beta * density.pivots[:, None] ** 2
-        info = Info.of(jnp.zeros_like(density.value), RESIDUAL_LIMIT)._requiring(
-            density.resolved(system, innovations)
-        )
-        return density.value + likelihood_constant(problem), info
+        return density.value + likelihood_constant(problem), whitened_info(system, density)
 
 
 def state_size(k: Kernel, X: Tree) -> int | None:
@@ -99,7 +95,8 @@ def _refusal(k: Kernel, X: Tree) -> str:
             and not markov_form(part, one_time)
         ):
             return (
-                f"takes Matern, Laplacian and Cosine, with their sums, products and scalings, not {part!r}. "
+                "takes Matern of nu 0.5, 1.5 or 2.5, Laplacian and Cosine, with their sums, products and scalings, "
+                f"not {part!r}. "
                 "Use another solver, or Matern(nu=2.5) for RBF and a sum of Cosine terms for Periodic."
             )
     shapes = [leaf.shape for leaf in jax.tree.leaves(X)]
@@ -125,14 +122,8 @@ def _sums_resolve(system: SeriesSystem, alpha: jax.Array, Y: jax.Array) -> jax.A
 
 
 def _density(system: SeriesSystem, _: str, Y: jax.Array, trend: jax.Array | None) -> Density:
-    """Returns the log density. The filter solves nothing, so there is no residual, and scaled innovations replace β."""
     factor = KalmanFactor.of(system)
-    white = factor.whiten(with_trend(Y, trend))
-    if trend is not None:
-        white = less_trend(white, regression(white[:, Y.shape[1] :], white[:, : Y.shape[1]]))
-    value = -(jnp.sum(white**2) + Y.shape[1] * factor.log_determinant()) / 2
-    pivots, white = lax.stop_gradient((factor.pivots, white))
-    return Density(value, jnp.zeros_like(Y), pivots, white / pivots[:, None])
+    return whitened_density(factor.whiten(with_trend(Y, trend)), factor.pivots, Y.shape[1])
 
 
 class _Filter(Preconditioner):

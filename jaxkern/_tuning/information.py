@@ -1,10 +1,11 @@
-"""The Gaussian likelihood with its gradient and its average information, all from one Cholesky factor.
+"""The Gaussian likelihood with its gradient and an estimate of its curvature, all from one factor.
 
 With β = A⁻¹(y − T b), the average information of Gilmour, Thompson and Cullis (1995) is ½ (∂ᵢA β)ᵀ A⁻¹ (∂ⱼA β). It is
 the mean of the observed and the expected curvature, less their traces, so it costs O(n²) for each parameter.
 """
 
 from collections.abc import Callable
+from itertools import compress
 from typing import cast
 
 import jax
@@ -17,16 +18,20 @@ from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
 from jaxkern._base.tiles import map_rows
 from jaxkern._host.parameters import is_user_defined
-from jaxkern._kernels.base import Kernel, On, Product, Sum, formula_dispatch
+from jaxkern._kernels.base import Kernel, On, Product, Sum, formula_dispatch, has_own_formula
 from jaxkern._kernels.stationary import RBF, Matern, RationalQuadratic
+from jaxkern._kernels.tangent import Tangent
 from jaxkern._kernels.vector import squared_distances
 from jaxkern._linalg.factor import cholesky
 from jaxkern._linalg.gaussian import log_density
 from jaxkern._linalg.products import block_entries
-from jaxkern._linalg.trend import regression, remove_trend, with_trend
-from jaxkern._solvers.base import likelihood_constant
+from jaxkern._linalg.trend import regression, remove_trend, white_residuals, with_trend
+from jaxkern._solvers.base import Solver, likelihood_constant
+from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.exact import scaled_equations
 from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.vecchia import Vecchia
+from jaxkern._tuning.names import parameters_of
 from jaxkern._tuning.space import Space, Values, in_common_units
 
 # Each parameter costs a product with K, except that a γ for each feature costs one in all. Past this many products the
@@ -36,10 +41,20 @@ _MOST_PRODUCTS, _MOST_COLUMNS = 32, 1024
 _SHARED_PRODUCTS = 4
 # A strip of K has at least this many rows, or its matrix products would be slow.
 _LEAST_HEIGHT = 64
+# Under `Vecchia`, each parameter costs a pass over the rows. Past this many, those cost more than the steps they save.
+_MOST_PASSES = 12
 
 
-def is_worthwhile(space: Space) -> bool:
-    """Returns whether the space has few enough parameters for the information to pay."""
+def is_worthwhile(solver: Solver, space: Space) -> bool:
+    """Returns whether the solver's likelihood has an information, and there are few enough parameters for it to pay."""
+    if isinstance(solver, Vecchia):
+        # Its information needs forward derivatives, which a user's code may lack.
+        owners = [one.owner for one in compress(parameters_of(space.start.process)[:-1], space.free)]
+        is_built_in = not any(map(has_own_formula, space.start.kernel._walk()))
+        is_built_in &= not any(owner is None or isinstance(owner, On | Tangent) for owner in owners)
+        return is_built_in and 0 < len(space.origin()) <= _MOST_PASSES
+    if not isinstance(solver, Cholesky) or solver.jitter:
+        return False
 
     def slopes(problem: Problem) -> list[jax.Array | None]:
         rows = problem.kernel._embed(problem.X)
@@ -85,6 +100,28 @@ def likelihood_terms(space: Space, values: Values) -> tuple[jax.Array, Values, j
         return -log_density(*scaled_equations(problem)[:3], factor).value - likelihood_constant(problem)
 
     return *jax.value_and_grad(negative_likelihood)(values), information
+
+
+def vecchia_terms(solver: Vecchia, space: Space, values: Values) -> tuple[jax.Array, Values, jax.Array]:
+    """Acts as `likelihood_terms`, for a likelihood that is a product over the rows of one Gaussian each.
+
+    A row with scaled error w and deviation e^s has the Fisher information (dw + w ds)² + 2 ds².
+    """
+    flat, unravel = ravel_pytree(values)
+
+    def by_row(flat: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        problem = in_common_units(space.problem_with(unravel(flat)))
+        white, pivots = solver._whitened(problem)
+        return white_residuals(white, problem.Y.shape[1]), jnp.log(pivots), likelihood_constant(problem)
+
+    along = jax.vmap(lambda unit: jax.jvp(by_row, (flat,), (unit,)), out_axes=(None, 0))
+    (w, s, constant), (dw, ds, d_constant) = along(jnp.eye(len(flat), dtype=flat.dtype))
+    targets, errors = w.shape[1], (dw + w[None] * ds[..., None]).reshape(len(flat), -1)
+    return (
+        jnp.sum(w**2) / 2 + targets * s.sum() - constant,
+        unravel(jnp.sum(w[None] * dw, axis=(1, 2)) + targets * ds.sum(axis=1) - d_constant),
+        matmul(errors, errors.T) + 2 * targets * matmul(ds, ds.T),
+    )
 
 
 def _jacobian(fn: Callable[[Values], jax.Array], values: Values, known: list[jax.Array | None]) -> jax.Array:

@@ -1,6 +1,7 @@
 """The objectives that tuning minimises. Each is a pytree, and a function of a position in a `Space`."""
 
 import math
+from functools import partial
 from types import ModuleType
 from typing import ClassVar
 
@@ -19,7 +20,8 @@ from jaxkern._losses.minimise import log_likelihood, minimise
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning.information import likelihood_terms
+from jaxkern._solvers.vecchia import Vecchia
+from jaxkern._tuning.information import likelihood_terms, vecchia_terms
 from jaxkern._tuning.search import Objective
 from jaxkern._tuning.space import Space, in_common_units
 
@@ -90,13 +92,14 @@ class Likelihood(Criterion):
 
 
 class InformedLikelihood(Likelihood):
-    """The Gaussian likelihood under `Cholesky`, with the average information as its curvature."""
+    """The Gaussian likelihood under `Cholesky` or `Vecchia`, with its information as its curvature."""
 
     has_curvature: ClassVar[bool] = True
 
     def derivatives(self, position: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         space = self.space
-        value, gradient, information = likelihood_terms(space, space.values(position))
+        terms = partial(vecchia_terms, self.solver) if isinstance(self.solver, Vecchia) else likelihood_terms
+        value, gradient, information = terms(space, space.values(position))
 
         def outer(position: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             """Has the objective's gradient, and the curvature that the priors and the map to the values add."""
@@ -139,7 +142,7 @@ class Validation(Criterion):
 
     def total(self, problem: Problem) -> jax.Array:
         fitted, rows = minimise(problem, self.loss, self.solver), self.held_out
-        F = problem.process.values(rows.X, fitted.centers, fitted.alpha, fitted.offsets)
+        F = fitted.values(problem.process, rows.X)
         Y = self.loss._targets(rows)
         if problem.target_scales is not None:
             Y, F = (part / problem.target_scales[None] for part in (Y, F))

@@ -18,14 +18,14 @@ from jax import lax
 from jaxkern._base.pytree import Tree, is_traced, take
 from jaxkern._host.compiling import compiled
 from jaxkern._host.padding import SMALL_ROWS
-from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.problem import Problem
 from jaxkern._tuning.baseline import baseline_at
 from jaxkern._tuning.information import is_worthwhile
 from jaxkern._tuning.monitor import Monitor
+from jaxkern._tuning.neighbours import has_neighbours, minimise_in_rounds, with_neighbours_at
 from jaxkern._tuning.objectives import Criterion, InformedLikelihood, Likelihood, Validation
 from jaxkern._tuning.optimisers import minimise_by
-from jaxkern._tuning.search import Outcome, Stopping, evaluate, minimise, promise
+from jaxkern._tuning.search import Outcome, Stopping, evaluate, minimise, position_of, promise
 from jaxkern._tuning.space import Anchor, Candidates
 from jaxkern._tuning.subsets import least_power, solver_for_subset, subset_sizes, subsets
 
@@ -189,7 +189,7 @@ class _Stage:
             _score if xp is jnp or space.start.size > SMALL_ROWS else lambda *inputs: evaluate(*inputs).value
         )
         scores = self._each(
-            lambda anchor: score(anchored(self.criterion, anchor), space.origin()), anchors, is_new
+            lambda anchor: score(self._starting(anchor, space.origin()), space.origin()), anchors, is_new
         )
         return among[xp.argsort(scores, stable=True)[:_MOST_STARTS]], scores
 
@@ -198,7 +198,7 @@ class _Stage:
         xp, stacked, points = self.xp, self._stacked(runs), {}
 
         def forecast(index: Tree) -> Tree:
-            objective = anchored(self.criterion, take(stacked.anchor, index))
+            objective = self._starting(take(stacked.anchor, index), stacked.position[index])
             point = evaluate(objective, stacked.position[index])
             if xp is np:
                 point = points[index] = jax.device_get(point)
@@ -232,7 +232,7 @@ class _Stage:
         xp, (_, max_steps, tol, _), dtype = self.xp, self.settings, self.criterion.space.origin().dtype
         least_gain = _SUBSET_GAIN / self.baseline.count.astype(dtype) if self.later else tol / 100
         tol = xp.maximum(tol, least_gain) if self.later else tol
-        minimiser = minimise if self.optimizer is None else partial(minimise_by, self.optimizer)
+        own: Tree = minimise_in_rounds if has_neighbours(self.criterion) else minimise
 
         def stopping(best: Tree, run: Run) -> Stopping:
             # A run may cross a plateau before it finds a signal, so none is stopped early until one has found it.
@@ -242,7 +242,13 @@ class _Stage:
         def search(best: Tree, run: Run) -> tuple[Tree, Outcome]:
             objective = anchored(self.criterion, run.anchor)
             report = partial(self._report, objective)
-            outcome = minimiser(objective, run.position, max_steps, stopping(best, run), report)
+            inputs = run.position, max_steps, stopping(best, run), report
+            if self.optimizer is None:
+                outcome = own(objective, *inputs)
+            else:
+                outcome = minimise_by(
+                    self.optimizer, self._starting(run.anchor, position_of(run.position)), *inputs
+                )
             return xp.minimum(best, outcome.value), outcome
 
         best, ends = xp.asarray(np.inf, dtype), []
@@ -254,6 +260,9 @@ class _Stage:
                 best, outcome = search(best, jax.device_get(run))
                 ends.append((run.anchor, outcome))
         return self._stacked(ends)
+
+    def _starting(self, anchor: Anchor, position: Tree) -> Criterion:
+        return with_neighbours_at(anchored(self.criterion, anchor), position)
 
     def _report(self, objective: Criterion, position: Tree, value: Tree) -> None:
         self.settings.monitor.report(objective, position, value, keep=self.is_shown)
@@ -270,9 +279,12 @@ class _Stage:
 
 def _with_curvature(criterion: Criterion) -> Criterion:
     """Returns the objective with its average information, where it has one and that saves time."""
-    solver, space = criterion.solver, criterion.space
-    has_one = type(criterion) is Likelihood and criterion.loss._is_quadratic and isinstance(solver, Cholesky)
-    if has_one and not solver.jitter and space.start.size > _FEW_ROWS and is_worthwhile(space):
+    is_gaussian = type(criterion) is Likelihood and criterion.loss._is_quadratic
+    if (
+        is_gaussian
+        and criterion.space.start.size > _FEW_ROWS
+        and is_worthwhile(criterion.solver, criterion.space)
+    ):
         return InformedLikelihood(**vars(criterion))
     return criterion
 

@@ -61,6 +61,10 @@ class Point(NamedTuple):
     curvature: Tree  # a positive semi-definite estimate of the Hessian, or None
 
 
+def position_of(start: Tree) -> Tree:
+    return start.position if isinstance(start, Point) else start
+
+
 @partial(compiled, runs="few times")
 def evaluate(objective: Objective, position: jax.Array) -> Point:
     value, gradient, curvature = objective.derivatives(position)
@@ -80,6 +84,7 @@ class Stopping(NamedTuple):
     least_gain: Tree  # a step that gains less has stalled
     rival: Tree = math.inf
     patience: Tree = 1.0
+    steps_taken: Tree = 0  # by earlier rounds of the same run
 
     @property
     def begins(self) -> Tree:
@@ -138,8 +143,7 @@ def minimise(
         point = evaluate(objective, search.best.position + search.step)
         return advance(search, point if xp is jnp else jax.device_get(point))
 
-    position = start.position if isinstance(start, Point) else start
-    search = _before_start(xp, position, objective.has_curvature, max_steps, stopping)
+    search = _before_start(xp, position_of(start), objective.has_curvature, max_steps, stopping)
     with np.errstate(all="ignore"):  # a failure has an infinite value
         search = advance(search, start) if isinstance(start, Point) else search
         if xp is jnp:
@@ -202,7 +206,7 @@ def _advance(xp: ModuleType, old: Search, new: Point, stopping: Stopping) -> Sea
     )
     stuck = ~xp.isfinite(best.value) | (stalled & restarted) | stopping.is_out_of_reach(history, steps)
     backtracks = xp.where(moved, 0, old.backtracks + 1)
-    running = ~converged & ~stuck & (steps < len(history) - 1)
+    running = ~converged & ~stuck & (steps + stopping.steps_taken < len(history) - 1)
     return Search(best, step, length, backtracks, S, Y, history, steps, converged, running)
 
 

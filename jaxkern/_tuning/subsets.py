@@ -17,7 +17,9 @@ from jaxkern._host.padding import SMALL_ROWS, copied_like
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
+from jaxkern._solvers.grid import Grid
 from jaxkern._solvers.problem import Problem
+from jaxkern._solvers.vecchia import Vecchia
 from jaxkern._tuning.rows import on_unit_cube
 
 # The rows that lie together form this many clusters. With more, each would be too small to show a long ripple.
@@ -26,6 +28,8 @@ _CLUSTERS = 4
 _ROUND = 64
 # Up to this many rows, a factor is quicker than `CG` and takes under a gigabyte.
 _FACTOR_ROWS = 8192
+# A subset of a grid is no quicker than all of it, unless it is small enough for a quick factor.
+_BESIDE_A_GRID = 2560
 
 
 def least_power(solver: Solver) -> int:
@@ -38,11 +42,13 @@ def subset_sizes(solver: Solver, rows: int) -> list[int]:
 
     Each costs under a tenth of the next. The least is where compiling one more would cost more than it saves.
     """
-    growth, least = (4, 160) if least_power(solver) > 1 else (12, 4096)
+    growth, least = (
+        (4, 160) if least_power(solver) > 1 else (12, 256 if isinstance(solver, Vecchia) else 4096)
+    )
     sizes = [rows]
     while rows > SMALL_ROWS and solver.mesh is None and sizes[0] >= growth * least:
         sizes.insert(0, -(-sizes[0] // (growth * _ROUND)) * _ROUND)
-    return sizes[:-1]
+    return [size for size in sizes[:-1] if size <= _BESIDE_A_GRID or not isinstance(solver, Grid)]
 
 
 def solver_for_subset(solver: Solver, size: int) -> Solver:
