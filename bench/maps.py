@@ -110,7 +110,7 @@ def preconditioners(folder):
     """`CG` chooses Vecchia's factor here, unless it is given a rank."""
     jax.config.update("jax_enable_x64", True)
     X, y = (part[::2] for part in argo(folder)[:2])
-    for nu, lengthscale in [(0.5, 0.5), (1.5, 0.1), (2.5, 0.1)]:
+    for nu, lengthscale in [(0.5, 0.5), (1.5, 0.1), (2.5, 0.5)]:
         k = jk.Matern(nu=nu, variance=30.0, lengthscale=lengthscale).on(jk.unit_sphere)
         for name, rank in {"Vecchia's factor": None, "low rank": len(y) // 8}.items():
             solver = jk.CG(rank=rank, progress=False)

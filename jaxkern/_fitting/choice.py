@@ -119,6 +119,6 @@ def solver_for_more_rows(solver: Solver, problem: Problem, loss: Loss, *, is_res
     if is_reserved and isinstance(
         solver, Grid
     ):  # a layout's shapes would change with the rows that are to come
-        solver = CG(solver.tol, solver.max_steps, probes=solver.probes, key=solver._key)
+        solver = CG(solver.tol, solver.max_steps, solver.rank, probes=solver.probes, key=solver._key)
     takes_them = not isinstance(solver, StateSpace) or state_size(problem.kernel, problem.X)
     return choose_solver(solver if takes_them else None, problem, storage_of(loss))

@@ -22,6 +22,7 @@ from jaxkern._losses.kinked import Hinge
 from jaxkern._solvers import nystrom_iteration
 from jaxkern._solvers.base import Solver, Structure, fallback
 from jaxkern._solvers.cg import CG, DEFAULT_CG_STEPS
+from jaxkern._solvers.grid import Grid
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
 
@@ -38,7 +39,7 @@ def has_failed(info: Info) -> bool:
 
 def variance_error(solver: Solver) -> FitError:
     cures: dict[type, str] = {
-        CG: "Raise max_steps, rank or lam.",
+        **dict.fromkeys((CG, Grid), "Raise max_steps, rank or lam."),
         Nystrom: "Use fewer centres or a larger lam.",
     }
     return FitError(f"{solver!r} could not resolve the variances. {cures.get(type(solver), 'Raise lam.')}")

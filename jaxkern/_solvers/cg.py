@@ -67,7 +67,8 @@ class CG(Solver):
         tol: the `info.residual` to reach, under any loss. By default it aims for 1e-4 in float32 and 1e-8 in float64,
             and accepts 1e-3 and 1e-6 if rounding stops it.
         max_steps: the most steps in one solve. A fit with the squared loss that needs more is not `ok`.
-        rank: the rank of the preconditioner. By default it is an eighth of the rows, and at most 2,048.
+        rank: the rank of the preconditioner. By default it is an eighth of the rows, and at most 2,048. But a rough
+            kernel on many rows of few features then gets `Vecchia`'s factor instead.
         mesh: devices among which to share the rows.
         start: an earlier model, or its α of shape (n,) or (n, t), to start from. It may have fewer rows.
         probes: how many random vectors estimate the likelihood.
@@ -94,6 +95,7 @@ class CG(Solver):
     _hold: bool | None = static()
     _start: jax.Array | None
     _key: jax.Array | None
+    _neighbours_if_smooth = 0  # a smooth kernel nearly has a low rank
 
     def __init__(
         self,
@@ -137,9 +139,9 @@ class CG(Solver):
         system = self._matrix_free(unweighted_system(problem))
         rank = -(-self._rank_for(system) // structure.classes)
         preconditioner = Preconditioner(self.max_steps, rank, self._devices, self._keys()[0])
-        if self._takes_sparse_factor(system) and not structure.is_sparse:
-            graph = Graph.of(system._replace(scale=jnp.sign(problem.weights)), _NEIGHBOURS)
-            preconditioner = SparsePreconditioner.of(self.max_steps, _NEIGHBOURS, graph)
+        if not structure.is_sparse and (neighbours := self._neighbours_for(system)):
+            graph = Graph.of(system._replace(scale=jnp.sign(problem.weights)), neighbours)
+            preconditioner = SparsePreconditioner(self.max_steps, neighbours, graph=graph)
         guess = None if self._start is None else self._start.astype(problem.y.dtype)
         return RowSpan.of(problem, system, [preconditioner])._replace(tol=self.tol, guess=guess)
 
@@ -177,20 +179,22 @@ class CG(Solver):
         affordable = self._devices.count * total_bytes() / (8 * system.shift.nbytes)
         return int(max(32, min(system.size // 8, _MAX_RANK, affordable)))
 
-    def _takes_sparse_factor(self, system: KernelSystem) -> bool:
-        """Whether Vecchia's factor preconditions the system. It beats a low-rank one on many rows of few features."""
+    def _neighbours_for(self, system: KernelSystem) -> int:
+        """Returns how many neighbours Vecchia's factor needs as a preconditioner, or 0 if a low-rank one is better."""
         if self.rank is not None or self.mesh or system.size <= _LOW_RANK_ROWS:
-            return False
+            return 0
         kinds = jax.tree.leaves(system.rows, is_leaf=lambda rows: isinstance(rows, SparseRows | ObservedRows))
         if any(isinstance(rows, SparseRows | ObservedRows) for rows in kinds):
-            return False
+            return 0
         features = jax.tree.leaves(jax.eval_shape(scaled_features, system.kernel, system.rows))
+        if not 0 < sum(leaf.size for leaf in features) <= _FEW_FEATURES * system.size:
+            return 0
         is_rough = any(isinstance(part, Matern | Laplacian) for part in system.kernel._walk())
-        return is_rough and sum(leaf.size for leaf in features) <= _FEW_FEATURES * system.size
+        return _NEIGHBOURS if is_rough else self._neighbours_if_smooth
 
     def _preconditioner(self, system: KernelSystem) -> Preconditioning:
-        if self._takes_sparse_factor(system):
-            return SparsePreconditioner.of(self.max_steps, _NEIGHBOURS, None).build(system)
+        if neighbours := self._neighbours_for(system):
+            return SparsePreconditioner(self.max_steps, neighbours).build(system)
         return low_rank(system, self._rank_for(system), self._keys()[0], self._devices)
 
     def _invert(self, system: KernelSystem, terms: int, start: jax.Array | None = None) -> IterativeInverse:

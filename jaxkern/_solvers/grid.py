@@ -36,7 +36,7 @@ class Grid(CG):
     product has an exact likelihood. Otherwise that is `CG`'s estimate.
 
     Args:
-        tol, max_steps, probes, key: as for `CG`.
+        tol, max_steps, rank, probes, key: as for `CG`.
 
     Raises:
         ValueError: as for `CG`, and when it is used, for any other kernel or a grid that is nearly empty.
@@ -51,16 +51,18 @@ class Grid(CG):
     """
 
     _layout: Layout | None  # the shell finds it, since its shapes depend on X's values
+    _neighbours_if_smooth = 48  # a step is so cheap here that many take less time than a low-rank factor
 
     def __init__(
         self,
         tol: float | None = None,
         max_steps: int = DEFAULT_CG_STEPS,
+        rank: int | None = None,
         *,
         probes: int = 64,
         key: jax.Array | None = None,
     ) -> None:
-        super().__init__(tol, max_steps, probes=probes, key=key, progress=False)
+        super().__init__(tol, max_steps, rank, probes=probes, key=key, progress=False)
         self._set(_layout=None)
 
     def solve(self, problem: Problem) -> Fitted:

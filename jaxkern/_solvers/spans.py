@@ -147,10 +147,6 @@ class SparsePreconditioner(Preconditioner):
 
     graph: Graph | None = None
 
-    @classmethod
-    def of(cls, max_steps: int, neighbours: int, graph: Graph | None) -> Self:
-        return cls(max_steps, neighbours, graph=graph)
-
     @jax.jit
     def build(self, system: KernelSystem) -> SparseFactor:
         assert self.rank is not None

@@ -104,8 +104,8 @@ class Vecchia(Solver):
         seen = prior._replace(scale=(problem.weights != 0).astype(nugget.dtype))
         graph = self._graph_for(seen)
         system = _LatentSystem(**vars(plain), solves=Substitution.of(SparseFactor.of(prior, graph)))
-        preconditioner = SparsePreconditioner.of(
-            _MAX_CG_STEPS, self.neighbors, None if structure.is_sparse else graph
+        preconditioner = SparsePreconditioner(
+            _MAX_CG_STEPS, self.neighbors, graph=None if structure.is_sparse else graph
         )
         span = _LatentSpan.of(problem, system, [preconditioner])
         return span._replace(kriging=self._kriging(seen, nugget[:, None], graph))
