@@ -92,7 +92,7 @@ def generated_points(n):
     fit = jax.jit(lambda X, y: jk.fit(jk.Matern(50.0, nu=0.5), X, y, 0.01, solver=jk.Vecchia())(X[:1000]))
     program = fit.lower(X, X[:, 0]).compile()
     taken = min(seconds(lambda: program(X, np.sin(20 * X).sum(axis=1)))[0] for _ in range(2))
-    return f"Vecchia, {n:,} rows: {taken:.1f} s, process {resident_bytes() / 1e9:.2f} GB"
+    return f"Vecchia, {n:,} rows: {taken:.2f} s, process {resident_bytes() / 1e9:.2f} GB"
 
 
 def full_grid(side):
@@ -107,10 +107,10 @@ def full_grid(side):
 
 
 def preconditioners(folder):
-    """`CG` chooses Vecchia's factor here, unless it is given a rank."""
+    """`CG` chooses Vecchia's factor for a rough kernel here, unless it is given a rank."""
     jax.config.update("jax_enable_x64", True)
     X, y = (part[::2] for part in argo(folder)[:2])
-    for nu, lengthscale in [(0.5, 0.5), (1.5, 0.1), (2.5, 0.5)]:
+    for nu, lengthscale in [(0.5, 0.5), (1.5, 0.1)]:
         k = jk.Matern(nu=nu, variance=30.0, lengthscale=lengthscale).on(jk.unit_sphere)
         for name, rank in {"Vecchia's factor": None, "low rank": len(y) // 8}.items():
             solver = jk.CG(rank=rank, progress=False)

@@ -16,8 +16,9 @@ from jaxkern._base.rows import ObservedRows, SparseRows
 from jaxkern._base.types import ArrayLike
 from jaxkern._host import reading
 from jaxkern._host.placement import COPIES_OF_A_DRAW, beside, check_size, total_bytes
+from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.coordinates import scaled_features
-from jaxkern._kernels.stationary import Laplacian, Matern
+from jaxkern._kernels.stationary import Laplacian, LearntMatern, Matern
 from jaxkern._linalg.cg import IterativeInverse, Preconditioning, default_aim, default_limit
 from jaxkern._linalg.curvature import CoupledSystem, Curvature
 from jaxkern._linalg.devices import Devices
@@ -49,6 +50,11 @@ _HELD_SHARE = 1 / 8
 # Past this many rows of at most this many features, a rough kernel's preconditioner is Vecchia's factor, with this many
 # neighbours. `bench.maps` compares the two.
 _LOW_RANK_ROWS, _FEW_FEATURES, _NEIGHBOURS = 4096, 4, 16
+
+
+def _is_rough(k: Kernel) -> bool:
+    """Whether its functions may lack a second derivative."""
+    return isinstance(k, Laplacian | LearntMatern) or (isinstance(k, Matern) and k.nu <= 2)
 
 
 class HasAlpha(Protocol):
@@ -189,7 +195,7 @@ class CG(Solver):
         features = jax.tree.leaves(jax.eval_shape(scaled_features, system.kernel, system.rows))
         if not 0 < sum(leaf.size for leaf in features) <= _FEW_FEATURES * system.size:
             return 0
-        is_rough = any(isinstance(part, Matern | Laplacian) for part in system.kernel._walk())
+        is_rough = any(map(_is_rough, system.kernel._walk()))
         return _NEIGHBOURS if is_rough else self._neighbours_if_smooth
 
     def _preconditioner(self, system: KernelSystem) -> Preconditioning:
