@@ -17,7 +17,7 @@ from jax.scipy.linalg import cho_solve, solve_triangular
 
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree
-from jaxkern._base.tiles import Index, add_at, balanced_tile_size, merge, pick, place, split
+from jaxkern._base.tiles import Index, balanced_tile_size, merge, pick, place, split
 from jaxkern._linalg.systems import System, TileAt, add_to_diagonal
 
 State = TypeVar("State")
@@ -61,9 +61,9 @@ def _solve_diagonal(tiles: jax.Array, i: Index, B: jax.Array, transposed: bool =
     return solve_triangular(_layout_barrier(_tile(tiles, i, i)).T, B, lower=False, trans=int(not transposed))
 
 
-def _outer_loop(start: Index, stop: Index, body: Callable[[Index, State], State], state: State) -> State:
+def _outer_loop(start: int, stop: Index, body: Callable[[Index, State], State], state: State) -> State:
     """Acts as `fori_loop`, but is unrolled on an accelerator, so that the loops inside it have known lengths."""
-    if not (plan().avoid_waits and isinstance(start, int) and isinstance(stop, int)):
+    if not (plan().avoid_waits and isinstance(stop, int)):
         return lax.fori_loop(start, stop, body, state)
     for index in range(start, stop):
         state = body(index, state)
@@ -178,46 +178,46 @@ class Factor(Pytree):
         return self.solve(jnp.eye(n, dtype=self.tiles.dtype))
 
     def inverse_tiles(self) -> Callable[[Index, Index], jax.Array]:
-        """Returns a function that gives tile (i, j ≤ i) of Z = A⁻¹, which takes the factor's place in memory.
+        """Returns a function that gives tile (i, j ≤ i) of A⁻¹ = L⁻ᵀ L⁻¹. All tiles cost about 2n³/3 operations."""
+        count, M = self.count, self._inverted()
 
-        This is Takahashi's recurrence, from the last column of tiles back to the first. With "below" the tiles under
-        (j, j), and U = −L_below L_jj⁻¹, that column of Z is the part of Z already found, times U. Nearly all of its
-        2n³/3 operations are in products of full tiles, where inverting L would waste some on triangles. U and the
-        column are held transposed, since XLA's CPU products are slow for Aᵀ B.
-        """
+        def entry(M: jax.Array, i: Index, j: Index) -> jax.Array:
+            start = jnp.zeros(M.shape[1:], M.dtype)
+            return lax.fori_loop(i, count, lambda k, t: t + matmul(_tile(M, k, i), _tile(M, k, j).T), start)
+
+        if not plan().avoid_waits:
+            return partial(entry, M)
+
+        # The caller's i is traced, so its loop would have an unknown length. No later tile reads slot (i, j).
+        def row(i: Index, M: jax.Array) -> jax.Array:
+            return lax.fori_loop(0, i + 1, lambda j, M: place(M, _slot(i, j), entry(M, i, j)), M)
+
+        return partial(_tile, _outer_loop(0, count, row, M))
+
+    def _inverted(self) -> jax.Array:
+        """Returns the tiles of L⁻¹, each transposed, since XLA's CPU products are slow for Aᵀ B."""
         count, identity = self.count, jnp.eye(self.size, dtype=self.tiles.dtype)
 
         # LAPACK's threads spin after each call and halve the speed of products, so its calls come first.
-        def invert_diagonal(i: jax.Array, Z: jax.Array) -> jax.Array:
-            return place(Z, _slot(i, i), _layout_barrier(_solve_diagonal(Z, i, identity).T))
+        def invert_diagonal(i: jax.Array, M: jax.Array) -> jax.Array:
+            return place(M, _slot(i, i), _layout_barrier(_solve_diagonal(M, i, identity).T))
 
-        def column(step: Index, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            j, (Z, C) = count - 1 - step, state
-            root = _tile(Z, j, j)
+        def finish_row(k: Index, M: jax.Array) -> jax.Array:
+            """Completes row k of L⁻¹, and eliminates it from the rows below."""
 
-            def divide(i: jax.Array, Z: jax.Array) -> jax.Array:
-                return place(Z, _slot(i, j), -matmul(root, _tile(Z, i, j).T))
+            def divide(j: jax.Array, M: jax.Array) -> jax.Array:
+                return place(M, _slot(k, j), matmul(_tile(M, k, j), _tile(M, k, k)))
 
-            def row(i: Index, C: jax.Array) -> jax.Array:
-                U = _tile(Z, i, j)
+            def eliminate(i: jax.Array, M: jax.Array) -> jax.Array:
+                def subtract(j: jax.Array, M: jax.Array) -> jax.Array:
+                    so_far = jnp.where(j == k, 0, _tile(M, i, j))  # slot (i, k) still holds L's tile
+                    return place(M, _slot(i, j), so_far - matmul(_tile(M, k, j), _tile(M, i, k).T))
 
-                def use_twice(k: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-                    tile = _tile(Z, i, k)
-                    return add_at(sums[0], k, matmul(U, tile)), sums[1] + matmul(_tile(Z, k, j), tile.T)
+                return lax.fori_loop(0, k + 1, subtract, M)
 
-                C, own = lax.fori_loop(j + 1, i, use_twice, (C, matmul(U, _tile(Z, i, i))))
-                return place(C, i, own)
+            return lax.fori_loop(k + 1, count, eliminate, lax.fori_loop(0, k, divide, M))
 
-            Z = lax.fori_loop(j + 1, count, divide, Z)
-            C = _outer_loop(j + 1, count, row, C)
-            corner = lax.fori_loop(
-                j + 1, count, lambda i, t: t + matmul(_tile(Z, i, j), pick(C, i).T), matmul(root, root.T)
-            )
-            Z = place(Z, _slot(j, j), corner)
-            return lax.fori_loop(j + 1, count, lambda i, Z: place(Z, _slot(i, j), pick(C, i).T), Z), C
-
-        start = lax.fori_loop(0, count, invert_diagonal, self.tiles), jnp.zeros_like(self.tiles[:count])
-        return partial(_tile, _outer_loop(0, count, column, start)[0])
+        return _outer_loop(0, count, finish_row, lax.fori_loop(0, count, invert_diagonal, self.tiles))
 
 
 def _inverse_by_strips(L: jax.Array) -> jax.Array:
