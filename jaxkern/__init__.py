@@ -13,6 +13,7 @@ from jaxkern._host.parameters import constrain, positive, unconstrain
 from jaxkern._host.precision import allow_float64
 from jaxkern._inputs.observations import at
 from jaxkern._kernels.base import Constant, Kernel
+from jaxkern._kernels.categorical import Categorical
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.function import kernel
 from jaxkern._kernels.indexed import Precomputed, Tasks
@@ -23,7 +24,8 @@ from jaxkern._kernels.stationary import RBF, Laplacian, Matern, RationalQuadrati
 from jaxkern._kernels.tangent import tangent_kernel
 from jaxkern._losses.base import Loss, Squared, loss
 from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
-from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHinge
+from jaxkern._losses.smooth import Huber, Logistic, NegativeBinomial, Poisson, Softmax, SquaredHinge
+from jaxkern._losses.student import StudentT
 from jaxkern._saving.archive import load, save
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
@@ -44,6 +46,7 @@ from jaxkern._unsupervised.pca import KernelPCA, kernel_pca
 
 __all__ = [
     "CG",
+    "Categorical",
     "Cholesky",
     "Constant",
     "ConvNNGP",
@@ -53,6 +56,7 @@ __all__ = [
     "EpsilonInsensitive",
     "Expansion",
     "FitError",
+    "Grid",
     "Hinge",
     "Huber",
     "Info",
@@ -67,6 +71,7 @@ __all__ = [
     "Model",
     "NNGP",
     "NTK",
+    "NegativeBinomial",
     "Nystrom",
     "Parzen",
     "Periodic",
@@ -83,14 +88,13 @@ __all__ = [
     "Squared",
     "SquaredHinge",
     "StateSpace",
-    "Grid",
-    "Vecchia",
-    "unit_sphere",
     "Stationary",
+    "StudentT",
     "Tanimoto",
     "Tasks",
     "Trace",
     "TuningInterrupted",
+    "Vecchia",
     "allow_float64",
     "at",
     "constrain",
@@ -123,4 +127,5 @@ __all__ = [
     "tune",
     "two_sample_test",
     "unconstrain",
+    "unit_sphere",
 ]

@@ -25,6 +25,7 @@ from jaxkern._host import reading, tables
 from jaxkern._host.parameters import in_column_order
 from jaxkern._host.reading import densified, is_worth_keeping
 from jaxkern._host.tables import Labels, check_same_rows, column_labels, in_order, in_row_order
+from jaxkern._inputs.encoders import TableEncoder
 from jaxkern._kernels.base import KernelLike, Product, Sum, as_kernel
 from jaxkern._losses.base import Classifier, Loss
 from jaxkern._saving.archive import decode, encode
@@ -51,6 +52,7 @@ class _Estimator(BaseEstimator):
 
     _labels: Labels = None
     _times: tables.Kinds | None = None
+    _encoder: TableEncoder | None = None  # a precomputed kernel has none
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class _Estimator(BaseEstimator):
         check_same_rows(X=X, y=y, sample_weight=weights)
         y = tables.as_numbers(y) if hasattr(y, "columns") and not tables.kinds_of_time(y) else y
         y = reading.as_array(y, "y") if is_sparse(y) else y
-        X, y = validate_data(self, tables.as_numbers(X), y, accept_sparse="csr", dtype=np.float64, **options)
+        X, y = self._validated(X, y=y, **options)
         if weights is None:
             return X, y, None
         weights = np.full(len(y), weights) if isinstance(weights, numbers.Real) else weights
@@ -108,6 +110,19 @@ class _Estimator(BaseEstimator):
         if self._is_precomputed():  # Rows are known by their position, so none can be dropped.
             return X, y, weights
         return X[weights > 0], y[weights > 0], weights[weights > 0]
+
+    def _validated(self, X: Tree, **options: Tree) -> Tree:
+        """Returns what `validate_data` does, with X's categories numbered. Its missing entries stay."""
+        X, encoder = tables.as_numbers(X), self._encoder
+        options |= {
+            "accept_sparse": "csr",
+            "dtype": np.float64,
+            "ensure_all_finite": encoder is None or is_sparse(X),
+        }
+        found = validate_data(self, encoder.coded(X) if encoder else X, **options)
+        if encoder and not is_sparse(X):
+            encoder.refuse_infinity(found[0] if "y" in options else found)
+        return found
 
     def _is_precomputed(self) -> bool:
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
@@ -121,6 +136,8 @@ class _Estimator(BaseEstimator):
                 )
             return {} if self.tune else None
         options, held_out = dict(self.tune), self.tune.get("validation")
+        if options.get("noise") is not None:
+            options["noise"] = self._for_features(cast(KernelLike, options["noise"]))
         if "bounds" in options:
             options["bounds"] = bounds_in_order(cast(Tree, options["bounds"]), self._labels)
         if isinstance(held_out, tuple | list) and len(held_out) in (2, 3):
@@ -161,6 +178,14 @@ class _Estimator(BaseEstimator):
         X = in_row_order(X) if self._is_precomputed() else X
         self._labels, self._target_labels = column_labels(X), column_labels(y)
         self._times = tables.kinds_of_time(X)
+        kernels = [
+            self.kernel,
+            *([self.tune["noise"]] if isinstance(self.tune, Mapping) and self.tune.get("noise") else []),
+        ]
+        kernels = [in_column_order(k, self._labels) for k in kernels]
+        self._encoder = (
+            None if self._is_precomputed() else TableEncoder(tables.as_numbers(X), self._labels, kernels)
+        )
         return self._counted_rows(X, y, weights, **options)
 
     def _fit(self, X: np.ndarray, y: np.ndarray, weights: Tree, loss: Loss) -> Self:
@@ -178,7 +203,9 @@ class _Estimator(BaseEstimator):
         return self
 
     def _standardised(self, X: Tree, weights: Tree) -> _Prepared:
-        k, solver = in_column_order(self._kernel(X.shape[1]), self._labels), self.solver
+        encoder, solver = cast(TableEncoder, self._encoder), self.solver
+        encoder.fit_expansion(X)
+        k, X = self._for_features(self._kernel(X.shape[1])), encoder.expanded(X)
         # Centring would make sparse rows dense, so it is left out where it changes no prediction.
         scale = bool(self.standardize) and not any(
             isinstance(part, _AS_GIVEN) for part in as_kernel(k)._walk()
@@ -186,11 +213,20 @@ class _Estimator(BaseEstimator):
         centre = scale and not (is_worth_keeping(X) and self._ignores_origin(k))
         self.scaler_: Tree = StandardScaler(with_mean=centre, with_std=scale)
         X = self._dense_if_centred(X)
-        X = self.scaler_.set_output(transform="default").fit_transform(X, sample_weight=weights)
+        self.scaler_.set_output(transform="default").fit(X, sample_weight=weights)
+        if scale:  # standardised, a rare category would lie far from every other row
+            self.scaler_.scale_[np.isin(encoder.sources, encoder.indicated)] = 1
+        X = self.scaler_.transform(X)
         if isinstance(solver, jk.Nystrom) and not isinstance(solver.centers, int):
+            if encoder.ordinals:
+                raise ValueError("X holds categories, so give Nystrom a number of centers, and not points.")
             points = self._scaled(solver._points_for(self._labels))
             solver = solver._replace(_points=reading.as_rows(points, "centers", may_be_sparse=True))
         return k, X, solver, self._tune_options()
+
+    def _for_features(self, k: KernelLike) -> KernelLike:
+        k = in_column_order(k, self._labels)
+        return self._encoder.for_features(k) if self._encoder else k
 
     def _table(self, K: Tree) -> _Prepared:
         """Prepares a fit on a precomputed kernel, whose points are row numbers. Validation rows are numbered last."""
@@ -228,29 +264,29 @@ class _Estimator(BaseEstimator):
         return (
             reading.as_array(X, "X")
             if self.scaler_ is None
-            else self.scaler_.transform(self._dense_if_centred(X))
+            else self.scaler_.transform(self._dense_if_centred(cast(TableEncoder, self._encoder).expanded(X)))
         )
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = not self._is_precomputed()
         tags.input_tags.pairwise = self._is_precomputed()
         return tags
 
-    def _ask(self, method: str, X: ArrayLike) -> np.ndarray:
+    def _ask(self, method: str, X: ArrayLike, **options: Tree) -> np.ndarray:
         """Prepares X as the training data were, and returns the result of the model's `method` on it."""
         check_is_fitted(self, "model_")
         tables.refuse_masks(X=X)
-        X = tables.as_numbers(self._in_order(X))
-        X = self._scaled(validate_data(self, X, accept_sparse="csr", dtype=np.float64, reset=False))
+        X = self._scaled(self._validated(self._in_order(X), reset=False))
         with jax.enable_x64(self.model_.alpha.itemsize == 8):
             if self.scaler_ is None:
                 return self._from_table(method, X)
-            return np.array(getattr(self.model_, method)(X))
+            return np.array(getattr(self.model_, method)(X, **options))
 
     def _from_table(self, method: str, cross: np.ndarray) -> np.ndarray:
         """Evaluates `method` from `cross`, a precomputed kernel's values between the queries and the training rows."""
-        if method == "variance":
+        if method in ("variance", "interval"):
             raise ValueError(
                 "A deviation needs each query's kernel value with itself, which a precomputed X lacks. Use "
                 "jk.fit with jk.Precomputed, whose K covers the queries too."
@@ -292,12 +328,14 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         tune: True to choose the kernel's parameters and λ by `jk.tune`, or a dict of its keywords. Validation
             data are given as the training data are.
         standardize: scale X and y in float64 first. The kernel, and a loss's `epsilon` or `delta`, then work in
-            standard deviations. Counts under `Poisson`, and targets of your own loss, are left as they are.
+            standard deviations. Counts, and targets of your own loss, are left as they are.
         dtype: "float64" or "float32", for the solve. By default it is float64 on a device that has that.
 
     Attributes:
         model_: the `jk.Model`, in standardised units.
         scaler_: the `StandardScaler` of X, or None for a precomputed kernel.
+        noise_: under the squared loss, the noise's variance at a weight of 1, in y's units: one number, or (t,). It is
+            None for any other loss.
 
     >>> from jaxkern.sklearn import KernelRegressor
     >>> times = 1.8e9 + np.arange(50.0)[:, None]
@@ -309,7 +347,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         """Fit the model.
 
         Args:
-            X: (n, d), as an array, a DataFrame or a sparse matrix. Dates and durations count as seconds.
+            X: (n, d), as an array, a DataFrame or a sparse matrix. It may hold text, categories and missing entries.
+                Dates and durations count as seconds.
             y: (n,) or (n, t).
             sample_weight: (n,) or one number, not negative.
 
@@ -336,7 +375,10 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             scaler = StandardScaler().fit(Y, sample_weight=weights)
             self._offset = self.intercept * scaler.mean_.reshape(y.shape[1:])
             self._unit = scaler.scale_.reshape(y.shape[1:])
-        return self._fit(X, y, weights, loss)
+        model = self._fit(X, y, weights, loss).model_
+        scales = self._unit * (1 if model.target_scales is None else np.asarray(model.target_scales))
+        self.noise_ = float(model.lam) * scales**2 if isinstance(loss, jk.Squared) else None
+        return self
 
     def _encoded(self, y: np.ndarray) -> np.ndarray:
         if y[0].size != self._unit.size:
@@ -350,7 +392,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
         Args:
             X: (m, d).
-            return_std: give their standard deviations too, without the noise. For the squared loss only.
+            return_std: give the standard deviations of f too. They leave out the noise, so ±2 of them cover far fewer
+                than 95% of new targets: see `predict_interval`.
 
         Returns:
             (m,) or (m, t), or with `return_std` a pair of those.
@@ -360,6 +403,30 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             return mean
         deviations = np.sqrt(self._ask("variance", X))
         return mean, deviations.reshape(len(mean), *[-1] * self._unit.ndim) * self._unit
+
+    def predict_interval(
+        self,
+        X: ArrayLike,
+        level: float = 0.95,
+        sample_weight: ArrayLike | None = None,
+        conformal: bool = False,
+        *,
+        noise_groups: ArrayLike | None = None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The interval that holds a new target, noise included, in y's units.
+
+        Args:
+            X: (m, d).
+            level, sample_weight, conformal, noise_groups: as for `jk.Model.interval`.
+
+        Returns:
+            `(lower, upper)`, each (m,) or (m, t).
+        """
+        check_same_rows(X=X, sample_weight=sample_weight, noise_groups=noise_groups)
+        ends = self._ask(
+            "interval", X, level=level, weights=sample_weight, conformal=conformal, noise_groups=noise_groups
+        )
+        return ends[0] * self._unit + self._offset, ends[1] * self._unit + self._offset
 
 
 class KernelClassifier(ClassifierMixin, _Estimator):
@@ -383,7 +450,8 @@ class KernelClassifier(ClassifierMixin, _Estimator):
         """Fit the model.
 
         Args:
-            X: (n, d), as an array, a DataFrame or a sparse matrix. Dates and durations count as seconds.
+            X: (n, d), as an array, a DataFrame or a sparse matrix. It may hold text, categories and missing entries.
+                Dates and durations count as seconds.
             y: (n,) labels of any type.
             sample_weight: (n,) or one number, not negative.
 

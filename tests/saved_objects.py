@@ -121,6 +121,13 @@ MAKERS = {
         _fit(k=jk.Matern(nu=1.3, learn_nu=True).on(jk.unit_sphere), solver=jk.Vecchia(3)),
         jk.fit(jk.Matern() + jk.RBF(), np.argwhere(np.ones((4, 4)))[: len(y)], y, solver=jk.Grid()),
     ],
+    "forecasts": lambda: [
+        _fit(k=jk.RBF().on(0) * jk.Categorical().on([1]), loss=jk.StudentT(3.0, 0.5)),
+        _fit(LABELS, loss=jk.NegativeBinomial(0.2)),
+        jk.fit(jk.RBF(), X, X, 0.1, X > 0),
+        jk.tune(jk.RBF(), X, y, noise=jk.RBF(), max_steps=2)[0],
+        jk.tune(jk.RBF(), X, y, noise_groups=LABELS, max_steps=2)[0],
+    ],
     "networks": _networks,
     "tables": _tables,
     "observed": _observed,
@@ -144,6 +151,8 @@ def answers(thing):
     elif isinstance(thing, jk.Model):
         points = _as_words(Z) if hasattr(thing.centers, "tocsr") else Z
         parts = [thing(points), thing.predict(points), thing.lam, thing.info.ok]
+        if thing._noise:
+            parts.append(thing.noise(Z, noise_groups=[0, 1, 2] if hasattr(thing._noise, "labels") else None))
         if thing._posterior:
             parts.append(thing.covariance(points))
         if thing._posterior and thing._problem:

@@ -50,6 +50,10 @@ class Info(Pytree):
             self.ok.all(), worst, self.steps.max(), self.jitter.max(), error, self.gap.sum(), self.wide.any()
         )
 
+    @staticmethod
+    def _of_all(reports: "list[Info]") -> "Info":
+        return jax.tree.map(lambda *each: jnp.stack(each), *reports)._joined() if reports[1:] else reports[0]
+
     def _requiring(self, condition: jax.Array | bool | None) -> "Info":
         """Returns a copy that is `ok` only if `condition` also holds. None adds no condition."""
         return self if condition is None else self._replace(ok=self.ok & condition)

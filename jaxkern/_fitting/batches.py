@@ -18,8 +18,10 @@ from jaxkern._base.types import ArrayLike, Points, Scalar
 from jaxkern._fitting.conditioning import error_growth, is_past_limit, solver_needs_float64
 from jaxkern._fitting.model import Model
 from jaxkern._host import reading
+from jaxkern._host.columns import Table
 from jaxkern._host.compiling import Call, compiled
 from jaxkern._host.float64 import in_float64
+from jaxkern._host.parameters import in_column_order
 from jaxkern._host.placement import beside, runs_on_device_of
 from jaxkern._host.precision import NO_FLOAT64, can_widen, rule_applies, unrounded_result
 from jaxkern._host.progress import progress_bar
@@ -184,9 +186,10 @@ def _read_batch(
     if not len(cast(Sized, y)) or (weights is not None and not reading.as_array(weights, "weights").any()):
         return None
     try:
-        return read_problem(
-            k, in_order(X, labels[0], "X"), in_order(y, labels[1], "y"), lam, weights, intercept
-        )
+        located = in_column_order(k, labels[0])
+        points = Table(located, labels[0]).read(X, "X") if labels[0] else X
+        problem = read_problem(located, points, in_order(y, labels[1], "y"), lam, weights, intercept)
+        return problem._replace(labels=labels[0] or problem.labels)
     except ValueError as error:
         raise ValueError(f"In batch {number}: {error}") from error
 

@@ -39,6 +39,7 @@ from jaxkern._kernels.base import (
     formula_dispatch,
     mean_diagonal,
 )
+from jaxkern._kernels.categorical import Categorical
 from jaxkern._kernels.dot_product import Tanimoto
 from jaxkern._kernels.networks import WideNetwork
 from jaxkern._kernels.observed import Observed, unobserved
@@ -52,7 +53,8 @@ from jaxkern._linalg.products import kernel_matrix
 from jaxkern._linalg.systems import MatrixSystem
 from jaxkern._losses.base import Loss
 from jaxkern._losses.kinked import Kinked
-from jaxkern._losses.smooth import Poisson
+from jaxkern._losses.smooth import Counts
+from jaxkern._losses.student import StudentT
 from jaxkern._losses.terms import Terms, terms_of
 from jaxkern._solvers.base import Solver, Structure
 from jaxkern._solvers.cg import CG
@@ -271,7 +273,7 @@ def known_variance(k: Kernel, X: Tree) -> float | None:
 
 
 @known_variance.register
-def _(k: Constant | Tanimoto | Cosine | SpectralMixture, X: Tree) -> float | None:
+def _(k: Categorical | Constant | Tanimoto | Cosine | SpectralMixture, X: Tree) -> float | None:
     return _concrete_sum(k.variance)
 
 
@@ -400,5 +402,11 @@ def _(loss: Kinked, problem: Problem) -> jax.Array | float:
 
 
 @greatest_curvature.register
-def _(loss: Poisson, problem: Problem) -> jax.Array:
-    return 1 + problem.Y.max(axis=1)  # the curvature is the rate, which is fitted to the counts
+def _(loss: Counts, problem: Problem) -> jax.Array:
+    return 1 + problem.Y.max(axis=1)  # the curvature is at most about the rate, which is fitted to the counts
+
+
+@greatest_curvature.register
+def _(loss: StudentT, problem: Problem) -> jax.Array | float:
+    """Its curvature changes sign within a few scales, which makes derivatives about ten times as sensitive."""
+    return 10 * (loss.df + 1) / loss.df / loss.scale**2

@@ -104,7 +104,7 @@ def with_prior_draws(
     keys, k = jax.random.split(key, parts + 1), process.kernel
     prior = _PriorDraws(unobserved(k), jax.random.bits(keys[0], (2,), jnp.uint32), scale, math.prod(shape))
     mean = bound_mean(UserCode.of(prior), points, scale.dtype)
-    return with_operators(process.trend._replace(mean=mean), k, scale.dtype), keys[1:]
+    return with_operators(process.trend._replace(mean=mean, output=None), k, scale.dtype), keys[1:]
 
 
 def deviations(

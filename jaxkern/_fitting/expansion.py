@@ -20,6 +20,7 @@ from jaxkern._base.types import ArrayLike, Observations, Points
 from jaxkern._fitting import twins
 from jaxkern._fitting.twins import Origin, Remainders
 from jaxkern._host import reading
+from jaxkern._host.columns import Table, reads_columns
 from jaxkern._host.compiling import compiled
 from jaxkern._host.float64 import in_float64
 from jaxkern._host.padding import MANY_QUERIES, at_padded_rows, is_eager, padded_size, resized
@@ -27,14 +28,7 @@ from jaxkern._host.parameters import in_column_order
 from jaxkern._host.placement import check_size, runs_on_device_of
 from jaxkern._host.points import read_queries
 from jaxkern._host.precision import can_widen
-from jaxkern._host.tables import (
-    Labels,
-    by_feature_name,
-    check_same_rows,
-    column_labels,
-    feature_labels,
-    in_order,
-)
+from jaxkern._host.tables import Labels, by_feature_name, check_same_rows, column_labels, feature_labels
 from jaxkern._host.unrounded import exactly, holds_unrounded, rounded
 from jaxkern._inputs import observations
 from jaxkern._inputs.kernels import prepare_with_rows, rows_for
@@ -80,7 +74,8 @@ class Expansion(Pytree):
     def __init__(self, k: KernelLike, centers: Points, alpha: ArrayLike, intercept: ArrayLike = 0.0) -> None:
         dtype, labels = reading.float_type(centers, alpha), column_labels(centers)
         check_same_rows(centers=centers, alpha=alpha)
-        k, centers = as_kernel(in_column_order(k, feature_labels(centers))), rows_for(k, centers, "centers")
+        k = as_kernel(in_column_order(k, feature_labels(centers)))
+        centers = rows_for(k, centers, "centers")
         reading.check_not_empty(centers, "centers")
         intercept = by_feature_name(intercept, column_labels(alpha), "intercept")
         alpha = reading.as_columns(alpha, "alpha", centers, "centers")
@@ -156,10 +151,12 @@ class Expansion(Pytree):
         self._refuse_batch()
         if not is_observation(Z):
             return self._process, self._read(Z), lambda values, axis=0: values
-        centers, dtype = self._points()
-        groups = observations.read_groups(Z, self._labels, dtype, "Z")
+        (centers, dtype), groups = self._points(), self._groups(Z)
         process, rows = observations.observe(self._process, groups, dtype, "Z", among=centers)
         return process, rows, partial(observations.shaped, groups=groups, X=Z)
+
+    def _groups(self, Z: Tree) -> list[observations.Group]:
+        return observations.read_groups(Z, self._table(), self._float_type(), "Z")
 
     def _with_process(self, process: Process) -> Self:
         """Returns this expansion with the process's kernel and trend."""
@@ -274,9 +271,11 @@ class Expansion(Pytree):
 
     def _read(self, Z: Points) -> Tree:
         """Returns the checked queries, which may be passed only to compiled code."""
-        return read_queries(
-            self._kernel, in_order(Z, self._labels, "Z"), *self._points(), for_padding=is_eager()
-        )
+        table = self._table() if reads_columns(self._kernel) else Table(None, self._labels)
+        return read_queries(self._kernel, table.read(Z, "Z"), *self._points(), for_padding=is_eager())
+
+    def _table(self) -> Table:
+        return Table(self._kernel, self._labels, self._points()[0], self._trend.mean is not None)
 
     def _points(self) -> tuple[Tree, np.dtype]:
         """Returns the centres and the float type, against which queries are checked."""

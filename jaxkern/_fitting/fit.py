@@ -10,6 +10,7 @@ import jax
 from jaxkern._base.info import Info, nan_derivatives_unless, nan_unless
 from jaxkern._base.pytree import is_traced
 from jaxkern._base.types import ArrayLike, Observations, Scalar
+from jaxkern._fitting.by_target import each_target, fit_each
 from jaxkern._fitting.choice import choose_solver, storage_of
 from jaxkern._fitting.conditioning import needs_float64, precision_for, solver_and_precision
 from jaxkern._fitting.failures import explain, has_failed
@@ -51,6 +52,7 @@ def fit(
         y: the targets, (n,) or (n, t). A classifier takes one label for each row.
         lam: λ, one number, not negative. It is a Gaussian process's noise variance, and an SVM's 1/C.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
+            With y's shape, each target has its own, and a zero masks that entry alone.
         intercept: whether to fit b, which is not penalised.
         loss: L, such as `Squared()`, `Logistic()` or `Hinge()`.
         solver: `Cholesky()`, `CG()`, `Nystrom(m)`, `StateSpace()`, `Vecchia()` or `Grid()`. By default an exact one:
@@ -72,9 +74,9 @@ def fit(
     """
     for_padding = is_eager() and takes_padding(solver)
     problem = read_problem(
-        k, X, y, lam, weights, intercept, mean=mean, solver=solver, for_padding=for_padding
+        k, X, y, lam, weights, intercept, mean=mean, solver=solver, for_padding=for_padding, by_target=True
     )
-    model = solve_model(problem, *_bind_and_choose(problem, loss, solver))
+    model = fit_each(problem, lambda part: solve_model(part, *_bind_and_choose(part, loss, solver)))
     if has_failed(model.info):
         jax.lax.stop_gradient(model).check()
     return model
@@ -131,6 +133,7 @@ def log_marginal_likelihood(
         y: the targets, (n,) or (n, t). A classifier takes one label for each row.
         lam: λ, the noise variance of a row of weight 1.
         weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds.
+            With y's shape, each target has its own, and a zero masks that entry alone.
         intercept: whether to fit b, which is not penalised.
         solver: as for `fit`. With `CG` the value is a stochastic estimate, and with `Nystrom` a lower bound.
         loss: one that is a likelihood. For any but the squared, the value is Laplace's approximation under the
@@ -148,14 +151,17 @@ def log_marginal_likelihood(
     >>> print(f"{jk.log_marginal_likelihood(jk.RBF(), [0.0], [0.0], lam=0.0):.4f}")
     -0.9189
     """
-    problem = read_problem(k, X, y, lam, weights, intercept, mean=mean, solver=solver)
-    loss, solver, precision = _bind_and_choose(problem, loss, solver, for_likelihood=True)
-    value, guarded, info = _log_likelihood(problem, loss, solver, precision)
-    if with_info:
-        return value, info
-    if has_failed(info):
-        raise explain(*jax.lax.stop_gradient((problem, loss, solver, info)), _likelihood_is_ok)
-    return guarded
+    problem = read_problem(k, X, y, lam, weights, intercept, mean=mean, solver=solver, by_target=True)
+    values, reports = [], []
+    for part in each_target(problem):
+        bound, chosen, precision = _bind_and_choose(part, loss, solver, for_likelihood=True)
+        value, guarded, info = _log_likelihood(part, bound, chosen, precision)
+        if not with_info and has_failed(info):
+            raise explain(*jax.lax.stop_gradient((part, bound, chosen, info)), _likelihood_is_ok)
+        values.append(value if with_info else guarded)
+        reports.append(info)
+    total = sum(values[1:], values[0])
+    return (total, Info._of_all(reports)) if with_info else total
 
 
 def _bind_and_choose(

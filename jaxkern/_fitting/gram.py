@@ -13,12 +13,13 @@ from jaxkern._base.rows import given_points, is_observation
 from jaxkern._base.types import ArrayLike, Observations
 from jaxkern._fitting.conditioning import rows_need_float64
 from jaxkern._host import reading
+from jaxkern._host.columns import Table
 from jaxkern._host.compiling import compiled
 from jaxkern._host.parameters import in_column_order
 from jaxkern._host.placement import check_size, runs_on_device_of
 from jaxkern._host.points import exact_points, read_queries
 from jaxkern._host.precision import precisely, rule_applies
-from jaxkern._host.tables import check_same_rows, column_labels, feature_labels, in_order
+from jaxkern._host.tables import check_same_rows, column_labels, feature_labels
 from jaxkern._host.unrounded import is_unrounded
 from jaxkern._inputs.kernels import prepare_with_rows, rows_for
 from jaxkern._inputs.observations import at, observe, read_groups
@@ -104,8 +105,8 @@ def _needs_float64(X: Tree, Z: Tree, dtype: np.dtype) -> bool:
 def _read(k: KernelLike, X: Tree, Z: Tree, dtype: np.dtype) -> tuple[Kernel, Tree, Tree]:
     k = in_column_order(k, feature_labels(given_points(X)))
     if is_observation(X) or is_observation(Z):
-        labels = column_labels(given_points(X))
-        groups = partial(read_groups, labels=labels, dtype=dtype)
+        table = Table(k, column_labels(given_points(X)), keeps_numbers=True)
+        groups = partial(read_groups, table=table, dtype=dtype)
         observed, X = observe(
             Process(as_kernel(k), Trend()), groups(X if is_observation(X) else at(X), name="X"), dtype, "X"
         )
@@ -114,7 +115,7 @@ def _read(k: KernelLike, X: Tree, Z: Tree, dtype: np.dtype) -> tuple[Kernel, Tre
                 observed, groups(Z if is_observation(Z) else at(Z), name="Z"), dtype, "Z", among=X
             )
         return observed.kernel, X, Z
-    Z = in_order(Z, column_labels(X), "Z")
+    Z = Table(k, column_labels(X)).read(Z, "Z")
     k, X = as_kernel(k), rows_for(k, X, "X")
     reading.check_not_empty(X, "X")
     prepared, rows = prepare_with_rows(k, X, "X", dtype)

@@ -12,19 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxkern._base.info import FitError, Info, nan_derivatives_unless
+from jaxkern._base.info import FitError, Info, nan_derivatives_unless, nan_unless
 from jaxkern._base.platform import is_widened
 from jaxkern._base.pytree import Pytree, Tree, is_traced, row_count, show, take
-from jaxkern._base.rows import ObservedRows, is_sparse, points_of
-from jaxkern._base.types import ArrayLike, Observations
-from jaxkern._fitting import draws, growth, twins, variances
+from jaxkern._base.rows import ObservedRows, is_observation, is_sparse, points_of
+from jaxkern._base.types import ArrayLike, Observations, Scalar
+from jaxkern._fitting import draws, forecasts, growth, twins, variances
 from jaxkern._fitting.choice import Storage, has_float64_for, solver_for_more_rows
 from jaxkern._fitting.conditioning import has_light_rows, needs_float64, precision_for
 from jaxkern._fitting.cutting import BY_ROW, CutOnDemand, cut_fields, resized_posterior
 from jaxkern._fitting.draws import Draws, VarianceEstimate
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.failures import explain, has_failed, variance_error
+from jaxkern._fitting.forecasts import Forecast
 from jaxkern._fitting.growth import FactorExtension
+from jaxkern._fitting.new_rows import NewRows
+from jaxkern._fitting.noise import NoiseFunction, NoiseGroups
 from jaxkern._fitting.twins import Origin
 from jaxkern._fitting.variances import (
     Gaussian,
@@ -44,7 +47,7 @@ from jaxkern._host.progress import python_loop
 from jaxkern._host.reading import extent
 from jaxkern._host.unrounded import widened, without_remainders
 from jaxkern._inputs.operators import with_operators
-from jaxkern._inputs.problem import padded_for, read_more_rows, takes_padding
+from jaxkern._inputs.problem import padded_for, read_more_rows, takes_padding, targets_for
 from jaxkern._kernels.observed import Observed, unobserved
 from jaxkern._kernels.terms import only_term
 from jaxkern._kernels.waves import check_has_waves
@@ -88,6 +91,7 @@ class Model(Expansion):
     _problem: Problem | None  # a compact or streamed model has none
     _posterior: Posterior | None
     _used: jax.Array | None  # after `reserve`, how many rows it has been given, which may exceed the capacity
+    _noise: NoiseFunction | NoiseGroups | None  # how `tune` found the noise to vary
 
     # After a small eager fit, these hold the padded model and the user's number of rows. See `cutting`.
     _padded: ClassVar[Model | None] = None
@@ -113,11 +117,12 @@ class Model(Expansion):
             _problem=problem,
             _posterior=fitted.posterior,
             _used=None,
+            _noise=None,
         )
 
     @property
     def weights(self) -> jax.Array:
-        """The training rows' weights, (n,). Under the squared loss, a row's noise variance is `lam` over its weight."""
+        """The training weights, (n,) or (n, t). Under the squared loss, a noise variance is `lam` over its weight."""
         return self._rows("weights").weights
 
     @property
@@ -128,7 +133,7 @@ class Model(Expansion):
         return None if self._problem is None else self._problem.target_scales
 
     def predict(self, Z: Observations) -> jax.Array:
-        """Class labels for a classifier, rates for `Poisson`, and otherwise the values f + b.
+        """Class labels for a classifier, the means of counts, and otherwise the values f + b.
 
         Args:
             Z: m points, in the form that X had.
@@ -152,8 +157,8 @@ class Model(Expansion):
             Z: m points, in the form that X had, or observations from `at`.
 
         Returns:
-            (m,), which all targets of the squared loss share. With `target_scales`, or for another loss, it is shaped
-            as the values.
+            (m,), which all targets of the squared loss share. With `target_scales`, with weights for each target, or
+            for another loss, it is shaped as the values.
 
         Raises:
             TypeError: for a loss that is not a likelihood.
@@ -172,8 +177,8 @@ class Model(Expansion):
             Z: m points, in the form that X had, or observations from `at`, which count one for each number.
 
         Returns:
-            (m, m), which all targets of the squared loss share. With `target_scales`, or for t outputs of another
-            loss, (m, t, m, t).
+            (m, m), which all targets of the squared loss share. With `target_scales`, with weights for each target, or
+            for t outputs of another loss, (m, t, m, t).
         """
         process, Z, _ = self._read_queries(Z)
         if (scales := self.target_scales) is not None:
@@ -279,6 +284,126 @@ class Model(Expansion):
         blocks = twins.call_precisely(self, Model._class_covariances, process, Z, variances=True)
         return averaged_softmax(mean.reshape(blocks.shape[:2]), self._resolved(blocks)).reshape(mean.shape)
 
+    @runs_on_device_of("self")
+    def log_prob(
+        self,
+        Z: Observations,
+        y: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        noise_groups: ArrayLike | None = None,
+    ) -> jax.Array:
+        """The log density or probability of each new observation by itself, with the noise and f's uncertainty.
+
+        Args:
+            Z: m points, in the form that X had, or observations from `at`.
+            y: their targets, in the form that the training targets had.
+            weights, noise_groups: as for `noise`. Under another loss than the squared, a weight counts repeats. An
+                entry of weight zero gives 0, whatever y holds there.
+
+        Returns:
+            An array shaped as y.
+
+        Raises:
+            ValueError, TypeError, FitError: as for `variance` and `noise`, and for targets that `fit` would refuse.
+
+        >>> print(f"{jk.fit(jk.RBF(), [0.0], [1.0], lam=1.0).log_prob([0.0], [0.5])[0]:.3f}")
+        -1.122
+        """
+        self._require_likelihood()
+        new, classes = self._new_rows(Z), self.loss._coupled_classes
+        weights = new.weights(weights, noise_groups, self._noise)
+        Y, is_valid = new.read_targets(y, weights), None
+        if not self.loss._is_quadratic:
+            Y, is_valid = targets_for(self.loss, self._rows("log_prob"), Y, weights)
+        if classes == 1:
+            found = forecasts.log_prob(self._forecast(new, weights), Y)
+        else:
+            mean = twins.call_precisely(self, Expansion._values, new.process, new.rows)
+            blocks = twins.call_precisely(
+                self, Model._class_covariances, new.process, new.rows, variances=True
+            )
+            found = variances.log_softmax_of(Y, weights, mean, self._resolved(blocks))
+        found = found if is_valid is None else nan_unless(is_valid, found)
+        return new.shaped(found.reshape(len(Y), *self._target_shape()))
+
+    @runs_on_device_of("self")
+    def interval(
+        self,
+        Z: Observations,
+        level: Scalar = 0.95,
+        weights: ArrayLike | None = None,
+        conformal: bool = False,
+        *,
+        noise_groups: ArrayLike | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The central interval that holds a new observation, noise included, with the probability `level`.
+
+        Args:
+            Z: m points, in the form that X had, or observations from `at`.
+            level: one number between 0 and 1. For counts and labels, the interval holds at least this much.
+            weights, noise_groups: as for `noise`, and for the squared loss only.
+            conformal: set the ends by the ranks of the leave-one-out errors, so that it covers even if the model is
+                wrong. With fewer than about 2 / (1 − level) training rows, the ends are infinite.
+
+        Returns:
+            `(lower, upper)`, each shaped as the values.
+
+        Raises:
+            ValueError, TypeError, FitError: as for `variance` and `noise`. Also `TypeError` for `Softmax`, for a
+                conformal interval of labels, and for a likelihood of your own that does not add up to 1.
+
+        >>> lower, upper = jk.fit(jk.RBF(), [0.0], [1.0], lam=1.0).interval([0.0])
+        >>> print(f"{lower[0]:.2f} {upper[0]:.2f}")
+        -1.90 2.90
+        """
+        self._require_likelihood()
+        forecasts.check_has_interval(self.loss, weights, bool(reading.as_choice(conformal, "conformal")))
+        new = self._new_rows(Z)
+        tail, forecast = (
+            forecasts.read_tail(level, new.dtype),
+            self._forecast(new, new.weights(weights, noise_groups, self._noise)),
+        )
+        if conformal:
+            ends = forecasts.conformal_interval(
+                forecast, tail, self._left_out(), self._rows("conformal=True").Y
+            )
+        else:
+            ends = forecasts.interval(forecast, tail, None if self.loss._is_quadratic else self._problem)
+        lower, upper = (
+            new.shaped(ends[..., side].reshape(len(ends), *self._target_shape())) for side in (0, 1)
+        )
+        return lower, upper
+
+    @runs_on_device_of("self")
+    def noise(
+        self, Z: Observations, weights: ArrayLike | None = None, *, noise_groups: ArrayLike | None = None
+    ) -> jax.Array:
+        """The variance of the noise in a new observation, under the squared loss. It is `lam` over the row's weight.
+
+        Args:
+            Z: m points, in the form that X had, or observations from `at`.
+            weights: (m,) or (m, t); all 1 by default. They multiply those that `tune(noise=...)` learnt.
+            noise_groups: each row's label, for a model that was tuned with groups. Without these or `weights`, a row
+                gets the group of the training rows that have its task, its category or its kind of observation.
+
+        Returns:
+            An array shaped as the values.
+
+        Raises:
+            TypeError: for any other loss.
+            ValueError: if a row's group is unknown. Under a transformation its result is NaN instead.
+
+        >>> jk.fit(jk.RBF(), [0.0], [1.0], lam=0.5).noise([0.0, 1.0], weights=[1.0, 2.0]).tolist()
+        [0.5, 0.25]
+        """
+        if not self.loss._is_quadratic:
+            raise TypeError(f"noise is for the squared loss. Under {self.loss!r}, read model.loss.")
+        new = self._new_rows(Z)
+        found = self._unit_noise() / new.weights(weights, noise_groups, self._noise)
+        m = row_count(new.rows)
+        return new.shaped(jnp.broadcast_to(found, (m, new.targets)).reshape(m, *self._target_shape()))
+
     def component(self, name: str) -> Component:
         """One term of the kernel's sum. The terms, the intercept and the mean add up to the model.
 
@@ -355,7 +480,8 @@ class Model(Expansion):
         Args:
             X_new: r points, in the form that X had, or observations from `at`.
             y_new: (r,) or (r, t).
-            weights: (r,); all 1 by default.
+            weights: (r,); all 1 by default. They multiply those that `tune(noise=...)` learnt. They may be (r, t) if
+                the fit's were (n, t).
 
         Returns:
             The model that `fit` would give on all the rows.
@@ -365,10 +491,14 @@ class Model(Expansion):
         """
         problem, first = self._rows("update"), self._used
         new = read_more_rows(problem, X_new, y_new, weights, name="the new data")
+        if new.target_weights is not None:
+            raise ValueError("To give new targets weights of their own, fit with weights of y's shape too.")
+        if isinstance(self._noise, NoiseFunction):
+            new = new._replace(given_weights=new.weights * self._noise.weights(X_new))
         problem, new = growth.joinable(problem, new)
         if first is None and takes_padding(self.solver) and (joined := growth.joined_if_small(problem, new)):
             model = solve_model(joined, self.loss, self.solver)  # this reuses the fit's compiled program
-            return cast(Self, model.check() if has_failed(model.info) else model)
+            return cast(Self, (model.check() if has_failed(model.info) else model)._with_noise(self._noise))
         if first is None:
             first = jnp.int32(problem.size)
             problem = growth.padded(problem, problem.size + new.size)
@@ -397,6 +527,7 @@ class Model(Expansion):
             _problem=None,
             _posterior=None,
             _used=None,
+            _noise=None,
         )
 
     @runs_on_device_of("self")
@@ -421,6 +552,49 @@ class Model(Expansion):
             if self.info.ok.ndim:
                 error.args = (f"{error} (Member {failed[0].tolist()} of the batch; {len(failed)} failed.)",)
             raise
+
+    # New observations.
+
+    def _with_noise(self, noise: NoiseFunction | NoiseGroups | None) -> Self:
+        return self._extended(_noise=noise)
+
+    def _target_shape(self) -> tuple[int, ...]:
+        return self.alpha.shape[1:] if self.loss._coupled_classes == 1 else ()
+
+    def _new_rows(self, Z: Observations) -> NewRows:
+        queries, groups = self._read_queries(Z), self._groups(Z) if is_observation(Z) else None
+        labels = self._problem.target_labels if self._problem else None
+        return NewRows(Z, *queries, groups, labels, math.prod(self._target_shape()), self._float_type())
+
+    def _unit_noise(self) -> jax.Array:
+        """Returns what `Forecast.noise` holds, (1, 1) or (1, t)."""
+        noise = (self.lam if self.loss._is_quadratic else jnp.zeros_like(self.lam)).reshape(1, 1)
+        return noise if self.target_scales is None else noise * self.target_scales[None] ** 2
+
+    def _forecast(self, new: NewRows, weights: jax.Array) -> Forecast:
+        mean = twins.call_precisely(self, Expansion._values, new.process, new.rows)
+        variance = self._resolved(
+            twins.call_precisely(self, Model._variance, new.process, new.rows, variances=True)
+        )
+        return self._as_forecast(mean, variances.for_each_target(variance, self.target_scales), weights)
+
+    def _left_out(self) -> Forecast:
+        """Returns each training row's forecast from the other rows."""
+        if self.loss._is_quadratic:
+            mean, variance = self.leave_one_out()
+        else:
+            mean, variance = twins.call_precisely(
+                self, Model._cavities, self._process, variances=True, cancels=True
+            )
+        return self._as_forecast(mean, variance, self.weights[:, None])
+
+    def _cavities(self) -> LeaveOneOut:
+        problem = self._rows("conformal=True").masked()
+        return variances.cavities(problem, self.loss, self._fitted(), [one[:2] for one in self._gaussians()])
+
+    def _as_forecast(self, mean: jax.Array, variance: jax.Array, weights: jax.Array) -> Forecast:
+        mean, variance = (part if part.ndim == 2 else part[:, None] for part in (mean, variance))
+        return Forecast(self.loss, mean, variance, self._unit_noise(), weights)
 
     # Variances and draws. `twins.call_precisely` calls the first few on the model, or on its float64 twin.
 
@@ -594,7 +768,8 @@ class Model(Expansion):
         wide = twin._extension(first, count) if twin and was_wide is True else None
         if used is not None:
             precision = precision.requiring(used <= problem.size)
-        model = _solve_precisely(problem, self.loss, solver, precision, (narrow, wide))._extended(_used=used)
+        model = _solve_precisely(problem, self.loss, solver, precision, (narrow, wide))
+        model = model._extended(_used=used, _noise=self._noise)
         if has_failed(model.info):
             jax.lax.stop_gradient(model).check()
         return cast(Self, model)

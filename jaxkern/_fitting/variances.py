@@ -1,5 +1,6 @@
 """Computes a model's uncertainty: variances, samples, leave-one-out values and averaged class probabilities."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -164,6 +165,28 @@ def posterior_of(problem: Problem, solver: Solver) -> tuple[Posterior, jax.Array
     return completed(fitted.posterior), nan_unless(fitted.info.ok, 1 / problem.lam)
 
 
+@compiled
+def cavities(
+    problem: Problem, loss: Loss, fitted: Fitted, parts: list[tuple[Problem, Solver]]
+) -> LeaveOneOut:
+    """Returns Laplace's leave-one-out values, (n, t). Without a row, f moves by its variance times that row's pull."""
+
+    def left_out(gaussian: Problem, solver: Solver) -> jax.Array:
+        gaussian = gaussian._replace(y=lax.stop_gradient(_smooth_targets(gaussian)))
+        solved = solver.solve(gaussian)
+        assert solved.posterior is not None
+        return nan_unless(solved.info.ok, solved.posterior.leave_one_out(gaussian, solved)[1]) / gaussian.lam
+
+    spreads = _not_negative(jnp.stack([left_out(*part) for part in parts], axis=1))
+    terms = terms_of(loss, problem)
+    fitted = fitted._replace(
+        alpha=fitted.alpha.reshape(len(fitted.alpha), -1), offsets=fitted.offsets.reshape(1, -1)
+    )
+    f = fitted.f_at_rows(problem)
+    pulls = terms.slopes(f + (fitted.offsets - terms.centre[None]))
+    return LeaveOneOut(f + problem.trend.values(problem.X, fitted.offsets) + spreads * pulls, spreads)
+
+
 def _smooth_targets(problem: Problem) -> jax.Array:
     k, rows = problem.kernel, problem.kernel._embed(problem.X)
     return k._block(rows, jax.tree.map(lambda leaf: leaf[:1], rows))[:, 0]
@@ -197,13 +220,30 @@ def averaged_softmax(mean: jax.Array, covariance: jax.Array) -> jax.Array:
 
     The mean is (m, classes), and the covariance is (m, classes, classes).
     """
+    return _over_draws(lambda f: jax.nn.softmax(f).mean(axis=0), mean, covariance)
+
+
+@compiled
+def log_softmax_of(signs: jax.Array, counts: jax.Array, mean: jax.Array, covariance: jax.Array) -> jax.Array:
+    """Returns the log probability, (m, 1), of `counts` labels of the class whose sign is positive, as above."""
+
+    def one(f: jax.Array, signs: jax.Array, count: jax.Array) -> jax.Array:
+        logs = jnp.sum(jnp.where(signs[None] > 0, jax.nn.log_softmax(f), 0), axis=1, keepdims=True)
+        return jax.nn.logsumexp(count[None] * logs, axis=0) - jnp.log(jnp.asarray(len(f), f.dtype))
+
+    return _over_draws(one, mean, covariance, signs, jnp.broadcast_to(counts, (len(mean), 1)))
+
+
+def _over_draws(
+    fn: Callable[..., jax.Array], mean: jax.Array, covariance: jax.Array, *others: jax.Array
+) -> jax.Array:
     classes = mean.shape[1]
     half = scipy.special.ndtri(scipy.stats.qmc.Sobol(classes, seed=0).random(_SOFTMAX_DRAWS // 2))
     normal = jnp.asarray(np.vstack([half, -half]), mean.dtype)
 
-    def one(query: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def one(query: tuple[jax.Array, ...]) -> jax.Array:
         margin = 100 * float(jnp.finfo(mean.dtype).eps) * jnp.trace(query[1]) + 1e-30
         root = jnp.linalg.cholesky(query[1] + margin * jnp.eye(classes, dtype=mean.dtype))
-        return jax.nn.softmax(query[0][None] + matmul(normal, root.T)).mean(axis=0)
+        return fn(query[0][None] + matmul(normal, root.T), *query[2:])
 
-    return lax.map(jax.checkpoint(one), (mean, covariance), batch_size=64)
+    return lax.map(jax.checkpoint(one), (mean, covariance, *others), batch_size=64)

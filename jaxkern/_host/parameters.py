@@ -17,8 +17,9 @@ import numpy as np
 from jaxkern._base.pytree import REQUIRED, Node, Tree, Value, derived, is_float
 from jaxkern._base.types import ArrayLike
 from jaxkern._host import reading
+from jaxkern._host.columns import Columns
 from jaxkern._host.tables import Labels, are_names, own_labels, positions
-from jaxkern._host.user_code import TracedMethod
+from jaxkern._host.user_code import TracedMethod, UserCode
 
 Shape = Literal["any", "scalar", "features"]
 _STATIC_TYPES = (int, bool, str, "int", "bool", "str")
@@ -81,6 +82,7 @@ class Parametrised(Node):
     _labels: tuple[tuple[str, int, Tree], ...] | None = derived(None, static=True)
     _is_unconstrained: bool = derived(False, static=True)  # whether positive parameters hold their logarithms
     _maps_points: ClassVar[bool] = False  # whether its parts see a function of the points
+    _takes_categories: ClassVar[bool] = False  # whether it only compares columns for equality
     _is_built_in: ClassVar[bool]
     _positive: ClassVar[dict[str, Positive]]
     _signature: ClassVar[inspect.Signature]  # the signature of the constructor that is made from the fields
@@ -133,6 +135,11 @@ class Parametrised(Node):
 
     def __post_init__(self) -> None:
         pass
+
+    @property
+    def _columns(self) -> Columns | None:
+        """The columns that it picks for its parts, if it does."""
+        return None
 
     def _inner_fields(self) -> dict[str, Tree]:
         """Returns the fields that may hold other kernels or losses."""
@@ -325,22 +332,26 @@ def _holds_numbers(node: object) -> bool:
 
 
 def in_column_order(k: Value, labels: Labels) -> Value:
-    """Returns the kernel with its labelled parameters in the order of the points' `labels`.
+    """Returns the kernel with its labelled parameters in the order of the points' `labels`, and its `Columns` located.
 
     If the points have no labels, position decides.
     """
-    if not (labels and isinstance(k, Parametrised) and any(part._labels for part in k._walk())):
+    if not (
+        labels and isinstance(k, Parametrised) and any(part._labels or part._columns for part in k._walk())
+    ):
         return k
     return _in_label_order(k, labels, is_mapped=False)
 
 
 def _in_label_order(part: Tree, labels: tuple[Tree, ...], is_mapped: bool) -> Tree:
+    inner = labels, is_mapped or part._maps_points
+    if part._columns and not is_mapped:
+        located = part._columns.located(labels)
+        part = part if located == part._columns else part._replace(_code=UserCode.of(located))
+        inner = (tuple(labels[one] for one in located.positions), False) if located.positions else inner
+
     def visit(node: Tree) -> Tree:
-        return (
-            _in_label_order(node, labels, is_mapped or part._maps_points)
-            if isinstance(node, Parametrised)
-            else node
-        )
+        return _in_label_order(node, *inner) if isinstance(node, Parametrised) else node
 
     part = part._replace(
         **jax.tree.map(visit, part._inner_fields(), is_leaf=lambda node: isinstance(node, Parametrised))

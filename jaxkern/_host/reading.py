@@ -26,6 +26,7 @@ from jaxkern._host.tables import columns_of, has_mask
 from jaxkern._host.unrounded import on_host, without_remainders
 
 USE_FLOAT64 = 'use float64, with jax.config.update("jax_enable_x64", True)'
+_CATEGORIES = "Encode or drop it. A kernel can leave columns out by k.on, and jk.Categorical takes text."
 
 
 def as_array(value: Tree, name: str) -> Array:
@@ -62,12 +63,12 @@ def as_array(value: Tree, name: str) -> Array:
         for index, item in np.ndenumerate(array):
             if item is not None and (isinstance(item, str | bytes) or not hasattr(item, "__float__")):
                 place = f" at index {list(index)}" if index else ""
-                raise ValueError(f"{name} holds {item!r}{place}, which is not a number. Encode or drop it.")
+                raise ValueError(f"{name} holds {item!r}{place}, which is not a number. {_CATEGORIES}")
         return array.astype(float)
     if array.dtype.kind not in "biu" and not is_float(array):
         kinds = {"U": "text", "S": "text", "M": "dates", "m": "durations", "c": "complex numbers"}
         held = kinds.get(array.dtype.kind, array.dtype)
-        raise ValueError(f"{name} holds {held}, not real numbers. Encode it as real numbers or drop it.")
+        raise ValueError(f"{name} holds {held}, not real numbers. {_CATEGORIES}")
     return array
 
 
@@ -95,7 +96,7 @@ def at_compile_time(fn: Callable[..., Tree], *arguments: Tree) -> Tree:
         return fn(*arguments)
 
 
-def _is_one_array(value: object) -> bool:
+def is_one_array(value: object) -> bool:
     """Returns whether a node of X is one array. A list of rows is, but a dict or tuple of arrays is a pytree."""
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         if any(isinstance(item, Mapping) for item in value):
@@ -114,7 +115,7 @@ def as_rows(X: Points, name: str, *, may_be_sparse: bool = False) -> Tree:
     if may_be_sparse and is_worth_keeping(X):
         return X if isinstance(X, SparseRows) else sparse_rows(X)
     rows = _map_with_path(
-        lambda path, leaf: as_array(leaf, name + jax.tree_util.keystr(path)), X, is_leaf=_is_one_array
+        lambda path, leaf: as_array(leaf, name + jax.tree_util.keystr(path)), X, is_leaf=is_one_array
     )
     found = [leaf.shape for leaf in jax.tree.leaves(rows)]
     if not found or () in found:
@@ -138,7 +139,7 @@ def as_point(x: Points, name: str) -> Tree:
     """Returns one point as a table of one row."""
     if is_sparse(x) and len(row := as_array(x, name)) == 1:
         return row.reshape(1, -1)
-    return as_rows(jax.tree.map(lambda leaf: as_small(leaf, name)[None], x, is_leaf=_is_one_array), name)
+    return as_rows(jax.tree.map(lambda leaf: as_small(leaf, name)[None], x, is_leaf=is_one_array), name)
 
 
 def as_columns(value: ArrayLike, name: str, rows: Tree, rows_name: str = "X") -> Array:
@@ -332,8 +333,8 @@ def check_range(value: ArrayLike, name: str, *, zero: bool = True) -> None:
         raise ValueError(f"{name}{place} is {array[bad][0]:g}, but must be finite and {wanted}.")
 
 
-def check_finite(rows: Tree, name: str, weights: Array | None = None) -> None:
-    """Refuse NaN and infinity, except in rows of weight zero."""
+def check_finite(rows: Tree, name: str, weights: Array | None = None, cure: str = "") -> None:
+    """Refuse NaN and infinity, except in rows or entries of weight zero."""
     for path, leaf in jax.tree.leaves_with_path(rows):
         if is_traced((leaf, weights)) or not is_float(leaf):
             continue
@@ -350,7 +351,7 @@ def check_finite(rows: Tree, name: str, weights: Array | None = None) -> None:
             place = f"row {row}" + (f", column {column[0]}" if len(column) == 1 else "")
             raise ValueError(
                 f"{name}{jax.tree_util.keystr(path)} has {np.asarray(leaf)[bad][0]} in {place}. "
-                "Fill it in or drop the row; a fit also ignores a row of weight zero."
+                f"Fill it in or drop the row; a fit also ignores a row of weight zero.{cure}"
             )
 
 
@@ -381,7 +382,11 @@ def _extent_by(xp: ModuleType, array: Array, weights: Array | None) -> Extent:
         "float64" if array.dtype == "float64" else "float32"
     )
     finite = xp.isfinite(values)
-    counted = xp.ones_like(finite) if weights is None else (weights.astype(bool))[:, None]
+    counted = (
+        xp.ones_like(finite)
+        if weights is None
+        else weights.astype(bool).reshape(len(values), weights[:1].size)
+    )
     return Extent(
         xp.all(finite | ~counted),
         xp.min(values, axis=0, where=finite & counted, initial=np.inf),

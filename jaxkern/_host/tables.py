@@ -19,10 +19,10 @@ def _has_columns(value: object) -> bool:
     return hasattr(value, "columns")
 
 
-def _plain_label(label: Tree) -> Hashable:
+def plain_label(label: Tree) -> Hashable:
     """Returns a label that equals itself and can be saved. Dates, intervals and NaN become their text."""
     if isinstance(label, tuple):
-        return tuple(map(_plain_label, label))
+        return tuple(map(plain_label, label))
     label = label.item() if isinstance(label, np.number | np.bool_ | np.str_) else label
     return (
         label if label is None or (type(label) in (str, int, bool, float) and label == label) else str(label)
@@ -32,7 +32,7 @@ def _plain_label(label: Tree) -> Hashable:
 def column_labels(X: Tree) -> Labels:
     """Returns a table's column names. For a dict or tuple that holds tables, it returns each leaf's labels."""
     if _has_columns(X):
-        return tuple(map(_plain_label, X.columns))
+        return tuple(map(plain_label, X.columns))
     if isinstance(X, list | np.ndarray):
         return None
     labels = [column_labels(leaf) if _has_columns(leaf) else None for leaf in _flatten_tables(X)[0]]
@@ -48,7 +48,7 @@ def feature_labels(X: Tree) -> Labels:
         key = getattr(path[-1], "key", getattr(path[-1], "name", None))
         if not _has_columns(leaf) and (key is None or np.shape(leaf)[1:] not in ((), (1,))):
             return None
-        names += column_labels(leaf) or [_plain_label(key)]
+        names += column_labels(leaf) or [plain_label(key)]
     return tuple(names)
 
 
@@ -104,7 +104,7 @@ def own_labels(value: Tree) -> Labels:
     """Returns the labels along the last axis of a pandas Series or of a table."""
     if _has_columns(value):
         return column_labels(value)
-    return tuple(map(_plain_label, value.index)) if hasattr(value, "iloc") else None
+    return tuple(map(plain_label, value.index)) if hasattr(value, "iloc") else None
 
 
 def are_names(found: Labels, labels: Labels) -> bool:
@@ -116,7 +116,7 @@ def by_feature_name(value: Tree, labels: Labels, name: str) -> Tree:
     """Puts a Series with an entry for each feature, or a table with a row and a column for each, in `labels`' order."""
     if not (labels and hasattr(value, "iloc")):
         return value
-    if are_names(found := tuple(map(_plain_label, value.index)), labels):
+    if are_names(found := tuple(map(plain_label, value.index)), labels):
         value = value.iloc[positions(found, labels, name)]
     return in_order(value, labels, name) if are_names(column_labels(value), labels) else value
 
@@ -125,7 +125,7 @@ def in_row_order(K: Tree) -> Tree:
     """Returns K with its columns in the order of its rows, if it is a DataFrame whose columns name its rows."""
     if not (_has_columns(K) and hasattr(K, "iloc")):
         return K
-    rows = tuple(map(_plain_label, K.index))
+    rows = tuple(map(plain_label, K.index))
     return in_order(K, rows, "K") if set(rows) == set(column_labels(K) or ()) else K
 
 
@@ -204,3 +204,12 @@ def as_numbers(X: Tree) -> Tree:
         X = X.copy()
         X.isetitem(column, seconds(X.iloc[:, column]))
     return X
+
+
+def is_missing(item: Tree) -> bool:
+    """Whether one entry of a table is None, NaN, or one of pandas's marks for those."""
+    return (
+        item is None
+        or type(item).__name__ in ("NAType", "NaTType")
+        or (isinstance(item, float | np.floating) and item != item)
+    )

@@ -8,8 +8,11 @@ from jaxkern._base.pytree import Tree, row_count
 from jaxkern._base.rows import is_sparse
 from jaxkern._base.types import Points
 from jaxkern._host import reading
+from jaxkern._host.columns import Table, reads_columns
 from jaxkern._host.matrices import bound_error
+from jaxkern._host.parameters import in_column_order
 from jaxkern._host.points import cast_or_exact, points_to_device, prepare
+from jaxkern._host.tables import column_labels, feature_labels
 from jaxkern._host.unrounded import on_host
 from jaxkern._kernels.base import Combination, Constant, Kernel, KernelLike, as_kernel, formula_dispatch
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
@@ -47,6 +50,11 @@ def _(k: Periodic) -> bool:
 
 def rows_for(k: KernelLike, X: Points, name: str) -> Tree:
     """Returns X as rows. A sparse X stays sparse only if the kernel takes sparse rows."""
+    X = (
+        Table(in_column_order(k, feature_labels(X)), column_labels(X)).read(X, name)
+        if reads_columns(k)
+        else X
+    )
     X = on_host(X)
     return reading.as_rows(X, name, may_be_sparse=is_sparse(X) and takes_sparse(as_kernel(k)))
 

@@ -19,6 +19,7 @@ from jaxkern._base.pytree import Tree, cast_floats, is_float, is_traced, one_row
 from jaxkern._base.rows import At, ObservedRows, aligned, floats_of, groups_of, is_sparse, points_of
 from jaxkern._base.types import Array, ArrayLike, Points
 from jaxkern._host import reading
+from jaxkern._host.columns import Table
 from jaxkern._host.compiling import compiled
 from jaxkern._host.points import (
     cast_or_exact,
@@ -30,7 +31,6 @@ from jaxkern._host.points import (
     unless_ruined,
 )
 from jaxkern._host.precision import unrounded_result
-from jaxkern._host.tables import Labels, in_order
 from jaxkern._host.unrounded import exactly, holds_unrounded, is_unrounded, without_remainders
 from jaxkern._host.user_code import UserCode
 from jaxkern._inputs import operators
@@ -84,9 +84,12 @@ class Group(NamedTuple):
         return math.prod(self.shape)
 
 
-def read_groups(X: Tree, labels: Labels, dtype: np.dtype, name: str) -> list[Group]:
+def read_groups(X: Tree, table: Table, dtype: np.dtype, name: str) -> list[Group]:
+    if any(group.operator for group in groups_of(X)):  # an operator may read any column
+        table = table._replace(keeps_numbers=True)
+
     def read(group: At) -> Group:
-        rows = reading.as_rows(in_order(group.X, labels, name), name)
+        rows = reading.as_rows(table.read(group.X, name), name)
         reading.check_not_empty(rows, name)
         x = one_row(
             reading.to_device(

@@ -330,7 +330,7 @@ def with_operators(trend: Trend, k: Kernel, dtype: np.dtype) -> Trend:
 def bound_trend(trend: Trend, k: Kernel, points: Tree, dtype: np.dtype) -> Trend:
     """Returns the trend with its mean and the kernel's operators traced afresh, and any tasks from the bound kernel."""
     tasks = trend.tasks and tasks_with_levels(unobserved(k))
-    return with_operators(Trend(bound_mean(trend.mean, points, dtype), None, tasks), k, dtype)
+    return with_operators(Trend(bound_mean(trend.mean, points, dtype), None, tasks, trend.output), k, dtype)
 
 
 def _of_mean(operator: LinearOperator, mean: UserCode, x: Tree, one: jax.Array) -> jax.Array:

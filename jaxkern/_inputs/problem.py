@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._base.pytree import Tree, all_finite, cast_floats, is_traced, row_count
+from jaxkern._base.pytree import Tree, all_finite, cast_floats, is_float, is_traced, row_count
 from jaxkern._base.rows import At, ObservedRows, given_points, groups_of, is_observation, points_of
-from jaxkern._base.types import ArrayLike, Observations, Points, Scalar
+from jaxkern._base.types import Array, ArrayLike, Observations, Points, Scalar
 from jaxkern._host import reading
+from jaxkern._host.columns import Table
 from jaxkern._host.padding import is_sharded, padded_size, placed, resized
 from jaxkern._host.parameters import in_column_order
 from jaxkern._host.placement import (
@@ -36,7 +37,7 @@ from jaxkern._inputs.observations import flat_targets, flattened, observe, read_
 from jaxkern._inputs.operators import NOT_LINEAR, bound_trend
 from jaxkern._kernels.base import KernelLike, Mean, as_kernel
 from jaxkern._kernels.indexed import tasks_with_levels
-from jaxkern._losses.base import Classifier, Loss
+from jaxkern._losses.base import Classifier, Loss, obeys_rules
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.nystrom import Nystrom
@@ -55,11 +56,12 @@ def read_problem(
     solver: Solver | None = None,
     trust_lengths: bool = True,
     for_padding: bool = False,
+    by_target: bool = False,
 ) -> Problem:
     """Returns the arguments of `fit` as a `Problem`: checked, in one float type, and on the solver's devices.
 
     Without `trust_lengths`, the kernel is still to be tuned, so its lengthscales cannot say whether float32 holds X.
-    `for_padding` leaves small arrays in NumPy, where they will be padded.
+    `for_padding` leaves small arrays in NumPy, where they will be padded. `by_target` allows weights of y's shape.
     """
     if intercept not in (True, False):
         raise ValueError(f"intercept must be True or False, not {intercept!r}.")
@@ -67,22 +69,28 @@ def read_problem(
         raise TypeError(f"mean must be a function of one point, not {mean!r}. A constant is the intercept.")
     X, y, weights = _rows_placed_for(solver, X, y, weights)
     labels, target_labels, boolean = column_labels(given_points(X)), None, False
-    _check_same_rows(X, y, weights)
+    check_rows_agree(X, y, weights)
     kernel = as_kernel(in_column_order(k, feature_labels(given_points(X))))
     tasks = tasks_with_levels(kernel) if intercept else None
     process = Process(kernel, Trend(None if mean is None else UserCode.of(mean), tasks=tasks))
+    table, factors = Table(kernel, labels, keeps_numbers=mean is not None), None
     if is_observation(X):
         dtype = reading.float_type([group.X for group in groups_of(X)], y)
-        process, *by_row = _read_observations(process, X, y, weights, labels, dtype, None, trust_lengths)
+        process, *by_row = _read_observations(process, X, y, weights, table, dtype, None, trust_lengths)
     else:
         dtype, target_labels = reading.float_type(X, y), column_labels(y)
         # A user's mean takes one dense point, so with a mean the rows are made dense.
         given = (
-            rows_for(kernel, cast(Points, X), "X") if mean is None else reading.as_rows(cast(Points, X), "X")
+            rows_for(kernel, cast(Points, X), "X")
+            if mean is None
+            else reading.as_rows(table.read(X, "X"), "X")
         )
         reading.check_not_empty(given, "X")
         y = reading.as_columns(y, "y", given)
-        boolean, weights = y.dtype == bool, None if weights is None else reading.as_weights(weights, given)
+        boolean, (weights, factors) = (
+            y.dtype == bool,
+            _read_weights(weights, given, y, target_labels, by_target),
+        )
         kernel, rows = prepare_with_rows(
             kernel, given, "X", dtype, weights, trust_lengths=trust_lengths, for_padding=for_padding
         )
@@ -91,9 +99,7 @@ def read_problem(
             trend = beside(
                 bound_trend(cast_floats(trend, dtype), kernel, without_remainders(rows), dtype), rows
             )
-        reading.check_finite(y, "y", weights)
-        if intercept:  # without one, y's offset is part of what is fitted, and rounding is small beside it
-            check_rounding(y, "y", dtype, weights=weights)
+        _check_values(y, weights, factors, dtype if intercept else None, by_target)
         to_device = partial(reading.to_device, dtype=dtype, for_padding=for_padding)
         process, by_row = (
             Process(kernel, trend),
@@ -102,10 +108,71 @@ def read_problem(
     rows, targets, row_weights = cast(Tree, by_row)
 
     lam = reading.as_parameter(lam, "lam", dtype)
-    return placed_for(
-        solver,
-        Problem(*process, rows, targets, row_weights, lam, bool(intercept), labels, boolean, target_labels),
+    problem = Problem(
+        *process, rows, targets, row_weights, lam, bool(intercept), labels, boolean, target_labels
     )
+    if factors is not None:
+        problem = problem._replace(target_weights=reading.to_device(factors, dtype, "weights"))
+        if mean is not None:  # each target takes one number of the mean, so its length is checked here
+            jax.eval_shape(
+                partial(Problem.mean_at_rows, outputs=targets.shape[1]), without_remainders(problem)
+            )
+    return placed_for(solver, problem)
+
+
+def weights_by_target(weights: Tree, shape: tuple[int, ...], labels: Labels) -> Array | None:
+    """Returns checked weights if they have this shape of several targets, and None if they are for whole rows."""
+    if weights is None or len(shape) < 2 or shape[1] == 1:
+        return None
+    array = reading.as_array(weights, "weights")
+    if array.shape[1:] in ((), (1,)):
+        return None
+    if array.shape != shape:
+        raise ValueError(
+            f"weights has shape {array.shape}. It must be y's shape {shape}, ({shape[0]},) or one number."
+        )
+    array = reading.as_array(in_order(weights, labels, "weights"), "weights")
+    reading.check_range(array, "weights")
+    return array
+
+
+def _read_weights(
+    weights: Tree, rows: Tree, y: Array, labels: Labels, by_target: bool, *, may_vanish: bool = False
+) -> tuple[Array | None, Array | None]:
+    """Returns the rows' weights, and if each target has its own, the `Problem.target_weights`."""
+    entries = weights_by_target(weights, y.shape, labels)
+    if entries is None:
+        return None if weights is None else reading.as_weights(weights, rows, may_vanish=may_vanish), None
+    if not by_target:
+        raise ValueError(
+            "Here all the targets share the rows' weights. For weights of y's shape, use jk.fit or jk.tune."
+        )
+    xp, entries = (jnp, entries) if is_traced(entries) else (np, np.asarray(entries))
+    entries = entries if is_float(entries) else entries.astype(float)
+    if xp is np and not may_vanish and len(empty := np.flatnonzero(~entries.any(axis=0))):
+        raise ValueError(f"Every weight of target {empty[0]} is zero, so it has no rows to fit.")
+    # A row's weight is a power of two near its largest, so that dividing by it changes no digit.
+    largest = (entries if xp is np else jax.lax.stop_gradient(entries)).max(axis=1)
+    unit = xp.ldexp(xp.ones_like(largest), xp.frexp(xp.where(largest != 0, largest, 1))[1] - 1)
+    return xp.where(largest != 0, unit, 0), entries / unit[:, None]
+
+
+def _check_values(
+    y: Array,
+    weights: Array | None,
+    factors: Array | None,
+    dtype: np.dtype | None,
+    by_target: bool,
+    among: Tree = None,
+) -> None:
+    """Checks the targets. `dtype` is None if there is no intercept, since rounding is then small beside y."""
+    has_cure = by_target and y.size > len(y)
+    cure = " To leave out that entry alone, pass weights=~np.isnan(y), which has y's shape." * has_cure
+    reading.check_finite(y, "y", weights if factors is None else factors, cure)
+    if dtype is not None and factors is None:
+        check_rounding(y, "y", dtype, weights=weights, among=among)
+    for j in range(y.shape[1]) if dtype is not None and factors is not None else ():
+        check_rounding(y[:, j], f"y[:, {j}]", cast(np.dtype, dtype), weights=cast(Array, factors)[:, j])
 
 
 def read_without_targets(k: KernelLike, X: Points, lam: Scalar = 0.0) -> Problem:
@@ -117,10 +184,10 @@ def read_more_rows(
 ) -> Problem:
     """Returns the same problem on other rows, which are checked against the problem's own."""
     dtype = np.dtype(problem.y.dtype)
-    _check_same_rows(X, y, weights)
+    check_rows_agree(X, y, weights)
     if is_observation(X):
         process, X, y, weights = _read_observations(
-            problem.process, X, y, weights, problem.labels, dtype, problem.X, True
+            problem.process, X, y, weights, problem.table, dtype, problem.X, True
         )
         _check_targets(problem, y, name)
         return problem.with_process(process)._replace(
@@ -128,21 +195,19 @@ def read_more_rows(
             y=y.reshape(len(y), *problem.y.shape[1:]),
             given_weights=weights,
             noise_groups=None,
+            target_weights=None,
         )
-    X, y = in_order(X, problem.labels, f"X in {name}"), in_order(y, problem.target_labels, f"y in {name}")
+    X, y = problem.table.read(X, f"X in {name}"), in_order(y, problem.target_labels, f"y in {name}")
     X = beside(reading.as_rows_like(X, "X", without_remainders(problem.X)), problem.X)
     reading.check_not_empty(X, name)
     y = reading.as_columns(y, "y", X)
     _check_targets(problem, y, name)
-    weights = None if weights is None else reading.as_weights(weights, X, may_vanish=True)
-    reading.check_finite(y, "y", weights)
+    weights, factors = _read_weights(weights, X, y, problem.target_labels, True, may_vanish=True)
+    _check_values(y, weights, factors, dtype if problem.intercept else None, False, among=problem.y)
     X = read_queries(problem.kernel, X, problem.X, dtype, name="X", weights=weights)
-    if problem.intercept:
-        check_rounding(y, "y", dtype, weights=weights, among=problem.y)
     y = reading.to_device(y, dtype, "y").reshape(len(y), *problem.y.shape[1:])
-    return problem._replace(
-        X=X, y=y, given_weights=reading.to_device(weights, dtype, "weights"), noise_groups=None
-    )
+    weights, factors = (reading.to_device(part, dtype, "weights") for part in (weights, factors))
+    return problem.with_rows((X, y, weights, None, factors))
 
 
 def _read_observations(
@@ -150,13 +215,13 @@ def _read_observations(
     X: Tree,
     y: Tree,
     weights: Tree,
-    labels: Labels,
+    table: Table,
     dtype: np.dtype,
     among: Tree,
     trust_lengths: bool,
 ) -> tuple[Process, Tree, jax.Array, jax.Array | None]:
     """Returns the bound process, and rows, targets and weights with an entry for each number observed."""
-    groups = read_groups(X, labels, dtype, "X")
+    groups = read_groups(X, table, dtype, "X")
     y, counted = flat_targets(y, groups, X), None
     if weights is not None:
         parts = spread_over_groups(weights, "weights", groups, X)
@@ -169,7 +234,7 @@ def _read_observations(
     return process, rows, reading.to_device(y, dtype, "y"), reading.to_device(weights, dtype, "weights")
 
 
-def _check_same_rows(X: Tree, y: Tree, weights: Tree) -> None:
+def check_rows_agree(X: Tree, y: Tree, weights: Tree) -> None:
     if isinstance(X, At) or not is_observation(X):
         check_same_rows(X=X, y=y, weights=weights)
     elif isinstance(y, list | tuple):
@@ -240,8 +305,8 @@ def padded_for(solver: Solver | None, problem: Problem) -> Problem:
 def _padded(problem: Problem, size: int) -> Problem:
     """Returns a concrete problem with masked rows added, up to `size` rows."""
     weights = np.ones(problem.size, bool) if problem.given_weights is None else problem.given_weights
-    X, y, groups = resized((problem.X, problem.y, problem.noise_groups), size)
-    return problem._replace(X=X, y=y, given_weights=resized(weights, size, 0), noise_groups=groups)
+    rows = problem.with_rows(resized(problem._replace(given_weights=None).by_row, size))
+    return rows._replace(given_weights=resized(weights, size, 0))
 
 
 def without_padding(problem: Problem, size: int) -> Problem:
@@ -286,6 +351,18 @@ def check_rules(loss: Loss, problem: Problem) -> None:
             wrong = jnp.argwhere(~holds & (problem.weights != 0)[:, None])[0] if holds.ndim == 2 else None
             place = "" if wrong is None else f"y has {problem.Y[tuple(wrong)]:g} in row {wrong[0]}. "
             raise ValueError(place + message)
+
+
+def targets_for(
+    loss: Loss, problem: Problem, Y: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns new targets as the loss takes them, and whether they obey its rules. It raises for concrete ones."""
+    Y = jnp.where(weights != 0, Y, problem.masked().Y[:1])
+    new = problem._replace(X=Y, y=Y, given_weights=None, intercept=False)
+    if not len(Y):
+        return jnp.zeros((0, loss._targets(problem).shape[1]), Y.dtype), jnp.array(True)
+    check_rules(loss, new)
+    return loss._targets(new), obeys_rules(loss, new)
 
 
 def _with_classes(loss: Classifier, problem: Problem) -> Classifier:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, cast
 
 import jax
@@ -15,6 +15,7 @@ import numpy as np
 from jaxkern._base.pytree import Node, Tree, derived, one_row, take
 from jaxkern._base.types import ArrayLike, Points
 from jaxkern._host import reading
+from jaxkern._host.columns import Columns, Seen, Table, Uses, column_uses
 from jaxkern._host.compiling import compiled
 from jaxkern._host.parameters import Parametrised, in_column_order, is_user_defined, positive
 from jaxkern._host.points import bind_kernel, cast_or_exact, lengthscales, prepare
@@ -74,7 +75,9 @@ class Kernel(Parametrised, built_in=True):
     def __call__(self, x: Points, z: Points) -> jax.Array:
         """k(x, z), a scalar, for two points of the same shape. Raises `ValueError` for shapes that differ."""
         dtype = reading.float_type(x, z)
-        a, b = reading.as_point(x, "x"), reading.as_point(by_feature_name(z, own_labels(x), "z"), "z")
+        table = Table(in_column_order(self, own_labels(x)), None)
+        a = reading.as_point(table.read_point(x, "x"), "x")
+        b = reading.as_point(table.read_point(by_feature_name(z, own_labels(x), "z"), "z"), "z")
         reading.check_alike(a, "x", b, "z")
         if getattr(a, "ndim", 0) > 1 + max(
             getattr(part, "_point_axes", 1) for part in self._walk()
@@ -83,7 +86,7 @@ class Kernel(Parametrised, built_in=True):
                 f"k(x, z) takes two points, but x has shape {a.shape[1:]}. Use jk.gram(k, X, Z)."
             )
         points = reading.to_device(a, dtype, "x"), reading.to_device(b, dtype, "z")
-        k = prepare(in_column_order(self, own_labels(x)), points[0], dtype)
+        k = prepare(table.kernel, points[0], dtype)
         return in_float64_if_unrounded(
             _evaluate,
             k,
@@ -91,21 +94,22 @@ class Kernel(Parametrised, built_in=True):
             cast_or_exact(k, b, points[1], "z", dtype, among=a),
         )
 
-    def on(self, fn: Callable[[Point], Points]) -> Kernel:
-        """Apply the kernel to a function of the points.
+    def on(self, fn: Callable[[Point], Points] | str | int | Iterable[str | int]) -> Kernel:
+        """Apply the kernel to a function of the points, or to some of their columns.
 
         Args:
             fn: takes one point and gives another. It runs once for each row. If it is a pytree, such as an
-                Equinox module, its arrays are parameters of the kernel.
+                Equinox module, its arrays are parameters of the kernel. Or it is a column's name or number, a dict's
+                key, or a list of those. A column that no part of a kernel uses may hold anything.
 
         Returns:
             The kernel k(fn(x), fn(z)), on which k's parameters can still be read by name.
 
-        >>> first_column = jk.RBF().on(lambda x: x[0])
+        >>> first_column = jk.RBF().on(0)
         >>> float(first_column([1.0, 2.0], [1.0, 9.0]))
         1.0
         """
-        return On(self, UserCode.of(fn))
+        return On(self, UserCode.of(fn if callable(fn) else Columns.of(fn)))
 
     def named(self, name: str) -> Self:
         """Give the kernel a name, which `freeze`, `bounds` and its printed form put before its parameters'.
@@ -273,6 +277,11 @@ class Constant(Kernel, built_in=True):
         return jnp.zeros(jax.tree.leaves(X)[0].shape[:1], self.variance.dtype)
 
 
+@column_uses.register
+def _(k: Constant, seen: Seen) -> Uses:
+    return {}
+
+
 class Combination(Kernel, built_in=True):
     """The base of `Sum` and `Product`. An embedded row is the pair of the two kernels' embedded rows."""
 
@@ -313,6 +322,12 @@ def _(k: Combination) -> np.ndarray | None:
 @bind_kernel.register
 def _(k: Combination, X: Tree, dtype: np.dtype) -> Kernel:
     return k._replace(left=bind_kernel(k.left, X, dtype), right=bind_kernel(k.right, X, dtype))
+
+
+@column_uses.register
+def _(k: Combination, seen: Seen) -> Uses:
+    left, right = column_uses(k.left, seen), column_uses(k.right, seen)
+    return {column: left.get(column, True) and right.get(column, True) for column in left | right}
 
 
 class Sum(Combination, built_in=True):
@@ -367,6 +382,11 @@ class On(Kernel, built_in=True):
     def fn(self) -> Callable[..., Tree]:
         return self._code.fn
 
+    @property
+    def _columns(self) -> Columns | None:
+        leaves = self._code.skeleton.value[1] if self._code.skeleton.value else []
+        return leaves[0] if len(leaves) == 1 and isinstance(leaves[0], Columns) else None
+
     def __getattr__(self, name: str) -> Tree:
         """Reads the inner kernel's parameters. Its methods and parts are left out, since they would skip the map."""
         is_public = not name.startswith("_") and name != "kernel"
@@ -411,6 +431,11 @@ def _(k: On, X: Tree, dtype: np.dtype) -> Kernel:
     code, point = k._code.bind(finish, one_row(X))
     mapped = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((1, *leaf.shape), leaf.dtype), point)
     return k._replace(kernel=bind_kernel(k.kernel, mapped, dtype), _code=code)
+
+
+@column_uses.register
+def _(k: On, seen: Seen) -> Uses:
+    return column_uses(k.kernel, seen.through(k._columns)) if k._columns else column_uses(None, seen)
 
 
 class Plain(Kernel, built_in=True):

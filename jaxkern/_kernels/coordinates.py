@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxkern._base.pytree import Tree
 from jaxkern._base.rows import points_of
 from jaxkern._kernels.base import Combination, Constant, Kernel, On, formula_dispatch
+from jaxkern._kernels.categorical import Categorical, scattered
 from jaxkern._kernels.dot_product import Linear, Polynomial
 from jaxkern._kernels.indexed import Tasks
 from jaxkern._kernels.observed import Observed
@@ -53,3 +54,13 @@ def _(k: Stationary, A: jax.Array) -> list[Tree]:
 @scaled_features.register
 def _(k: SpectralMixture, A: jax.Array) -> list[Tree]:
     return [A * jnp.sqrt(k._tables(A.shape[1])[1].max(axis=0, keepdims=True))]
+
+
+@scaled_features.register
+def _(k: Categorical, A: Tree) -> list[Tree]:
+    """Categories have no order, so each gets a random place, about as far from the others as γ says."""
+    return [
+        3
+        * scattered(A, jnp.ones((1, 1), jnp.uint32), k.gamma.dtype)[..., 0]
+        * jnp.sqrt(k.gamma).reshape(1, -1)
+    ]

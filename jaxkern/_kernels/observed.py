@@ -11,6 +11,7 @@ import numpy as np
 from jaxkern._base.platform import working_type
 from jaxkern._base.pytree import Pytree, Tree, cast_floats, derived, one_row, static, take
 from jaxkern._base.rows import ObservedRows, embedded, points_of
+from jaxkern._host.columns import Seen, Uses, column_uses
 from jaxkern._host.points import bind_kernel, lengthscales
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel, describe
@@ -207,3 +208,8 @@ def applied_to_columns(
     return jax.vmap(
         lambda column: applied(operator, lambda u: chosen_output(f(u), column), x, one.dtype), out_axes=1
     )(columns)
+
+
+@column_uses.register
+def _(k: Observed, seen: Seen) -> Uses:
+    return column_uses(k.kernel, seen)

@@ -257,6 +257,10 @@ class Matern(Stationary, built_in=True):
         )  # a rougher profile would turn a product's error of ε into ε^ν
 
 
+# `help` and grid searches read a class's arguments from its `__new__`, if it has one.
+vars(Matern.__new__)["__signature__"] = inspect.signature(Matern.__init__)
+
+
 class LearntMatern(Matern, built_in=True):
     """What `Matern(learn_nu=True)` makes."""
 

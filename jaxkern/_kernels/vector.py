@@ -13,9 +13,10 @@ from jaxkern._base.pytree import Tree
 from jaxkern._base.rows import SparseRows
 from jaxkern._base.types import Points
 from jaxkern._host import reading
+from jaxkern._host.columns import Table
 from jaxkern._host.parameters import in_column_order
 from jaxkern._host.points import check_cast, check_rounding, lengthscales, points_to_device, prepare
-from jaxkern._host.tables import feature_labels
+from jaxkern._host.tables import column_labels, feature_labels
 from jaxkern._kernels import distances
 from jaxkern._kernels.base import Kernel, SomeKernel, has_own_formula
 from jaxkern._kernels.distances import Term
@@ -44,7 +45,7 @@ class VectorKernel(Kernel, built_in=True):
 def read_points(k: SomeKernel, X: Tree) -> tuple[SomeKernel, Tree]:
     """Checks a user's points, and returns the kernel bound to them and the points as rows on the device."""
     k = in_column_order(k, feature_labels(X))
-    dtype, X = reading.float_type(X), reading.as_rows(X, "X")
+    dtype, X = reading.float_type(X), reading.as_rows(Table(k, column_labels(X)).read(X, "X"), "X")
     reading.check_finite(X, "X")
     check_rounding(X, "X", dtype, lengths=lengthscales(k))
     rows = points_to_device(X, dtype, "X")

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import logsumexp
+from jax.scipy.special import logsumexp, ndtri
 from jax.typing import DTypeLike
 
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, has_own_formula
+from jaxkern._kernels.categorical import Categorical, scattered
 from jaxkern._kernels.dot_product import Linear
 from jaxkern._kernels.indexed import Tasks
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
@@ -32,8 +33,8 @@ def check_has_waves(k: Kernel, purpose: str) -> None:
     for part in k._walk():
         if waves.dispatch(type(part)) is waves.dispatch(Kernel) or has_own_formula(part):
             raise TypeError(
-                f"{purpose} is for the built-in stationary kernels, Linear and Tasks, with their sums, products and "
-                f"maps, not for {part!r}."
+                f"{purpose} is for the built-in stationary kernels, Linear, Tasks and Categorical, with their sums, "
+                f"products and maps, not for {part!r}."
             )
 
 
@@ -98,6 +99,16 @@ def _(k: Linear | Tasks, A: Tree, key: jax.Array, count: int, stretch: bool = Fa
     features = matmul(A, jnp.hstack([k.factor, jnp.diag(roots)])) if isinstance(k, Tasks) else roots * A
     amplitudes = matmul(features, _signs(key, features.shape[1], count, A.dtype))
     return Waves(amplitudes, jnp.zeros_like(amplitudes))
+
+
+@waves.register
+def _(k: Categorical, A: Tree, key: jax.Array, count: int, stretch: bool = False) -> Waves:
+    """Each category adds a normal angle of its own. Two that differ then have E cos = exp(−γ)."""
+    columns = sum(leaf[0].size if len(leaf) else 1 for leaf in jax.tree.leaves(A))
+    shares = scattered(A, jax.random.bits(_keys(key)[0], (columns, count), jnp.uint32), k.gamma.dtype)
+    normal = ndtri(jnp.maximum(shares, 2.0**-25))
+    angles = jnp.sum(jnp.sqrt(k.gamma).reshape(1, -1, 1) * normal, axis=1)
+    return Waves(jnp.full(angles.shape, jnp.sqrt(k.variance)), angles)
 
 
 def _keys(key: jax.Array) -> list[jax.Array]:

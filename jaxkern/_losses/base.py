@@ -24,7 +24,8 @@ class Loss(Parametrised, built_in=True):
     """The L of Σ wᵢ L(yᵢ, f(xᵢ) + b) + (λ/2) ‖f‖², and a pytree of its parameters.
 
     To write one, subclass this, declare any parameters as fields, and define `evaluate`. The fields are the
-    constructor's arguments: see `positive` and `static`. Gradients reach them, and `tune` leaves them as they are.
+    constructor's arguments: see `positive` and `static`. Gradients reach them. `tune` learns a likelihood's positive
+    fields, so L must then include every term that depends on them.
 
     Attributes:
         is_likelihood: set it if L is −log p(y | f). Then `log_marginal_likelihood` and `tune` use Laplace's

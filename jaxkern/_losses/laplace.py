@@ -1,6 +1,6 @@
 """Laplace's approximation to the marginal likelihood, under the prior f ~ GP(0, k/λ).
 
-It is −Σ w L − (λ/2) ‖f‖² − ½ log|I + W K/λ| at the optimum, where W is the loss's curvature.
+It is −Σ w L − (λ/2) ‖f‖² − ½ log|I + W K/λ| at the optimum, where W is `Terms.information`.
 """
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxkern._base.info import Info
 from jaxkern._base.masks import add_term
 from jaxkern._base.pytree import Tree, row_count
-from jaxkern._linalg.curvature import NEGLIGIBLE_CURVATURE
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Fitted, Solver, by_class_problem, curvature_log_determinant, with_centers
 from jaxkern._solvers.problem import Problem
@@ -20,9 +19,7 @@ def log_likelihood(terms: Terms, fitted: Fitted, problem: Problem, solver: Solve
     f = fitted.f_at_rows(problem)
     terms, F = terms.differentiable_at(f + (fitted.offsets - terms.centre[None]))
     penalty = -jnp.sum(terms.slopes(F) * f)  # λ‖f‖², by the optimality conditions
-    log_determinant, info = curvature_log_determinant(
-        solver, problem, terms.curvature(F, negligible=NEGLIGIBLE_CURVATURE)
-    )
+    log_determinant, info = curvature_log_determinant(solver, problem, terms.information(F))
     if problem.keeps_masked_rows:
         inputs = terms, F, problem._replace(intercept=False), solver, fitted.centers
         log_determinant = add_term(log_determinant, _of_masked_rows, terms.weights, *inputs)
@@ -40,9 +37,7 @@ def gaussian_problems(terms: Terms, F: jax.Array, problem: Problem) -> list[Prob
     """
     terms, F = terms.differentiable_at(F)
     # The weights stay outside the curvature's root, which has no derivative at zero.
-    curvature = terms._replace(weights=jnp.ones_like(terms.weights)).curvature(
-        F, negligible=NEGLIGIBLE_CURVATURE
-    )
+    curvature = terms._replace(weights=jnp.ones_like(terms.weights)).information(F)
     plain = problem.without_mean()._replace(y=jnp.zeros_like(terms.weights))
     if curvature.shares is None:
         return [plain._replace(given_weights=terms.weights * one) for one in curvature.diagonal().T]

@@ -1,5 +1,6 @@
 """Newton's method, for any smooth convex loss. Each step is one weighted least-squares solve in a span."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -63,7 +64,7 @@ def _minimise(terms: Terms, span: Span) -> tuple[Pair, Info]:
 def _search(terms: Terms, span: Span) -> tuple[Tree, Info]:
     aim, limit = span_tolerances(span, default_aim(terms.Y.dtype), default_limit(terms.Y.dtype))
     target_size = size_of_targets(terms)
-    end = descend(terms, span, _first_point(terms, span), target_size, aim, limit)
+    end = descend(terms, span, first_point(terms, span), target_size, aim, limit)
     slopes, curvature = terms.slopes(end.F), terms.curvature(end.F)
     # An intercept with no curvature takes no step, though it may have far to go. So test its own condition too.
     allowed_move = limit * _scale_of(terms, end.F, slopes, curvature, target_size)
@@ -140,7 +141,8 @@ def _scale_of(
     return _largest(terms, F - middle) + unit + jnp.abs(middle) / 100
 
 
-def _first_point(terms: Terms, span: Span) -> Tree:
+@functools.singledispatch
+def first_point(terms: Terms, span: Span) -> Tree:
     """Returns the starting point: a constant, plus the best multiple of any guess at α."""
     constant = span.constant(terms.start)
     if span.guess is None:
@@ -163,7 +165,13 @@ def _conditions(coefficients: Tree, inputs: tuple[Terms, Span]) -> Tree:
 
 def _inverse_jacobian(coefficients: Tree, inputs: tuple[Terms, Span]) -> Callable[[Tree], Tree]:
     terms, span = inputs
-    return inverse_hessian(span, terms.curvature(span.values(coefficients)), default_aim(terms.Y.dtype) / 100)
+    return inverse_of_true_hessian(terms, span, span.values(coefficients), default_aim(terms.Y.dtype) / 100)
+
+
+@functools.singledispatch
+def inverse_of_true_hessian(terms: Terms, span: Span, F: jax.Array, tol: float) -> Callable[[Tree], Tree]:
+    """Returns the inverse Jacobian of the optimality conditions. The default needs a curvature that is not negative."""
+    return inverse_hessian(span, terms.curvature(F), tol)
 
 
 def step_length(

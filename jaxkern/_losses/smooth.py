@@ -8,6 +8,7 @@ from jax.scipy.special import gammaln
 
 from jaxkern._base.types import Scalar
 from jaxkern._host import reading
+from jaxkern._host.parameters import positive
 from jaxkern._linalg.curvature import Curvature, root_above
 from jaxkern._losses.base import Classifier, Loss, Rule
 from jaxkern._losses.terms import Terms, terms_of
@@ -88,18 +89,10 @@ class Huber(Loss, built_in=True):
         return [*super()._rules(problem), (jnp.greater(self.delta, 0), "delta must be positive.")]
 
 
-class Poisson(Loss, built_in=True):
-    """exp(f) − y f + log y!, for counts y. It takes no arguments. f is the rate's logarithm; `predict` gives the rate.
-
-    >>> model = jk.fit(jk.RBF(), [0.0, 1.0], [7, 7], intercept=True, loss=jk.Poisson())
-    >>> print(f"{model.predict([0.5])[0]:.2f}")
-    7.00
-    """
+class Counts(Loss, built_in=True):
+    """A likelihood for counts, in which f is the logarithm of their mean."""
 
     is_likelihood = True
-
-    def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
-        return jnp.exp(f) - y * f + gammaln(y + 1)
 
     def predict(self, f: jax.Array) -> jax.Array:
         return jnp.exp(f)
@@ -114,6 +107,59 @@ class Poisson(Loss, built_in=True):
             (problem.Y >= 0, "Counts cannot be negative."),
             (some, "Every count is zero, so no intercept is best. Use intercept=False."),
         ]
+
+
+class Poisson(Counts, built_in=True):
+    """exp(f) − y f + log y!, for counts y. It takes no arguments. f is the rate's logarithm; `predict` gives the rate.
+
+    >>> model = jk.fit(jk.RBF(), [0.0, 1.0], [7, 7], intercept=True, loss=jk.Poisson())
+    >>> print(f"{model.predict([0.5])[0]:.2f}")
+    7.00
+    """
+
+    def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
+        return jnp.exp(f) - y * f + gammaln(y + 1)
+
+
+def log_rising(a: jax.Array, b: jax.Array | float) -> jax.Array:
+    """Returns log Γ(a + b) − log Γ(a). For a large a that would cancel, so Stirling's series is subtracted by terms."""
+
+    def series(x: jax.Array) -> jax.Array:
+        return (1 / 12 - (1 / 360 - (1 / x) ** 2 / 1260) * (1 / x) ** 2) / x
+
+    is_large = a > 20  # where the series is good to 10⁻¹²
+    large = jnp.where(is_large, a, 20)
+    by_series = (
+        (large - 0.5) * jnp.log1p(b / large)
+        + b * (jnp.log(large + b) - 1)
+        + series(large + b)
+        - series(large)
+    )
+    return jnp.where(is_large, by_series, gammaln(a + b) - gammaln(a))
+
+
+class NegativeBinomial(Counts, built_in=True):
+    """−log of the probability of a count y with the mean μ = exp(f) and the variance μ + dispersion · μ².
+
+    It is for counts that scatter more than Poisson's. `predict` gives μ, and `tune` learns the dispersion.
+
+    Args:
+        dispersion: one positive number. As it falls to zero, the loss becomes `Poisson`.
+
+    Raises:
+        ValueError: for a dispersion that is not one positive number.
+
+    >>> model = jk.fit(jk.RBF(), [0.0, 0.0], [2, 12], intercept=True, loss=jk.NegativeBinomial(0.5))
+    >>> print(f"{model.predict([0.0])[0]:.2f}")
+    7.00
+    """
+
+    dispersion: jax.Array = positive(1.0, shape="scalar")
+
+    def evaluate(self, y: jax.Array, f: jax.Array) -> jax.Array:
+        size, log_odds = 1 / self.dispersion, f + jnp.log(self.dispersion)
+        ways = log_rising(size, y) - gammaln(y + 1)
+        return size * jax.nn.softplus(log_odds) + y * jax.nn.softplus(-log_odds) - ways
 
 
 class Softmax(Classifier, built_in=True):

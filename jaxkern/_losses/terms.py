@@ -14,7 +14,7 @@ from jaxkern._base.info import Info
 from jaxkern._base.masks import are_usable, fill_masked
 from jaxkern._base.pytree import Pytree, Tree, static
 from jaxkern._base.reductions import median
-from jaxkern._linalg.curvature import Curvature, root_above
+from jaxkern._linalg.curvature import NEGLIGIBLE_CURVATURE, Curvature, root_above
 from jaxkern._linalg.saddle import Pair
 from jaxkern._losses.base import Loss
 from jaxkern._solvers.base import Fitted
@@ -77,6 +77,10 @@ class Terms(Pytree):
         """Returns the second derivatives, raised to `floor`, then weighted, then zeroed if at most `negligible`."""
         second = self._second(F)
         return Curvature(root_above(self.weighted(jnp.where(second < floor, floor, second)), negligible))
+
+    def information(self, F: jax.Array) -> Curvature:
+        """Returns the weights of Laplace's approximation. For a convex loss they are its curvature."""
+        return self.curvature(F, negligible=NEGLIGIBLE_CURVATURE)
 
     def is_convex(self, F: jax.Array) -> jax.Array:
         if not self.loss._is_user_defined:

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxkern._base.pytree import Node, Tree, is_float, is_traced
 from jaxkern._fitting.expansion import Expansion
+from jaxkern._host.columns import Columns
 from jaxkern._host.parameters import Parametrised
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Kernel
@@ -201,6 +202,8 @@ def encode(value: object) -> tuple[Encoded, list[Tree]]:
             return {"dict": [[node(key), node(item)] for key, item in value.items()]}
         if kind is UserCode and value.fn is unit_sphere:
             return {"built_in": "unit_sphere"}
+        if kind is UserCode and isinstance(value.fn, Columns):
+            return {"columns": node(dataclasses.astuple(value.fn))}
         if kind is UserCode:
             return {"function": user_entry(value.fn, value.skeleton, value.fn_arrays)}
         if isinstance(value, Kernel) and value._given_name:
@@ -280,6 +283,8 @@ def decode(encoded: Encoded, own: list[Tree], mean_only: bool = False) -> Tree:
                 return code._replace(fn_arrays=refilled(code.fn_arrays, number, leaves))
             case {"built_in": "unit_sphere"}:
                 return UserCode.of(unit_sphere)
+            case {"columns": dict(fields)}:
+                return UserCode.of(Columns(*node(fields)))
             case {"container": {"number": int(number), "leaves": list(leaves)}} if number < len(own):
                 return refilled(own[number], number, leaves)
             case {"named": str(name), "kernel": dict(kernel)} if isinstance(found := inner(kernel), Kernel):

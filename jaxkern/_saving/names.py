@@ -2,18 +2,22 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from jaxkern._base.info import Info
 from jaxkern._base.pytree import Node, Pytree, Tree
 from jaxkern._base.rows import ObservedRows, SparseRows
+from jaxkern._fitting.by_target import ByTarget
 from jaxkern._fitting.expansion import Expansion
 from jaxkern._fitting.model import Model
+from jaxkern._fitting.noise import NoiseFunction, NoiseGroups
 from jaxkern._fitting.twins import Remainders
 from jaxkern._host.precision import can_widen
 from jaxkern._host.unrounded import Unrounded
 from jaxkern._host.user_code import UserCode
 from jaxkern._kernels.base import Constant, Kernel, On, Plain, Product, Sum
+from jaxkern._kernels.categorical import Categorical
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.function import Function
 from jaxkern._kernels.indexed import Precomputed, Tasks, tasks_with_levels
@@ -26,7 +30,8 @@ from jaxkern._linalg.devices import Devices
 from jaxkern._linalg.grids import Axis, Lattice, Layout
 from jaxkern._losses.base import FunctionLoss, Squared
 from jaxkern._losses.kinked import EpsilonInsensitive, Hinge, Quantile
-from jaxkern._losses.smooth import Huber, Logistic, Poisson, Softmax, SquaredHinge
+from jaxkern._losses.smooth import Huber, Logistic, NegativeBinomial, Poisson, Softmax, SquaredHinge
+from jaxkern._losses.student import StudentT
 from jaxkern._solvers.cg import CG
 from jaxkern._solvers.cholesky import Cholesky
 from jaxkern._solvers.grid import Grid, OnGrid
@@ -50,6 +55,7 @@ class StoredKernel(Pytree):
     mean: UserCode | None
     operators: tuple[tuple[UserCode, Tree], ...]
     has_intercept: bool  # this is true in every file
+    output: jax.Array | None
 
 
 def with_mean_in_kernel(owner: Problem | Expansion) -> Tree:
@@ -59,21 +65,23 @@ def with_mean_in_kernel(owner: Problem | Expansion) -> Tree:
     )
     if trend.mean is None and not isinstance(k, Observed):
         return owner
-    return owner._replace(**{name: StoredKernel(unobserved(k), trend.mean, operators_of(k), True)})
+    return owner._replace(
+        **{name: StoredKernel(unobserved(k), trend.mean, operators_of(k), True, trend.output)}
+    )
 
 
 def with_mean_in_trend(owner: Tree) -> Tree:
     """The reverse of `with_mean_in_kernel`."""
     prefix, problem = ("", owner) if isinstance(owner, Problem) else ("_", getattr(owner, "_problem", None))
-    k, mean = getattr(owner, prefix + "kernel"), None
+    k, mean, output = getattr(owner, prefix + "kernel"), None, None
     if isinstance(stored := k, StoredKernel):
         rows = problem.X if problem else owner.centers
         is_observed = stored.operators or stored.mean is None or isinstance(rows, ObservedRows)
         k = Observed.around(stored.kernel, _operators=stored.operators) if is_observed else stored.kernel
-        mean = stored.mean
+        mean, output = stored.mean, stored.output
     # An expansion's intercept has a first axis only for tasks' levels, and then as many axes as α.
     has_levels = owner.intercept if isinstance(owner, Problem) else owner.intercept.ndim == owner.alpha.ndim
-    trend = Trend(mean, tasks=tasks_with_levels(unobserved(k)) if has_levels else None)
+    trend = Trend(mean, tasks=tasks_with_levels(unobserved(k)) if has_levels else None, output=output)
     return owner._replace(**{prefix + "kernel": k, prefix + "trend": trend})
 
 
@@ -93,6 +101,7 @@ _NETWORK = "depth weight_variance bias_variance activation"
 _EXPANSION = (
     "kernel=_kernel centers alpha intercept labels=_labels remainders=_remainders predictor=_predictor"
 )
+_MODEL = _EXPANSION + " info loss solver lam problem=_problem used=_used noise=_noise"
 
 CLASSES = {
     "Constant": _entry(Constant, "variance"),
@@ -112,6 +121,7 @@ CLASSES = {
     "Polynomial": _entry(Polynomial, "degree c gamma"),
     "Linear": _entry(Linear, "variance"),
     "Tasks": _entry(Tasks, "count rank factor variance own_levels"),
+    "Categorical": _entry(Categorical, "gamma variance"),
     "Tanimoto": _entry(Tanimoto, "variance"),
     "SpectralMixture": _entry(SpectralMixture, "count frequency gamma variance"),
     "Precomputed": _entry(Precomputed, "K=_matrix variance"),
@@ -120,7 +130,7 @@ CLASSES = {
     "ConvNNGP": _entry(ConvNNGP, _NETWORK + " readout"),
     "ConvNTK": _entry(ConvNTK, _NETWORK + " readout"),
     "Tangent": _entry(Tangent, "code=_code params=_params variance"),
-    "Observed": _entry(StoredKernel, "kernel mean operators has_intercept"),
+    "Observed": _entry(StoredKernel, "kernel mean operators has_intercept output"),
     "Readings": _entry(ObservedRows, "points value slope applied owners point_count"),
     "Squared": _entry(Squared),
     "Logistic": _entry(Logistic, _CLASSIFIER),
@@ -129,6 +139,8 @@ CLASSES = {
     "Hinge": _entry(Hinge, _CLASSIFIER),
     "Huber": _entry(Huber, "delta"),
     "Poisson": _entry(Poisson),
+    "NegativeBinomial": _entry(NegativeBinomial, "dispersion"),
+    "StudentT": _entry(StudentT, "df scale"),
     "EpsilonInsensitive": _entry(EpsilonInsensitive, "epsilon"),
     "Quantile": _entry(Quantile, "q"),
     "UserLoss": _entry(FunctionLoss, "code=_code"),
@@ -151,7 +163,10 @@ CLASSES = {
     "Unrounded": _entry(Unrounded, "parts"),
     "Remainders": _entry(Remainders, "wide alpha intercept differentiated"),
     "Expansion": _entry(Expansion, _EXPANSION),
-    "Model": _entry(Model, _EXPANSION + " info loss solver lam problem=_problem used=_used"),
+    "Model": _entry(Model, _MODEL),
+    "ByTarget": _entry(ByTarget, _MODEL + " parts=_parts"),
+    "NoiseFunction": _entry(NoiseFunction, "log level"),
+    "NoiseGroups": _entry(NoiseGroups, "labels by_group column values by_value"),
     "KernelPCA": _entry(KernelPCA, _EXPANSION + " eigenvalues info"),
     "Parzen": _entry(Parzen, "centers weights root=_root window labels=_labels"),
     "Smoother": _entry(Smoother, "density targets"),
@@ -169,9 +184,8 @@ NAMES = {entry.cls: name for name, entry in CLASSES.items()}
 NOT_STORED = {"_devices": Devices(), **dict.fromkeys(["_start", "_hold", "_posterior", "_traced", "_graph"])}
 # These are either unset in anything that is saved, or set later in loading.
 UNSET = {
-    **dict.fromkeys(
-        ["_given_name", "_labels", "trend", "_trend", "noise_groups", "origin", "_fitted_kernel"]
-    ),
+    **dict.fromkeys(["_given_name", "_labels", "trend", "_trend", "origin", "_fitted_kernel"]),
+    **dict.fromkeys(["noise_groups", "target_weights", "likelihood"]),
     **dict.fromkeys(["_is_unconstrained", "keeps_masked_rows"], False),
 }
 
@@ -186,7 +200,11 @@ _ADDED_IN: dict[int, dict[str, dict[str, object]]] = {
     },
     4: {"Info": {"wide": None}, "LambdaPath": {"remainders": None}},
     5: {"Tasks": {"own_levels": None}, "Problem": {"target_scales": None}},
-    6: dict.fromkeys(("Expansion", "Model", "KernelPCA"), {"predictor": None}),
+    6: {
+        **dict.fromkeys(("Expansion", "KernelPCA"), {"predictor": None}),
+        "Model": {"predictor": None, "noise": None},
+        "Observed": {"output": None},
+    },
 }
 
 

@@ -21,6 +21,7 @@ from jaxkern._base.pytree import Tree, row_count, static, take
 from jaxkern._base.rows import ObservedRows
 from jaxkern._base.types import Points
 from jaxkern._host import reading
+from jaxkern._host.columns import with_text_as_codes
 from jaxkern._host.padding import may_be_sharded
 from jaxkern._host.placement import check_size, total_bytes
 from jaxkern._host.points import read_queries
@@ -116,7 +117,9 @@ class Nystrom(Solver):
         counted = np.isscalar(centers) or getattr(centers, "ndim", None) == 0
         self._set(
             _count=reading.as_count(centers, "centers") if counted else None,
-            _points=None if counted else reading.as_rows(centers, "centers", may_be_sparse=True),
+            _points=None
+            if counted
+            else reading.as_rows(with_text_as_codes(centers, "centers"), "centers", may_be_sparse=True),
             method=method,
             _devices=Devices(mesh),
             _key=key,
@@ -145,7 +148,7 @@ class Nystrom(Solver):
         reading.check_not_empty(self._points, "centers")
         if isinstance(self._points, ObservedRows):  # an earlier fit chose these, so they are already read
             return self
-        points = self._points_for(problem.labels)
+        points = problem.table._replace(labels=None).read(self._points_for(problem.labels), "centers")
         points = read_queries(problem.kernel, points, problem.X, problem.y.dtype, "X", "centers")
         return self._replace(_points=points, _labels=problem.labels)
 

@@ -15,6 +15,7 @@ from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Pytree, Tree, all_finite, row_count, static, take
 from jaxkern._base.reductions import median
 from jaxkern._base.rows import ObservedRows, points_of
+from jaxkern._host.columns import Table
 from jaxkern._host.matrices import BOUND_SLACK, breaks_bound
 from jaxkern._host.tables import Labels
 from jaxkern._host.unrounded import without_remainders
@@ -36,6 +37,7 @@ class Trend(Pytree):
     mean: UserCode | None = None
     programs: dict[str, UserCode] | None = None  # each operator, traced on the columns and on the mean
     tasks: TaskIndicators | None = None
+    output: jax.Array | None = None  # if a problem has one target of several, this is its number in the mean
 
     def columns(self, X: Tree, dtype: DTypeLike) -> jax.Array:
         """Returns the trend's columns, of shape (rows, terms)."""
@@ -49,9 +51,11 @@ class Trend(Pytree):
         if self.mean is None:
             return None
         mean = jax.vmap(self.mean)
-        if not isinstance(X, ObservedRows):
-            return mean(X)
-        return self._observed(X, None if X.value is None else X.of(mean), "mean", dtype, self.mean)
+        if isinstance(X, ObservedRows):
+            values = self._observed(X, None if X.value is None else X.of(mean), "mean", dtype, self.mean)
+        else:
+            values = mean(X)
+        return values if self.output is None else lax.dynamic_slice_in_dim(values, self.output, 1, axis=1)
 
     def values(self, X: Tree, offsets: jax.Array) -> jax.Array:
         """Returns the trend, of shape (rows, t), for offsets of shape (terms, t)."""
@@ -152,11 +156,19 @@ class Problem(Pytree):
     noise_groups: jax.Array | None = None  # each row's group, from 0, while `tune` learns their noises
     # If `tune` gives these, target j has the covariance target_scales[j]² (K + λ/w). They change no prediction.
     target_scales: jax.Array | None = None
+    # If each target has its own weights, these (n, t) factors multiply the rows'. A solver sees only `for_target`.
+    target_weights: jax.Array | None = None
+    likelihood: Tree = None  # the loss, while `tune` learns its parameters
     keeps_masked_rows: bool = static(default=False)  # set by `masked_differentiably`
 
     @property
     def process(self) -> Process:
         return Process(self.kernel, self.trend)
+
+    @property
+    def table(self) -> Table:
+        """How to read more points."""
+        return Table(self.kernel, self.labels, self.X, self.trend.mean is not None)
 
     def with_process(self, process: Process) -> Self:
         return self._replace(kernel=process.kernel, trend=process.trend)
@@ -178,9 +190,28 @@ class Problem(Pytree):
         X = self.X if X is None else X
         return Design(self.kernel._embed(X), self.trend_at(X))
 
+    @property
+    def by_row(self) -> tuple[Tree, ...]:
+        """The fields that have an entry for each row."""
+        return self.X, self.y, self.given_weights, self.noise_groups, self.target_weights
+
+    def with_rows(self, by_row: tuple[Tree, ...]) -> Self:
+        X, y, weights, groups, factors = by_row
+        return self._replace(X=X, y=y, given_weights=weights, noise_groups=groups, target_weights=factors)
+
     def rows(self, index: jax.Array) -> Self:
-        X, y, weights, groups = take((self.X, self.y, self.given_weights, self.noise_groups), index)
-        return self._replace(X=X, y=y, given_weights=weights, noise_groups=groups)
+        return self.with_rows(take(self.by_row, index))
+
+    def for_target(self, index: jax.Array) -> Self:
+        """Returns the problem of one of the targets, whose y is (n, 1)."""
+        y, weights, scales = jax.tree.map(
+            lambda values: lax.dynamic_slice_in_dim(values, index, 1, axis=-1),
+            (self.Y, self.entry_weights, self.target_scales),
+        )
+        trend = self.trend._replace(output=index)
+        return self._replace(
+            trend=trend, y=y, given_weights=weights[:, 0], target_scales=scales, target_weights=None
+        )
 
     @property
     def size(self) -> int:
@@ -195,6 +226,13 @@ class Problem(Pytree):
         if self.given_weights is None:
             return jnp.ones(self.size, self.y.dtype)
         return self.given_weights if self.is_weighted else self.given_weights.astype(self.y.dtype)
+
+    @property
+    def entry_weights(self) -> jax.Array:
+        """The weight of each entry of Y."""
+        return self.weights[:, None] * (
+            jnp.ones_like(self.Y) if self.target_weights is None else self.target_weights
+        )
 
     @property
     def is_weighted(self) -> bool:

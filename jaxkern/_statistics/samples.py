@@ -14,11 +14,12 @@ from jaxkern._base.pytree import Tree, is_traced, row_count, static, take
 from jaxkern._base.rows import equally_wide, is_sparse
 from jaxkern._base.types import Array, ArrayLike, Points
 from jaxkern._host import reading
+from jaxkern._host.columns import Table
 from jaxkern._host.compiling import compiled
 from jaxkern._host.parameters import in_column_order
 from jaxkern._host.points import read_queries
 from jaxkern._host.precision import Flag, rule_applies, settled, without_derivatives
-from jaxkern._host.tables import check_same_rows, column_labels, feature_labels, in_order
+from jaxkern._host.tables import check_same_rows, column_labels, feature_labels
 from jaxkern._host.unrounded import holds_unrounded, without_remainders
 from jaxkern._inputs.kernels import prepare_with_rows, rows_for
 from jaxkern._kernels.base import Kernel, KernelLike, as_kernel
@@ -113,7 +114,9 @@ def read_samples(
     """Reads two samples of one kind of point, for one kernel. `weights` is a pair."""
     first = read_sample(k, X, "X", weights[0], dtype, least)
     check_same_rows(Z=Z, weights=weights[1])
-    given = reading.as_rows_like(in_order(Z, column_labels(X), "Z"), "Z", without_remainders(first.rows))
+    given = reading.as_rows_like(
+        Table(first.kernel, column_labels(X)).read(Z, "Z"), "Z", without_remainders(first.rows)
+    )
     counted = _read_weights(weights[1], given, "Z", least)
     rows = read_queries(first.kernel, given, first.rows, dtype, "X", weights=counted)
     return first, Sample(first.kernel, rows, reading.to_device(counted, dtype, "weights"))

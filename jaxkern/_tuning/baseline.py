@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxkern._base.pytree import Tree, is_traced
 from jaxkern._host.compiling import compiled
-from jaxkern._tuning.objectives import Criterion, Validation
+from jaxkern._tuning.objectives import Criterion, Validation, log_of_scales
 from jaxkern._tuning.search import Outcome, evaluate
 from jaxkern._tuning.space import in_common_units
 
@@ -92,20 +92,26 @@ def _baseline_terms(criterion: Criterion, position: jax.Array) -> tuple[Baseline
     """Returns the baseline and None, or if its `constant` has no formula, a λ that leaves only a constant model."""
     problem, count = criterion.space.at(position), criterion.count()
     at_optimum, problem = problem, in_common_units(problem.without_mean())
-    Y, weights = problem.centred()[0], problem.weights
-    squares = jnp.sum(weights[:, None] * Y**2, axis=0)
+    Y, weights = problem.centred()[0], problem.entry_weights
+    squares = jnp.sum(weights * Y**2, axis=0)
     # Tuning on pure noise gains about half a nat a parameter. A validation loss's logarithm changes twice as fast.
     by_chance = jnp.clip((2 + 0.75 * position.size) / count, *_CHANCE_GAIN_LIMITS) * (
         1 + isinstance(criterion, Validation)
     )
     baseline = Baseline(
-        None, by_chance.astype(position.dtype), jnp.sqrt(squares / weights.sum()), count, criterion.unit()
+        None,
+        by_chance.astype(position.dtype),
+        jnp.sqrt(squares / weights.sum(axis=0)),
+        count,
+        criterion.unit(),
     )
     if not criterion.has_formula_for_a_constant:
         return baseline, criterion.large_lam(problem)
     noise = jnp.maximum(squares.sum() / count, 0 if criterion.space.free[-1] else problem.lam)
-    in_weights = Y.shape[1] * jnp.log(jnp.where(weights != 0, weights, 1)).sum()
+    in_weights = jnp.log(jnp.where(weights != 0, weights, 1)).sum()
     total = (squares.sum() / noise + count * jnp.log(2 * math.pi * noise) - in_weights) / 2
     return baseline._replace(
-        constant=((total - criterion.log_prior(at_optimum)) / count).astype(position.dtype)
+        constant=((total + log_of_scales(at_optimum) - criterion.log_prior(at_optimum)) / count).astype(
+            position.dtype
+        )
     ), None

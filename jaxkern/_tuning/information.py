@@ -47,9 +47,11 @@ _MOST_PASSES = 12
 
 def is_worthwhile(solver: Solver, space: Space) -> bool:
     """Returns whether the solver's likelihood has an information, and there are few enough parameters for it to pay."""
+    if space.start.target_weights is not None:  # then the targets share no factor
+        return False
     if isinstance(solver, Vecchia):
         # Its information needs forward derivatives, which a user's code may lack.
-        owners = [one.owner for one in compress(parameters_of(space.start.process)[:-1], space.free)]
+        owners = [one.owner for one in compress(parameters_of(space.start)[:-1], space.free)]
         is_built_in = not any(map(has_own_formula, space.start.kernel._walk()))
         is_built_in &= not any(owner is None or isinstance(owner, On | Tangent) for owner in owners)
         return is_built_in and 0 < len(space.origin()) <= _MOST_PASSES

@@ -10,6 +10,7 @@ from jaxkern._base.pytree import Tree, take
 from jaxkern._base.rows import ObservedRows, SparseRows, points_of
 from jaxkern._host.parameters import is_user_defined
 from jaxkern._kernels.base import Combination, Constant, Kernel, On, Product, Sum, mean_diagonal
+from jaxkern._kernels.categorical import Categorical
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.indexed import Precomputed, Tasks
 from jaxkern._kernels.networks import WideNetwork
@@ -137,6 +138,14 @@ def _(k: Periodic, A: Tree, guess: Guess) -> Kernel:
         period=starting_period(k.period, A, guess),
         variance=guess.variance,
     )
+
+
+@scaled_to_data.register
+def _(k: Categorical, A: Tree, guess: Guess) -> Kernel:
+    # Categories start well correlated, since γ has no gradient left once they are independent.
+    columns = sum(leaf[0].size for leaf in jax.tree.leaves(A))
+    gamma = jnp.full_like(k.gamma, 0.3 / columns) * 4**guess.fineness
+    return k._replace(gamma=jnp.where(guess.keeps_lengths, k.gamma, gamma), variance=guess.variance)
 
 
 @scaled_to_data.register

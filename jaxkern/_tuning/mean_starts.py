@@ -16,8 +16,9 @@ from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree, take
 from jaxkern._host.parameters import positive_flags
 from jaxkern._linalg.trend import regression
-from jaxkern._solvers.problem import Problem, Process, Trend
+from jaxkern._solvers.problem import Problem, Trend
 from jaxkern._tuning.guess import spread_rows
+from jaxkern._tuning.names import Tunable
 
 # A mean is fitted and whitened if it has few parameters, or if it is linear in up to `_MOST_LINEAR`. A network is not,
 # since its entries may have next to no effect now and much later.
@@ -28,14 +29,14 @@ _ROWS, _STEPS = 2048, 12
 
 def start_of_mean(
     problem: Problem, free: Mask, variance: jax.Array, fits_targets: bool
-) -> tuple[Trend, Process, jax.Array | None]:
+) -> tuple[Trend, Tunable, jax.Array | None]:
     """Returns the trend from which the data's starts begin, factors on the parameters' scales, and a `mean_basis`.
 
     A move of 1 shifts the mean by about the spread of what is left to explain, which at first has this `variance`.
     Without `fits_targets`, the mean is on another scale than the targets, and starts as it was given.
     """
-    ones, trend = jax.tree.map(jnp.ones_like, problem.process), problem.trend
-    mask = free[len(jax.tree.leaves(problem.kernel)) : -1]
+    ones, trend = jax.tree.map(jnp.ones_like, Tunable.of(problem)), problem.trend
+    mask = free[-1 - len(jax.tree.leaves(trend)) : -1]
     if not any(mask):
         return trend, ones, None
     given, unravel = ravel_pytree(select(trend, mask))

@@ -88,6 +88,10 @@ def check(problem: Problem, loss: Loss, solver: Solver, kind: type[Criterion]) -
             "batch_size is for the likelihood of f's values under the squared loss, with solver=jk.Nystrom(m). For "
             "anything else, tune on a subset."
         )
+    if problem.target_weights is not None:
+        raise ValueError(
+            "batch_size needs targets that share their weights. With weights of y's shape, use subset."
+        )
     if is_traced((problem, solver)) or not is_eager():
         raise TypeError("With batch_size, tune runs on the host, and cannot be traced.")
 
@@ -139,7 +143,7 @@ def learn(
 
 @compiled
 def _first_centers(criterion: Criterion, position: jax.Array, problem: Problem, solver: Nystrom) -> Tree:
-    return solver._choose(problem.with_process(criterion.space.parameters(position)[0]))
+    return solver._choose(criterion.space.parameters(position)[0].within(problem))
 
 
 @functools.cache
@@ -178,9 +182,9 @@ def _bound(
     `share` is the batch's weight in the running means.
     """
     space = task.criterion.space
-    process, noises = space.parameters(learnt.position)
-    k = process.kernel
-    batch, n, t = with_noises(batch.with_process(process), noises), task.problem.size, batch.Y.shape[1]
+    tunable, noises = space.parameters(learnt.position)
+    k = tunable.kernel
+    batch, n, t = with_noises(tunable.within(batch), noises), task.problem.size, batch.Y.shape[1]
     centers, rows = k._embed(task.moved_centers(learnt.moves)), k._embed(batch.X)
     C, cross = choose_distance_method(
         lambda k: [kernel_matrix(k, centers, side) for side in (centers, rows)], k, centers

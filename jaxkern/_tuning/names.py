@@ -1,4 +1,4 @@
-"""The names by which `freeze`, `bounds` and scikit-learn's searches know a kernel's parameters."""
+"""The names by which `freeze`, `bounds` and scikit-learn's searches know the parameters."""
 
 import inspect
 from collections.abc import Collection, Iterator
@@ -8,10 +8,12 @@ import jax
 
 from jaxkern._base.derivatives import Mask
 from jaxkern._base.pytree import Node, Tree, is_float
+from jaxkern._host.parameters import positive_flags
 from jaxkern._kernels.base import Kernel
 from jaxkern._kernels.observed import Observed
 from jaxkern._kernels.stationary import Stationary
-from jaxkern._solvers.problem import Process, Trend
+from jaxkern._losses.base import Loss
+from jaxkern._solvers.problem import Problem, Trend
 
 Path = tuple[str, ...]
 # Fields that hold arrays but no parameters, such as what a user's code closes over, or a precomputed matrix.
@@ -27,8 +29,23 @@ _NOT_TUNED = (
 _STRUCTURE = ("left", "right", "kernel", "params")  # words that a path after a name may leave out
 
 
+class Tunable(NamedTuple):
+    """The parts of a problem that hold parameters, beside λ."""
+
+    kernel: Kernel
+    likelihood: Loss | None
+    trend: Trend
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Tunable":
+        return cls(problem.kernel, problem.likelihood, problem.trend)
+
+    def within(self, problem: Problem) -> Problem:
+        return problem._replace(**self._asdict())
+
+
 class Parameter(NamedTuple):
-    """One leaf of a `Process`, or λ, with the paths that lead to it."""
+    """One leaf of a `Tunable`, or λ, with the paths that lead to it."""
 
     paths: list[Path]  # the first has only fields, and the last has every name given by `named`
     owner: Kernel | None
@@ -50,13 +67,20 @@ class Parameter(NamedTuple):
         return isinstance(self.owner, Stationary) and self.paths[0][-1] == "gamma"
 
 
-def parameters_of(process: Process) -> list[Parameter]:
-    """Returns a `Parameter` for each leaf of the kernel, then for each leaf of the trend, and last for λ."""
+def parameters_of(problem: Problem) -> list[Parameter]:
+    """Returns a `Parameter` for each leaf of the problem's `Tunable`, and last for λ."""
     return [
-        *_parameters_in(process.kernel, [()]),
-        *_parameters_of_trend(process.trend),
+        *_parameters_in(problem.kernel, [()]),
+        *_parameters_of_likelihood(problem.likelihood),
+        *_parameters_of_trend(problem.trend),
         Parameter([("lam",)], None, True),
     ]
+
+
+def _parameters_of_likelihood(loss: Loss | None) -> Iterator[Parameter]:
+    for (keys, _), is_positive in zip(jax.tree.leaves_with_path(loss), positive_flags(loss), strict=True):
+        words = jax.tree_util.keystr(keys, simple=True, separator=".").split(".")
+        yield Parameter([("loss", *words)], None, is_positive)
 
 
 def _parameters_of_trend(trend: Trend) -> Iterator[Parameter]:
@@ -75,9 +99,9 @@ def matching(parameters: list[Parameter], name: str, verb: str) -> Mask:
     return found
 
 
-def free_parameters(process: Process, freeze: str | Collection[str]) -> Mask:
+def free_parameters(problem: Problem, freeze: str | Collection[str]) -> Mask:
     """Returns a mask, in the order of `parameters_of`, of the parameters that tuning may move."""
-    parameters = parameters_of(process)
+    parameters = parameters_of(problem)
     frozen = [
         matching(parameters, name, "freeze") for name in ([freeze] if isinstance(freeze, str) else freeze)
     ]

@@ -3,13 +3,14 @@
 import math
 from functools import partial
 from types import ModuleType
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
+from jaxkern._base.info import nan_unless
 from jaxkern._base.platform import matmul
 from jaxkern._base.pytree import Tree
 from jaxkern._base.reductions import median, winsorised
@@ -17,6 +18,7 @@ from jaxkern._host.user_code import UserCode, unbound
 from jaxkern._kernels.observed import unobserved
 from jaxkern._losses.base import Loss
 from jaxkern._losses.minimise import log_likelihood, minimise
+from jaxkern._losses.student import StudentT
 from jaxkern._losses.terms import Terms
 from jaxkern._solvers.base import Solver
 from jaxkern._solvers.problem import Problem
@@ -42,9 +44,22 @@ class Criterion(Objective):
 
     def __call__(self, position: jax.Array) -> jax.Array:
         problem = self.space.at(position)
-        return (
-            self.total(in_common_units(self._muted(problem))) + self._penalty(problem, position)
-        ) / self.count()
+        total = self.over_targets(in_common_units(self._muted(problem))) + log_of_scales(problem)
+        return (total + self._penalty(problem, position)) / self.count()
+
+    def over_targets(self, problem: Problem) -> jax.Array:
+        """Returns `total` under the problem's likelihood. Targets with weights of their own are taken one by one."""
+        criterion = self._replace(loss=problem.likelihood or self.loss)
+        if problem.target_weights is None:
+            return criterion.total(problem)
+
+        def one(index: jax.Array) -> jax.Array:
+            return criterion._for_target(index).total(problem.for_target(index).masked())
+
+        return lax.map(one, jnp.arange(problem.Y.shape[1], dtype=jnp.int32)).sum()
+
+    def _for_target(self, index: jax.Array) -> Self:
+        return self
 
     def _penalty(self, problem: Problem, position: jax.Array) -> jax.Array:
         return self.tether * self.space.squared_distance(
@@ -79,16 +94,24 @@ class Criterion(Objective):
         return values * unit
 
     def count(self) -> jax.Array:
-        """Returns the number of target values in the rows of nonzero weight."""
-        problem = self.space.start
-        return jnp.maximum(jnp.sum(problem.weights != 0, dtype=problem.lam.dtype), 1) * problem.Y.shape[1]
+        """Returns the number of target values whose weight is not zero."""
+        return jnp.maximum(jnp.sum(self.space.start.entry_weights != 0, dtype=self.space.start.lam.dtype), 1)
+
+
+def log_of_scales(problem: Problem) -> jax.Array | float:
+    """Returns what `in_common_units` takes from a negative log density. It is zero unless the targets have holes."""
+    if problem.target_scales is None or problem.target_weights is None:
+        return 0.0
+    return jnp.sum(jnp.where(problem.entry_weights != 0, jnp.log(problem.target_scales)[None], 0))
 
 
 class Likelihood(Criterion):
     """The negative log marginal likelihood."""
 
     def total(self, problem: Problem) -> jax.Array:
-        return -log_likelihood(problem, self.loss, self.solver)[0]
+        value, info = log_likelihood(problem, self.loss, self.solver)
+        # Laplace's formula holds only at the optimum, and may be far too high anywhere else.
+        return -value if self.loss._is_quadratic else -nan_unless(info.ok, value)
 
 
 class InformedLikelihood(Likelihood):
@@ -138,7 +161,11 @@ class Validation(Criterion):
     held_out: Problem  # masked
 
     def __call__(self, position: jax.Array) -> jax.Array:
-        return jnp.arcsinh(self.total(self._muted(self.space.at(position))) / self.unit())
+        return jnp.arcsinh(self.over_targets(self._muted(self.space.at(position))) / self.unit())
+
+    def _for_target(self, index: jax.Array) -> Self:
+        start, held_out = (rows.for_target(index) for rows in (self.space.start, self.held_out))
+        return self._replace(space=self.space._replace(start=start), held_out=held_out)
 
     def total(self, problem: Problem) -> jax.Array:
         fitted, rows = minimise(problem, self.loss, self.solver), self.held_out
@@ -152,7 +179,7 @@ class Validation(Criterion):
     def _losses(self, Y: jax.Array, F: jax.Array) -> jax.Array:
         """Returns each row's loss. A constant is taken from an outlier's, so that it does not swamp the others."""
         loss, start = self.loss._values, self.space.start
-        if not is_robust(self.loss):
+        if not is_robust(self.loss) or self.loss.is_likelihood:  # Student's t grows only as a logarithm
             return loss(Y, F)
         targets, counted = (
             jnp.concatenate([Y, start.Y]),
@@ -172,13 +199,15 @@ class Validation(Criterion):
         return xp.sinh(values) * unit
 
     def unit(self) -> jax.Array:
-        """Returns the loss below which gains stop mattering. A user's loss may be negative, so zero is arbitrary."""
+        """Returns the loss below which gains stop mattering. For a loss that may be negative, zero is arbitrary."""
         of_a_constant = lax.stop_gradient(scales_of(self.loss, self.space.start.with_capped_weights())[1])
-        return of_a_constant * (1.0 if self.loss._is_user_defined else 1e-4)
+        return of_a_constant * (
+            1.0 if self.loss._is_user_defined or isinstance(self.loss, StudentT) else 1e-4
+        )
 
 
 def is_robust(loss: Loss) -> bool:
-    """Returns whether the loss is linear in a large residual, so that an outlier's size has no effect."""
+    """Returns whether the loss grows at most linearly in a large residual, so that an outlier's size hardly matters."""
     return loss._of_residual and not loss._is_quadratic
 
 
@@ -195,6 +224,7 @@ def scales_of(loss: Loss, problem: Problem) -> tuple[jax.Array, jax.Array]:
     Y = winsorised(Y, problem.weights != 0) if is_robust(loss) else Y
     constant = loss._start(Y, problem.share)[None] + jnp.zeros_like(Y)
     mean = jnp.abs(jnp.sum(share * loss._values(Y, constant))) / problem.Y.shape[1]
+    mean = jnp.full_like(mean, _UNIT_LOSS) if isinstance(loss, StudentT) else mean  # it is free of y's units
     on_targets_scale = loss._of_residual or loss._is_user_defined  # and not on a logit's or a logarithm's
     variance = jnp.sum(share * Y**2) / Y.shape[1] if on_targets_scale else jnp.ones_like(mean)
     return jnp.where(variance > 0, variance, 1), jnp.where(mean > 0, mean, _UNIT_LOSS)

@@ -1,4 +1,4 @@
-"""Prepares the rows for tuning: subsets, noise groups, the validation split, and the merging of copies."""
+"""Prepares the rows for tuning: subsets, holes, the validation split, and the merging of copies."""
 
 import math
 from functools import partial
@@ -10,13 +10,11 @@ import numpy as np
 from jax import lax
 
 from jaxkern._base.pytree import Tree, is_traced
-from jaxkern._base.reductions import segment_sum
-from jaxkern._base.rows import At, ObservedRows, is_observation
+from jaxkern._base.reductions import median, segment_sum
+from jaxkern._base.rows import ObservedRows
 from jaxkern._base.types import Array, ArrayLike, Observations
 from jaxkern._host import reading
 from jaxkern._host.padding import is_sharded, on_device_of
-from jaxkern._host.tables import check_same_rows
-from jaxkern._inputs.observations import flattened, read_groups, spread_over_groups
 from jaxkern._solvers.problem import Problem
 
 HeldOut = float | tuple[Observations, ArrayLike] | tuple[Observations, ArrayLike, ArrayLike | None]
@@ -36,30 +34,12 @@ def is_validation_data(validation: HeldOut | None) -> bool:
     return isinstance(validation, tuple | list) and len(validation) in (2, 3)
 
 
-def numbered_groups(ids: Tree, X: Tree, problem: Problem) -> np.ndarray:
-    """Returns each row's noise group as a number. The groups are numbered in the sorted order of their labels."""
-    if is_traced(ids):
-        raise TypeError(
-            "noise_groups must be concrete, since it sets the number of parameters. Close over it."
-        )
-    parts = ids if is_observation(X) and not isinstance(X, At) and isinstance(ids, list | tuple) else [ids]
-    check_same_rows(X=X, noise_groups=ids)
-    if any(np.ma.is_masked(part) or (hasattr(part, "isna") and np.any(part.isna())) for part in parts):
-        raise ValueError("noise_groups holds NaN or a masked entry. Give every row a group.")
-    arrays = list(map(np.asarray, parts))
-    labels = np.unique(np.concatenate([array.ravel() for array in arrays]))
-    if labels.dtype.kind == "f" and np.isnan(labels).any():
-        raise ValueError("noise_groups holds NaN. Give every row a group.")
-    numbers: Tree = [np.searchsorted(labels, array).astype(np.int32) for array in arrays]
-    numbers = numbers if parts is ids else numbers[0]
-    if is_observation(X):
-        groups = read_groups(X, problem.labels, problem.y.dtype, "X")
-        numbers = flattened(spread_over_groups(numbers, "noise_groups", groups, X))
-    if numbers.shape not in ((problem.size,), (problem.size, 1)):
-        raise ValueError(
-            f"noise_groups has shape {numbers.shape}, but must have a label a row: ({problem.size},)."
-        )
-    return numbers.ravel()
+def with_holes_filled(problem: Problem) -> Problem:
+    """Puts each target's median in its holes, so that the starts, which look at whole rows, see nothing wild."""
+    if problem.target_weights is None:
+        return problem
+    seen = problem.entry_weights != 0
+    return problem._replace(y=jnp.where(seen, problem.Y, median(problem.Y, seen)[None]))
 
 
 def split_for_validation(problem: Problem, validation: Tree, key: jax.Array) -> tuple[Problem, Problem]:
@@ -99,6 +79,16 @@ _WINDOW = 6
 # Copies are merged only if there are more than this many for each repeated measurement. Fewer may agree by chance,
 # and can lower λ only fivefold.
 _COPIES_A_MEASUREMENT = 4
+
+
+def without_copies(problem: Problem, floor: float) -> Problem:
+    """Masks copies, and leaves their originals' weights. It is for a likelihood whose weights are counts."""
+    merged = with_copies_merged(problem, floor, ties_show_noise=True)
+    return (
+        problem
+        if merged is problem
+        else problem._replace(given_weights=problem.weights * jnp.sign(merged.weights))
+    )
 
 
 def with_copies_merged(problem: Problem, floor: float, *, ties_show_noise: bool) -> Problem:

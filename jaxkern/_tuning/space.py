@@ -20,8 +20,9 @@ from jaxkern._host import reading
 from jaxkern._host.parameters import positive_flags
 from jaxkern._host.tables import Labels, by_feature_name
 from jaxkern._kernels.base import Kernel
-from jaxkern._solvers.problem import Problem, Process
-from jaxkern._tuning.names import matching, parameters_of
+from jaxkern._losses.student import StudentT
+from jaxkern._solvers.problem import Problem
+from jaxkern._tuning.names import Tunable, matching, parameters_of
 
 Bounds: TypeAlias = Mapping[str, tuple[ArrayLike | None, ArrayLike | None]]
 # `Interval.fold` starts to turn this near a bound, in logarithms for a positive parameter. A wider turn is smoother
@@ -33,6 +34,9 @@ _REACH = 30.0
 _ZERO_AT = -3.0
 # On few rows, noise has peaks a cycle apart that gain a few nats. This factor makes it cost more to move to one.
 _PERIOD_STIFFNESS = 100
+# The default lower bound of `StudentT`'s df. A few wild targets would take it to about ½, at which the ordinary ones
+# count so unequally that the error grows by half.
+_LEAST_DF = 2.0
 
 
 class Interval(Pytree):
@@ -99,9 +103,9 @@ def read_bounds(bounds: Bounds | None, problem: Problem, free: Mask) -> Limits:
     if not isinstance(bounds, Mapping | None):
         raise TypeError(f'bounds must be a dict such as {{"lam": (1e-3, None)}}, not {bounds!r}.')
     intervals: list[Interval | None] = [None] * len(free)
-    dtype, leaves = problem.lam.dtype, jax.tree.leaves((problem.process, problem.lam))
+    dtype, leaves = problem.lam.dtype, jax.tree.leaves((Tunable.of(problem), problem.lam))
     parameters, positive = (
-        (parameters_of(problem.process), [*positive_flags(problem.process), True]) if bounds else ([], [])
+        (parameters_of(problem), [*positive_flags(Tunable.of(problem)), True]) if bounds else ([], [])
     )
     for name, pair in (bounds or {}).items():
         found = np.flatnonzero(np.array(matching(parameters, name, "bound")) & free)
@@ -127,6 +131,11 @@ def read_bounds(bounds: Bounds | None, problem: Problem, free: Mask) -> Limits:
             intervals[index] = Interval(
                 _rounded(low, high, dtype), _rounded(high, low, dtype), positive[index]
             )
+    if isinstance(problem.likelihood, StudentT):
+        df = matching(parameters_of(problem), "loss.df", "bound").index(True)
+        intervals[df] = intervals[df] or Interval(
+            np.asarray(_LEAST_DF, dtype), np.asarray(np.inf, dtype), True
+        )
     return [one for one, is_free in zip(intervals, free, strict=True) if is_free]
 
 
@@ -208,8 +217,8 @@ class Space(Pytree):
     mean_basis: jax.Array | None = None  # its columns are the directions in which the mean's parameters move
     target_steps: jax.Array | None = None  # what a move of 1 adds to the logarithm of each target's scale
 
-    def given(self) -> tuple[Process, jax.Array]:
-        return self.start.process, jnp.broadcast_to(self.start.lam, self.groups or ())
+    def given(self) -> tuple[Tunable, jax.Array]:
+        return Tunable.of(self.start), jnp.broadcast_to(self.start.lam, self.groups or ())
 
     def origin(self) -> np.ndarray:
         size = (
@@ -220,7 +229,7 @@ class Space(Pytree):
         return np.zeros(size, jax.dtypes.canonicalize_dtype(float))
 
     def positive(self) -> list[bool]:
-        return list(compress([*positive_flags(self.start.process), True], self.free))
+        return list(compress([*positive_flags(Tunable.of(self.start)), True], self.free))
 
     def leaves(self, vector: jax.Array) -> list[jax.Array]:
         """Splits a vector into arrays that are shaped as the free parameters."""
@@ -232,12 +241,12 @@ class Space(Pytree):
         return self.problem_with(self.values(position))
 
     def problem_with(self, values: Values) -> Problem:
-        process, noises = substitute(self.given(), self.free, values.leaves)
+        tunable, noises = substitute(self.given(), self.free, values.leaves)
         scales = self.start.target_scales if values.target_factors is None else 1 / values.target_factors
-        return with_noises(self.start.with_process(process), noises)._replace(target_scales=scales)
+        return with_noises(tunable.within(self.start), noises)._replace(target_scales=scales)
 
-    def parameters(self, position: jax.Array) -> tuple[Process, jax.Array]:
-        """Returns the kernel with its trend, and λ or each group's noise."""
+    def parameters(self, position: jax.Array) -> tuple[Tunable, jax.Array]:
+        """Returns the parts with the parameters at this position, and λ or each group's noise."""
         return substitute(self.given(), self.free, self.values(position).leaves)
 
     def values(self, position: jax.Array) -> Values:
@@ -293,13 +302,13 @@ class Space(Pytree):
         Each entry moves by `_vanishing_factor`, and all of them by a common factor too. The likelihood has a long ridge
         on which the variance rises as all of γ falls, and that factor keeps the ridge straight.
         """
-        leaves = jax.tree.leaves(self.start.process)
+        leaves = jax.tree.leaves(Tunable.of(self.start))
         arrays = compress([*(leaf.size > 1 for leaf in leaves), False], self.free)
         flags = zip(arrays, self.positive(), self.intervals, strict=True)
         return [is_array and positive and not interval for is_array, positive, interval in flags]
 
     def _of_mean(self) -> slice:
-        """Returns where the mean's parameters lie in a position: after the kernel's, and before the noises."""
+        """Returns where the mean's parameters lie in a position: after the others, and before the noises."""
         end = len(self.anchor.values) - self.free[-1] * max(self.groups, 1)
         return slice(end - (0 if self.mean_basis is None else len(self.mean_basis)), end)
 

@@ -81,7 +81,7 @@ def search(
 class Result(NamedTuple):
     """The parameters at a position."""
 
-    leaves: list[jax.Array]  # the free ones of the kernel and the mean
+    leaves: list[jax.Array]  # the free ones of the kernel, the likelihood and the mean
     noises: jax.Array  # λ, or one for each group
     target_scales: jax.Array | None
     at_floor: jax.Array  # whether any noise is at its lower bound
@@ -99,9 +99,9 @@ def conclude(criterion: Criterion, outcome: Outcome) -> Result:
 @partial(compiled, runs="once")
 def result_at(criterion: Criterion, position: jax.Array, history: jax.Array) -> Result:
     space = criterion.space
-    process, noises = space.parameters(position)
-    at_floor = jnp.any(noises < 2 * space.least_lam(process.kernel)) & space.free[-1]
+    tunable, noises = space.parameters(position)
+    at_floor = jnp.any(noises < 2 * space.least_lam(tunable.kernel)) & space.free[-1]
     history = criterion.reported(jnp, history.astype(noises.dtype), lax.stop_gradient(criterion).unit())
     return Result(
-        select(process, space.free[:-1]), noises, space.at(position).target_scales, at_floor, history
+        select(tunable, space.free[:-1]), noises, space.at(position).target_scales, at_floor, history
     )

@@ -19,11 +19,12 @@ from jaxkern._host.parameters import is_user_defined, positive_flags
 from jaxkern._kernels.base import Plain, Sum
 from jaxkern._kernels.periodic import Cosine, Periodic, SpectralMixture
 from jaxkern._losses.base import Loss
-from jaxkern._solvers.problem import Problem, Process
+from jaxkern._losses.student import StudentT
+from jaxkern._solvers.problem import Problem
 from jaxkern._tuning.guess import Guess
 from jaxkern._tuning.kernel_starts import SPECTRAL_STARTS, parameter_scales, scaled_to_data
 from jaxkern._tuning.mean_starts import start_of_mean
-from jaxkern._tuning.names import Parameter, parameters_of
+from jaxkern._tuning.names import Parameter, Tunable, parameters_of
 from jaxkern._tuning.objectives import scales_of
 from jaxkern._tuning.periodogram import PERIOD_COUNT
 from jaxkern._tuning.space import Anchor, Candidates, Limits, Space, in_common_units
@@ -112,13 +113,13 @@ def _period_counts(problem: Problem, free: Mask) -> list[int | None]:
         )
         return next((n * is_free for n in found), None)
 
-    return list(map(count, parameters_of(problem.process), free))
+    return list(map(count, parameters_of(problem), free))
 
 
 def _choices(problem: Problem, layout: Layout) -> Choice:
     """Returns every combination of choices that can matter for this kernel."""
     free = layout.free
-    parts, parameters = problem.kernel._walk(), parameters_of(problem.process)
+    parts, parameters = problem.kernel._walk(), parameters_of(problem)
     moving = [one for one, is_free in zip(parameters, free, strict=True) if is_free]
     period_counts = [count for count in _period_counts(problem, free) if count is not None]
     may_be_logs = any(
@@ -192,32 +193,35 @@ def _starts(
 
     def anchor(choice: Choice) -> Anchor:
         lam = 2 * choice.noise * typical_loss * jnp.sum(even.share * even.weights)
-        guess = Guess(
-            even.share, signal, variance / lam if layout.holds_lam else variance, *choice[:5], iter(())
-        )
+        guess_variance, start = variance / lam if layout.holds_lam else variance, Tunable.of(given)
+        if isinstance(student := start.likelihood, StudentT):
+            # Its scale holds the noise, and the prior K/λ is in the targets' units.
+            lam = given.kernel_scale() / variance if free[-1] else given.lam
+            guess_variance, scale = variance * lam, jnp.sqrt(choice.noise * variance)
+            start = start._replace(likelihood=student._replace(scale=scale))
+        guess = Guess(even.share, signal, guess_variance, *choice[:5], iter(()))
 
-        def scaled(process: Process) -> Process:
-            k, peaks = process.kernel, itertools.cycle(choice.peaks)
-            return process._replace(kernel=scaled_to_data(k, k._embed(given.X), guess._replace(peaks=peaks)))
+        def scaled(parts: Tunable) -> Tunable:
+            k, peaks = parts.kernel, itertools.cycle(choice.peaks)
+            return parts._replace(kernel=scaled_to_data(k, k._embed(given.X), guess._replace(peaks=peaks)))
 
         if groups:
             lam *= frozen.group_means(signal**2 + 1e-30) / jnp.sum(even.share * signal**2 + 1e-30)
         if all(frozen.positive()):
-            return _anchor(frozen, scaled(given.process), lam, of_mean)
+            return _anchor(frozen, scaled(start), lam, of_mean)
         # A parameter that may be negative moves by steps, which grow by the factor that scaled it.
         mask = tuple(
-            is_free and not flag
-            for is_free, flag in zip(free[:-1], positive_flags(given.process), strict=True)
+            is_free and not flag for is_free, flag in zip(free[:-1], positive_flags(start), strict=True)
         )
 
-        def total(values: list[jax.Array]) -> tuple[jax.Array, Process]:
-            process = scaled(substitute(given.process, mask, values))
-            return jnp.stack([leaf.sum() for leaf in select(process, mask)]).sum(), process
+        def total(values: list[jax.Array]) -> tuple[jax.Array, Tunable]:
+            parts = scaled(substitute(start, mask, values))
+            return jnp.stack([leaf.sum() for leaf in select(parts, mask)]).sum(), parts
 
-        growth, process = jax.grad(total, has_aux=True)(select(given.process, mask))
+        growth, parts = jax.grad(total, has_aux=True)(select(start, mask))
         return _anchor(
             frozen,
-            process,
+            parts,
             lam,
             substitute(of_mean, mask, jax.tree.map(jnp.multiply, select(of_mean, mask), growth)),
         )
@@ -232,15 +236,15 @@ def _starts(
     )
 
 
-def _anchor(space: Space, process: Process, lam: jax.Array, growth: Process) -> Anchor:
+def _anchor(space: Space, parts: Tunable, lam: jax.Array, growth: Tunable) -> Anchor:
     """Returns the start at these values, moved inside any bounds. `growth` multiplies the parameters' scales."""
-    values = select((process, lam), space.free)
+    values = select((parts, lam), space.free)
     values = [one.inside(value) if one else value for value, one in zip(values, space.intervals, strict=True)]
     if space.free[-1]:
         least = space.least_lam(substitute(space.given(), space.free, values)[0].kernel)
         values[-1] = jnp.maximum(values[-1] - least, least)
-    k, ones = process.kernel, jax.tree.map(jnp.ones_like, process.trend)
-    scales = Process(parameter_scales(k, k._embed(space.start.X)), ones)
+    k, ones = parts.kernel, jax.tree.map(jnp.ones_like, parts)
+    scales = ones._replace(kernel=parameter_scales(k, k._embed(space.start.X)))
     factors = (select((part, jnp.ones_like(lam)), space.free) for part in (scales, growth))
     return Anchor(
         *(ravel_pytree(part)[0].astype(lam.dtype) for part in (values, jax.tree.map(jnp.multiply, *factors)))

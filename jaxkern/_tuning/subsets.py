@@ -57,7 +57,7 @@ def solver_for_subset(solver: Solver, size: int) -> Solver:
 
 def subsets(problem: Problem, sizes: list[int]) -> tuple[list[Problem], Problem]:
     """Returns a scattered subset of each size, and a clustered one of the least. Masked rows are taken last."""
-    by_row = problem.X, problem.y, problem.given_weights, problem.noise_groups
+    by_row = problem.by_row
     xp = jnp if is_traced(by_row) else np
     by_row = by_row if xp is jnp else jax.device_get(by_row)
     counted = np.ones(problem.size, bool) if by_row[2] is None else by_row[2] != 0
@@ -66,10 +66,9 @@ def subsets(problem: Problem, sizes: list[int]) -> tuple[list[Problem], Problem]
     def subset(order: Tree, size: int) -> Problem:
         index = xp.sort(order[:size])
         cut = jax.tree.map(lambda leaf: leaf[index], by_row)
-        X, y, weights, groups = (
+        return problem.with_rows(
             cut if xp is jnp else jax.tree.map(lambda leaf: copied_like(leaf, problem.y), cut)
         )
-        return problem._replace(X=X, y=y, given_weights=weights, noise_groups=groups)
 
     return [subset(orders[0], size) for size in sizes], subset(orders[1], sizes[0])
 

@@ -4,31 +4,37 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from functools import partial
 from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
 
 from jaxkern._base.derivatives import substitute
 from jaxkern._base.pytree import Pytree, Tree, is_traced
-from jaxkern._base.rows import given_points
+from jaxkern._base.rows import given_points, is_observation
 from jaxkern._base.types import ArrayLike, Observations, Scalar
+from jaxkern._fitting.by_target import fit_each
 from jaxkern._fitting.choice import choose_solver, storage_of
 from jaxkern._fitting.conditioning import solver_and_precision
 from jaxkern._fitting.failures import has_failed
 from jaxkern._fitting.model import Model, solve_model
+from jaxkern._fitting.noise import NoiseGroups
 from jaxkern._host import reading
 from jaxkern._host.float64 import in_float64
 from jaxkern._host.padding import copied_like, is_eager, placed
+from jaxkern._host.parameters import positive_flags
 from jaxkern._host.placement import MOST_REPEATS, check_size, runs_on_device_of
 from jaxkern._host.precision import can_widen, precisely, unrounded_result, without_derivatives
 from jaxkern._host.tables import feature_labels
 from jaxkern._host.unrounded import exactly, holds_unrounded, rounded
 from jaxkern._host.user_code import UserCode, one_number, unbound
+from jaxkern._inputs.noise_groups import group_numbers, labels_in
+from jaxkern._inputs.observations import read_groups
 from jaxkern._inputs.problem import (
     bind_loss,
     check_rules,
@@ -40,13 +46,15 @@ from jaxkern._inputs.problem import (
 from jaxkern._kernels.base import KernelLike, Mean, as_given
 from jaxkern._kernels.observed import unobserved
 from jaxkern._losses.base import SQUARED, Loss
+from jaxkern._losses.student import StudentT
 from jaxkern._solvers.base import Solver, with_centers
 from jaxkern._solvers.nystrom import Nystrom
 from jaxkern._solvers.problem import Problem
-from jaxkern._tuning import minibatches, rows, units
+from jaxkern._tuning import changing_noise, minibatches, rows, units
 from jaxkern._tuning.baseline import Verdict, warn_of
+from jaxkern._tuning.changing_noise import LOG_VARIANCE
 from jaxkern._tuning.monitor import Monitor, TuningInterrupted
-from jaxkern._tuning.names import free_parameters
+from jaxkern._tuning.names import Tunable, free_parameters
 from jaxkern._tuning.objectives import Criterion, LeaveOneOut, Likelihood, Validation
 from jaxkern._tuning.rows import with_copies_merged
 from jaxkern._tuning.runs import Settings, anchored
@@ -93,6 +101,7 @@ def tune(
     solver: Solver | None = None,
     *,
     mean: Mean | None = None,
+    noise: KernelLike | None = None,
     noise_groups: ArrayLike | None = None,
     objective: str | None = None,
     validation: rows.HeldOut | None = None,
@@ -120,12 +129,15 @@ def tune(
         y: the targets, (n,) or (n, t), in any units: see `Model.target_scales`. A classifier takes one label a row.
         lam: λ's value if it is frozen, and otherwise one of its starts; 1 if not given. Under a likelihood other than
             the squared loss it ends at 1, if it is not bounded and the kernel has a variance to tune in its place.
-        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds. A
-            classifier's are rescaled, unless they are whole numbers that vary within a class.
+        weights: (n,), not negative; all 1 by default. A row of weight zero is ignored, whatever it holds. With
+            y's shape, a zero masks that entry alone. A classifier's are rescaled, unless they are whole numbers
+            that vary within a class.
         intercept: whether to fit b. Unlike in `fit`, it is on by default.
-        loss: as for `fit`. Its own parameters stay as they are.
+        loss: as for `fit`. A likelihood's positive fields are tuned, under the name "loss".
         solver: as for `fit`.
         mean: as for `fit`. If it is a pytree, its arrays are tuned, under the name "mean".
+        noise: a kernel for the logarithm of the noise's variance, which then changes with x. It is for the squared
+            loss. Its parameters' names start with "noise.". The result's `noise`, `log_prob` and `interval` use it.
         noise_groups: a label for each row, or with a list of observations, for each of those. Each group gets a noise
             of its own, and a row's is then `model.lam / model.weights`. Bounds on "lam" hold for each. By default,
             observations of unlike kinds get a noise each.
@@ -171,42 +183,48 @@ def tune(
     max_steps = reading.as_count(max_steps, "max_steps", least=0, most=100 * MOST_REPEATS)
     restarts = reading.as_count(restarts, "restarts", least=0, most=MOST_REPEATS)
     reading.check_range(tol, "tol")
-    lam = 1.0 if lam is None else lam
-    problem = read_problem(
-        k, X, y, lam, weights, intercept, mean=mean, solver=solver, trust_lengths=start == "given"
-    )
-    ids = None
-    if noise_groups is not None:
-        ids = rows.numbered_groups(noise_groups, X, problem)
-    elif getattr(loss, "_is_quadratic", False) and free_parameters(problem.process, freeze)[-1]:
-        ids = units.noise_groups_by_units(X, problem)
-    problem, groups = problem._replace(noise_groups=placed(ids)), 0 if ids is None else int(ids.max()) + 1
+    bounds = bounds_in_order(bounds, feature_labels(given_points(X)))
     options = _Options(
         loss,
         solver,
         objective,
         validation,
         start == "data",
-        groups,
+        (),
         freeze,
-        bounds_in_order(bounds, feature_labels(given_points(X))),
+        bounds,
         prior,
         restarts,
         subset,
         batch_size,
         key,
     )
-    model, trace, verdict = _tune(problem, options, Settings(optimizer, max_steps, tol, Monitor(progress)))
-    if start == "data" and not is_traced(model._kernel):
-        # Only now are the lengthscales known, which say whether float32 holds the points.
-        exact = read_problem(model.kernel, X, y, 1.0, weights, intercept, mean=mean, solver=solver).X
-        if holds_unrounded(exact) and not holds_unrounded(problem.X):
-            settings = Settings(optimizer, max_steps, tol, Monitor(progress))
-            model, trace, verdict = _tune(problem._replace(X=exact), options, settings)
-    if has_failed(model.info):
-        lax.stop_gradient(model).check()
+    settings = partial(_settings, optimizer, max_steps, tol, progress)
+    given = _Given(k, X, y, 1.0 if lam is None else lam, weights, intercept, mean)
+    if noise is None:
+        model, trace, verdict = _read_and_tune(given, noise_groups, options, settings)
+    else:
+        model, trace, verdict = _with_changing_noise(given, noise, noise_groups, options, settings)
     warn_of(verdict)
     return model, trace
+
+
+def _settings(
+    optimizer: optax.GradientTransformation | None, max_steps: int, tol: float, progress: bool | None
+) -> Settings:
+    return Settings(optimizer, max_steps, tol, Monitor(progress))
+
+
+class _Given(NamedTuple):
+    """The arguments of `tune` that `fit` has too."""
+
+    k: KernelLike
+    X: Observations
+    y: ArrayLike
+    lam: Scalar
+    weights: ArrayLike | None
+    intercept: bool
+    mean: Mean | None
 
 
 class _Options(NamedTuple):
@@ -217,7 +235,7 @@ class _Options(NamedTuple):
     objective: str | None
     validation: rows.HeldOut | None
     from_data: bool  # whether `start` is "data"
-    groups: int  # how many `noise_groups` there are, or 0
+    groups: tuple[Hashable, ...]  # the labels of any `noise_groups`
     freeze: str | Collection[str]
     bounds: Bounds | None
     prior: Callable[[Tree, jax.Array], ArrayLike] | None
@@ -225,6 +243,67 @@ class _Options(NamedTuple):
     subset: ArrayLike | None
     batch_size: int | None
     key: jax.Array | None
+
+
+def _read_and_tune(
+    given: _Given, noise_groups: Tree, options: _Options, settings: Callable[[], Settings]
+) -> tuple[Model, Trace, Verdict]:
+    X, read = given.X, partial(read_problem, mean=given.mean, solver=options.solver, by_target=True)
+    problem, ids = read(*given[:-1], trust_lengths=not options.from_data), None
+    if noise_groups is not None:
+        groups = read_groups(X, problem.table, problem.y.dtype, "X") if is_observation(X) else None
+        options = options._replace(groups=labels_in(noise_groups, X))
+        ids = group_numbers(noise_groups, X, groups, problem.size, options.groups)
+    elif getattr(options.loss, "_is_quadratic", False) and free_parameters(problem, options.freeze)[-1]:
+        ids = units.noise_groups_by_units(X, problem)
+        options = options._replace(groups=() if ids is None else tuple(range(ids.max() + 1)))
+    problem = problem._replace(noise_groups=placed(ids))
+    model, trace, verdict = _tune(problem, options, settings())
+    if options.from_data and not is_traced(model._kernel):
+        # Only now are the lengthscales known, which say whether float32 holds the points.
+        exact = read(*given._replace(k=model.kernel, lam=1.0)[:-1]).X
+        if holds_unrounded(exact) and not holds_unrounded(problem.X):
+            model, trace, verdict = _tune(problem._replace(X=exact), options, settings())
+    if has_failed(model.info):
+        lax.stop_gradient(model).check()
+    return model, trace, verdict
+
+
+def _with_changing_noise(
+    given: _Given, k: KernelLike, noise_groups: Tree, options: _Options, settings: Callable[[], Settings]
+) -> tuple[Model, Trace, Verdict]:
+    """Tunes f and the logarithm of the noise in turn, as `changing_noise` describes."""
+    changing_noise.check(given.X, options.loss, noise_groups)
+    (freeze, own_freeze), (bounds, own_bounds) = changing_noise.split_names(options.freeze, options.bounds, k)
+    options = options._replace(freeze=freeze, bounds=bounds)
+    subset = _FIRST_ROWS if options.batch_size and options.subset is None else options.subset
+    own = _Options(
+        LOG_VARIANCE,
+        options.solver,
+        None,
+        None,
+        options.from_data,
+        (),
+        own_freeze,
+        own_bounds,
+        None,
+        0,
+        subset,
+        None,
+        options.key,
+    )
+    model, trace, verdict = _read_and_tune(given, None, options, settings)
+    base = model.weights
+    for _ in range(changing_noise.ROUNDS):
+        squares, counts = changing_noise.evidence(model, base)
+        found = _read_and_tune(_Given(k, given.X, squares, 1.0, counts, True, None), None, own, settings)[0]
+        noise, factors = changing_noise.as_function(found)
+        k, own = found.kernel, own._replace(from_data=False)
+        given = given._replace(
+            k=model.kernel, lam=model.lam, weights=changing_noise.times(base, factors), mean=model.mean
+        )
+        model, trace, verdict = _read_and_tune(given, None, options, settings)
+    return model._with_noise(noise), trace, verdict
 
 
 def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Model, Trace, Verdict]:
@@ -241,14 +320,24 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
     criterion, candidates = unrounded_result(first_stage, wide, *job.inputs)
 
     def with_result(result: Result) -> Problem:
-        process = substitute(problem.process, job.layout.free[:-1], result.leaves)
-        return with_noises(problem.with_process(process), result.noises)._replace(
+        tunable = substitute(Tunable.of(problem), job.layout.free[:-1], result.leaves)
+        return with_noises(tunable.within(problem), result.noises)._replace(
             target_scales=result.target_scales
         )
 
-    def fitted(problem: Problem) -> Model:
-        choices = solver_and_precision(problem, job.loss, solver, is_default=options.solver is None)
-        return solve_model(problem, job.loss, *choices)
+    def fitted(result: Result) -> Model:
+        tuned = with_result(result)
+        loss, tuned = tuned.likelihood or job.loss, tuned._replace(likelihood=None)
+
+        def fit_one(part: Problem) -> Model:
+            return solve_model(
+                part, loss, *solver_and_precision(part, loss, solver, is_default=options.solver is None)
+            )
+
+        model = fit_each(tuned, fit_one)
+        if not options.groups:
+            return model
+        return model._with_noise(NoiseGroups.of(problem, options.groups, tuned.lam / result.noises))
 
     try:
         with contextlib.closing(settings.monitor):
@@ -266,15 +355,16 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
                 centers = in_float64(exactly if holds_unrounded(problem.X) else rounded, centers)
             solver = with_centers(solver, centers)._replace(_labels=problem.labels)
         result = precisely(conclude, wide, criterion, outcome)
-        model = fitted(with_result(result))
+        model = fitted(result)
         if not is_traced(model.info):
             model.info.ok.block_until_ready()  # so that Ctrl-C during the fit is caught here too
     except KeyboardInterrupt:
         if settings.monitor.best is None or not is_eager():
             raise
-        best = with_result(precisely(result_at, wide, *settings.monitor.best, np.zeros(1, np.float32)))
+        best = precisely(result_at, wide, *settings.monitor.best, np.zeros(1, np.float32))
+        tuned = with_result(best)
         raise TuningInterrupted(
-            as_given(unobserved(best.kernel)), best.lam, lambda: fitted(best).check()
+            as_given(unobserved(tuned.kernel)), tuned.lam, lambda: fitted(best).check()
         ) from None
     return model, _trace(result.history, outcome, result.at_floor, verdict.explains_nothing), verdict
 
@@ -293,21 +383,25 @@ class _Job(NamedTuple):
 
 
 def _prepared(problem: Problem, options: _Options) -> _Job:
-    loss, solver, validation, groups = options.loss, options.solver, options.validation, options.groups
+    loss, solver, validation, groups = options.loss, options.solver, options.validation, len(options.groups)
     subset, batch_size, key = options.subset, options.batch_size, options.key
     final_solver = choose_solver(solver, problem, storage_of(loss))
-    loss = bind_loss(loss, problem, final_solver)
+    loss = bind_loss(loss, rows.with_holes_filled(problem), final_solver)
     kind = _objective_kind(options.objective, loss, validation)
     problem = units.with_task_levels(problem) if loss._is_quadratic else problem
     held_out: list[Problem] = []
     if rows.is_validation_data(validation):
-        more = read_more_rows(problem, *cast(Tree, validation), name="the validation data")
+        more = rows.with_holes_filled(
+            read_more_rows(problem, *cast(Tree, validation), name="the validation data")
+        )
         check_rules(loss, more._replace(intercept=False))
         held_out, problem = (
             [more.masked_differentiably()],
             problem.with_process(more.process),
         )  # with any new operator
-    free, wide = free_parameters(problem.process, options.freeze), can_widen(problem.y.dtype)
+    if loss.is_likelihood and any(positive_flags(loss)):
+        problem = problem._replace(likelihood=loss)
+    free, wide = free_parameters(problem, options.freeze), can_widen(problem.y.dtype)
     limits = read_bounds(options.bounds, problem, free)
     if groups and not (loss._is_quadratic and free[-1]):
         raise ValueError(
@@ -319,6 +413,9 @@ def _prepared(problem: Problem, options: _Options) -> _Job:
         problem, free, limits = held, (*free[:-1], False), limits[:-1]
     layout = Layout(free, groups, has_scales, has_scales and kind is not Validation, bool(held))
     sample, problem = units.without_class_weights(problem, loss) if kind is Likelihood else (problem, problem)
+    sample = rows.with_holes_filled(sample)
+    if held_out and held_out[0].target_weights is not None and sample.target_weights is None:
+        sample = sample._replace(target_weights=jnp.ones_like(sample.Y))
 
     @functools.cache
     def keys() -> jax.Array:
@@ -334,9 +431,11 @@ def _prepared(problem: Problem, options: _Options) -> _Job:
         check_size(f"batch_size={batch_size:,}", needed, problem.X, "Lower it.")
         solver, subset = None, _FIRST_ROWS if subset is None else subset
     sample = sample if subset is None else rows.subset_of(sample, subset, keys()[0])
+    floor = least_lam_ratio(problem.size, float if wide else problem.y.dtype)
     if not held_out if kind is Validation else loss._is_quadratic:
-        floor = least_lam_ratio(problem.size, float if wide else problem.y.dtype)
         sample = with_copies_merged(sample, floor, ties_show_noise=kind is not Validation)
+    elif isinstance(loss, StudentT):  # copies would send its scale to zero, as they do λ
+        sample = rows.without_copies(sample, floor)
     if kind is Validation:
         sample, *held_out = placed_for(
             solver,

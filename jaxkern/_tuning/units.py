@@ -16,6 +16,7 @@ from jaxkern._host.unrounded import without_remainders
 from jaxkern._inputs.observations import read_groups
 from jaxkern._inputs.operators import bound_trend, made_up_if_traced
 from jaxkern._kernels.base import Constant, Kernel, On, Product, Sum, formula_dispatch
+from jaxkern._kernels.categorical import Categorical
 from jaxkern._kernels.dot_product import Linear, Polynomial, Tanimoto
 from jaxkern._kernels.indexed import Precomputed, Tasks, tasks_with_levels
 from jaxkern._kernels.observed import Observed, unobserved
@@ -39,7 +40,7 @@ def noise_groups_by_units(X: Tree, problem: Problem) -> np.ndarray | None:
     if not is_observation(X):
         return None
     labels = []
-    for index, group in enumerate(read_groups(X, problem.labels, problem.y.dtype, "X")):
+    for index, group in enumerate(read_groups(X, problem.table, problem.y.dtype, "X")):
         outputs = math.prod(group.form.shape)
         own = np.arange(outputs) if group.form.order else np.zeros(outputs, int)
         labels.append(np.tile(own + (1 + index) * problem.size if group.operator else own, group.shape[0]))
@@ -157,7 +158,15 @@ def _of_fields(k: Kernel, free: list[bool], **powers: float) -> list[float] | No
 
 @_scaling_powers.register
 def _(
-    k: Stationary | Constant | Linear | Tanimoto | Cosine | SpectralMixture | Precomputed | Tangent,
+    k: Stationary
+    | Categorical
+    | Constant
+    | Linear
+    | Tanimoto
+    | Cosine
+    | SpectralMixture
+    | Precomputed
+    | Tangent,
     rows: Callable[[], Tree],
     free: list[bool],
 ) -> list[float] | None:

@@ -1,0 +1,74 @@
+"""Noise that differs between rows, and what new observations get of it."""
+
+import jax
+import numpy as np
+import pytest
+from reference import assert_close
+from scipy import stats
+
+import jaxkern as jk
+
+pytestmark = pytest.mark.slow
+
+
+def test_intervals_follow_noise_that_grows_twentyfold(tmp_path):
+    def deviation(x):
+        return 0.03 * 20 ** (x / 6)
+
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(0, 6, 400), np.linspace(0, 6, 100)
+    targets = 1e3 * (np.sin(3 * x) + deviation(x) * rng.normal(size=400))
+    targets[:20] = np.nan
+    model = jk.tune(
+        jk.RBF(),
+        x,
+        targets,
+        weights=np.isfinite(targets),
+        noise=jk.RBF(),
+        bounds={"noise.lengthscale": (2, None)},
+    )[0]
+    truth = stats.norm(1e3 * np.sin(3 * z), 1e3 * deviation(z))
+    lower, upper = model.interval(z, 0.9)
+    assert np.all(abs((truth.cdf(upper) - truth.cdf(lower)).reshape(5, -1).mean(axis=1) - 0.9) < 0.05)
+    assert_close(model.noise(x[20:]), model.lam / model.weights[20:])
+    assert_close(
+        model.log_prob(z, z), stats.norm.logpdf(z, model(z), np.sqrt(model.variance(z) + model.noise(z)))
+    )
+    updated = model.update(z[:2], z[:2], [1.0, 3.0])
+    assert_close(updated.lam / updated.weights[-2:], model.noise(z[:2], [1.0, 3.0]))
+    jk.save(tmp_path / "model.npz", updated)
+    assert_close(jax.jit(jk.Model.noise)(jk.load(tmp_path / "model.npz"), z), model.noise(z))
+
+
+def test_a_new_row_gets_its_groups_noise_from_its_task_or_its_label():
+    rng = np.random.default_rng(0)
+    rows = {"x": rng.uniform(0, 3, 60), "task": np.arange(60) % 3}
+    names = np.where(rows["task"] == 1, "loud", "quiet")
+    targets = np.sin(2 * rows["x"]) + np.where(names == "loud", 0.5, 0.02) * rng.normal(size=60)
+    k = jk.RBF().on("x") * jk.Tasks(3, 1).on("task")
+    model = jk.tune(k, rows, targets, noise_groups=names, start="given")[0]
+    new, noises = rows | {"x": rows["x"] + 0.01}, model.lam / model.weights
+    assert noises[1] > 100 * noises[0]
+    assert_close(model.noise(new), noises)
+    assert_close(jax.jit(model.noise)(new), noises)
+    assert_close(model.noise(new, noise_groups=names[::-1]), noises[::-1])
+    assert_close(model.noise(new, weights=2.0), np.full(60, model.lam / 2))
+    with pytest.raises(ValueError, match="holds 'odd'"):
+        model.interval(new, noise_groups="odd")
+    unrelated = jk.tune(
+        k, rows, targets, noise_groups=np.roll(names, 1)[np.argsort(rows["x"])], start="given"
+    )[0]
+    with pytest.raises(ValueError, match="Pass noise_groups"):
+        unrelated.log_prob(new, targets)
+
+
+def test_values_and_slopes_get_their_own_noises():
+    rng, x = np.random.default_rng(0), np.linspace(0, 3, 16)
+
+    def both(x):
+        return [x, jk.at(x, lambda f, x: jax.grad(f)(x)[0])]
+
+    targets = [np.sin(x) + 0.01 * rng.normal(size=16), np.cos(x) + 0.3 * rng.normal(size=16)]
+    model = jk.tune(jk.RBF(), both(x), targets, start="given")[0]
+    assert_close(np.concatenate(model.noise(both(x + 0.1))), model.lam / model.weights)
+    assert_close(model.noise(x + 0.1), model.lam / model.weights[:16])
