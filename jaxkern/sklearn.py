@@ -52,6 +52,7 @@ class _Estimator(BaseEstimator):
 
     _labels: Labels = None
     _times: tables.Kinds | None = None
+    _kept: np.ndarray | None = None  # which training rows have a weight, if any were dropped
     _encoder: TableEncoder | None = None  # a precomputed kernel has none
 
     def __init__(
@@ -109,6 +110,7 @@ class _Estimator(BaseEstimator):
         weights = reading.as_weights(weights, X)
         if self._is_precomputed():  # Rows are known by their position, so none can be dropped.
             return X, y, weights
+        self._kept = weights > 0 if options.get("reset", True) else self._kept
         return X[weights > 0], y[weights > 0], weights[weights > 0]
 
     def _validated(self, X: Tree, **options: Tree) -> Tree:
@@ -138,6 +140,8 @@ class _Estimator(BaseEstimator):
         options, held_out = dict(self.tune), self.tune.get("validation")
         if options.get("noise") is not None:
             options["noise"] = self._for_features(cast(KernelLike, options["noise"]))
+        if self._kept is not None and np.shape(cast(Tree, options.get("noise_groups"))) == self._kept.shape:
+            options["noise_groups"] = np.asarray(options["noise_groups"])[self._kept]
         if "bounds" in options:
             options["bounds"] = bounds_in_order(cast(Tree, options["bounds"]), self._labels)
         if isinstance(held_out, tuple | list) and len(held_out) in (2, 3):
@@ -173,7 +177,7 @@ class _Estimator(BaseEstimator):
         return jk.Linear() if self.kernel == "linear" else _KERNELS[self.kernel](gamma=gamma)
 
     def _training_rows(self, X: Tree, y: Tree, weights: Tree, **options: bool) -> _Rows:
-        for stale in ("model_", "trace_"):
+        for stale in ("model_", "trace_", "noise_", "_kept"):
             self.__dict__.pop(stale, None)
         X = in_row_order(X) if self._is_precomputed() else X
         self._labels, self._target_labels = column_labels(X), column_labels(y)
@@ -204,7 +208,7 @@ class _Estimator(BaseEstimator):
 
     def _standardised(self, X: Tree, weights: Tree) -> _Prepared:
         encoder, solver = cast(TableEncoder, self._encoder), self.solver
-        encoder.fit_expansion(X)
+        encoder.fit_expansion(X, weights)
         k, X = self._for_features(self._kernel(X.shape[1])), encoder.expanded(X)
         # Centring would make sparse rows dense, so it is left out where it changes no prediction.
         scale = bool(self.standardize) and not any(
@@ -334,8 +338,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     Attributes:
         model_: the `jk.Model`, in standardised units.
         scaler_: the `StandardScaler` of X, or None for a precomputed kernel.
-        noise_: under the squared loss, the noise's variance at a weight of 1, in y's units: one number, or (t,). It is
-            None for any other loss.
+        noise_: under the squared loss, the noise's variance at a weight of 1, in y's units: one number, or (t,). If the
+            noise varies, it is the geometric mean. It is None for any other loss.
 
     >>> from jaxkern.sklearn import KernelRegressor
     >>> times = 1.8e9 + np.arange(50.0)[:, None]

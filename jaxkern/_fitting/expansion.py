@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._base.masks import fill_masked
 from jaxkern._base.platform import matmul, plan
 from jaxkern._base.pytree import Pytree, Tree, is_traced, row_count, show, static
 from jaxkern._base.reductions import segment_sum
-from jaxkern._base.rows import SparseRows, is_observation
+from jaxkern._base.rows import SparseRows, is_observation, points_of
 from jaxkern._base.tiles import map_rows
 from jaxkern._base.types import ArrayLike, Observations, Points
 from jaxkern._fitting import twins
@@ -29,7 +30,7 @@ from jaxkern._host.placement import check_size, runs_on_device_of
 from jaxkern._host.points import read_queries
 from jaxkern._host.precision import can_widen
 from jaxkern._host.tables import Labels, by_feature_name, check_same_rows, column_labels, feature_labels
-from jaxkern._host.unrounded import exactly, holds_unrounded, rounded
+from jaxkern._host.unrounded import exactly, holds_unrounded, is_unrounded, rounded, without_remainders
 from jaxkern._inputs import observations
 from jaxkern._inputs.kernels import prepare_with_rows, rows_for
 from jaxkern._kernels.base import Kernel, KernelLike, as_given, as_kernel
@@ -146,11 +147,11 @@ class Expansion(Pytree):
     def _process(self) -> Process:
         return Process(self._kernel, self._trend)
 
-    def _read_queries(self, Z: Tree) -> tuple[Process, Tree, Callable[..., jax.Array]]:
+    def _read_queries(self, Z: Tree, weights: Tree = None) -> tuple[Process, Tree, Callable[..., jax.Array]]:
         """Reads queries. Returns the process for them, their rows, and a function that gives a result their shape."""
         self._refuse_batch()
         if not is_observation(Z):
-            return self._process, self._read(Z), lambda values, axis=0: values
+            return self._process, self._read(Z, weights), lambda values, axis=0: values
         (centers, dtype), groups = self._points(), self._groups(Z)
         process, rows = observations.observe(self._process, groups, dtype, "Z", among=centers)
         return process, rows, partial(observations.shaped, groups=groups, X=Z)
@@ -269,10 +270,24 @@ class Expansion(Pytree):
             return self
         return self._replace(centers=resized(self.centers, size), alpha=resized(self.alpha, size, 0))
 
-    def _read(self, Z: Points) -> Tree:
-        """Returns the checked queries, which may be passed only to compiled code."""
+    def _read(self, Z: Points, weights: Tree = None) -> Tree:
+        """Returns the checked queries, which may be passed only to compiled code. Zero `weights` mask them."""
         table = self._table() if reads_columns(self._kernel) else Table(None, self._labels)
-        return read_queries(self._kernel, table.read(Z, "Z"), *self._points(), for_padding=is_eager())
+        Z, (centers, dtype) = table.read(Z, "Z"), self._points()
+        if weights is None or is_unrounded(Z):
+            return read_queries(self._kernel, Z, centers, dtype, for_padding=is_eager())
+        Z, given = (
+            reading.as_rows_like(Z, "Z", without_remainders(points_of(centers))),
+            reading.as_small(weights, "weights"),
+        )
+        counted = (given != 0).any(axis=1) if given.ndim == 2 else given != 0
+        if (
+            counted.shape != (row_count(Z),) or not counted.size
+        ):  # whoever reads the weights reports a wrong shape
+            return read_queries(self._kernel, Z, centers, dtype)
+        return fill_masked(
+            read_queries(self._kernel, Z, centers, dtype, weights=counted), counted.astype(dtype)
+        )
 
     def _table(self) -> Table:
         return Table(self._kernel, self._labels, self._points()[0], self._trend.mean is not None)

@@ -311,7 +311,7 @@ class Model(Expansion):
         -1.122
         """
         self._require_likelihood()
-        new, classes = self._new_rows(Z), self.loss._coupled_classes
+        new, classes = self._new_rows(Z, weights), self.loss._coupled_classes
         weights = new.weights(weights, noise_groups, self._noise)
         Y, is_valid = new.read_targets(y, weights), None
         if not self.loss._is_quadratic:
@@ -359,7 +359,7 @@ class Model(Expansion):
         """
         self._require_likelihood()
         forecasts.check_has_interval(self.loss, weights, bool(reading.as_choice(conformal, "conformal")))
-        new = self._new_rows(Z)
+        new = self._new_rows(Z, weights)
         tail, forecast = (
             forecasts.read_tail(level, new.dtype),
             self._forecast(new, new.weights(weights, noise_groups, self._noise)),
@@ -384,8 +384,9 @@ class Model(Expansion):
         Args:
             Z: m points, in the form that X had, or observations from `at`.
             weights: (m,) or (m, t); all 1 by default. They multiply those that `tune(noise=...)` learnt.
-            noise_groups: each row's label, for a model that was tuned with groups. Without these or `weights`, a row
-                gets the group of the training rows that have its task, its category or its kind of observation.
+            noise_groups: each row's label, for a model that was tuned with groups. Without these, `weights` must
+                include the group's, as `model.weights` do. But if they are all 0 or 1, each row's group is read from
+                its task, its category or its kind of observation.
 
         Returns:
             An array shaped as the values.
@@ -399,7 +400,9 @@ class Model(Expansion):
         """
         if not self.loss._is_quadratic:
             raise TypeError(f"noise is for the squared loss. Under {self.loss!r}, read model.loss.")
-        new = self._new_rows(Z)
+        if self._problem is None and self._posterior is None:
+            raise ValueError("This model was compacted, so it no longer knows its noise.")
+        new = self._new_rows(Z, weights)
         found = self._unit_noise() / new.weights(weights, noise_groups, self._noise)
         m = row_count(new.rows)
         return new.shaped(jnp.broadcast_to(found, (m, new.targets)).reshape(m, *self._target_shape()))
@@ -494,7 +497,7 @@ class Model(Expansion):
         if new.target_weights is not None:
             raise ValueError("To give new targets weights of their own, fit with weights of y's shape too.")
         if isinstance(self._noise, NoiseFunction):
-            new = new._replace(given_weights=new.weights * self._noise.weights(X_new))
+            new = new._replace(given_weights=new.weights * self._noise.weights(X_new, weights))
         problem, new = growth.joinable(problem, new)
         if first is None and takes_padding(self.solver) and (joined := growth.joined_if_small(problem, new)):
             model = solve_model(joined, self.loss, self.solver)  # this reuses the fit's compiled program
@@ -561,8 +564,8 @@ class Model(Expansion):
     def _target_shape(self) -> tuple[int, ...]:
         return self.alpha.shape[1:] if self.loss._coupled_classes == 1 else ()
 
-    def _new_rows(self, Z: Observations) -> NewRows:
-        queries, groups = self._read_queries(Z), self._groups(Z) if is_observation(Z) else None
+    def _new_rows(self, Z: Observations, weights: ArrayLike | None) -> NewRows:
+        queries, groups = self._read_queries(Z, weights), self._groups(Z) if is_observation(Z) else None
         labels = self._problem.target_labels if self._problem else None
         return NewRows(Z, *queries, groups, labels, math.prod(self._target_shape()), self._float_type())
 

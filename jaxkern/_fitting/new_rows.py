@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxkern._base.pytree import Tree, row_count
 from jaxkern._base.types import Array
-from jaxkern._fitting.noise import NoiseFunction, NoiseGroups
+from jaxkern._fitting.noise import NoiseFunction, NoiseGroups, only_mask
 from jaxkern._host import reading
 from jaxkern._host.tables import Labels, in_order
-from jaxkern._inputs.noise_groups import group_numbers
+from jaxkern._inputs.noise_groups import column_named, group_numbers
 from jaxkern._inputs.observations import Group, flat_targets, flattened, spread_over_groups
 from jaxkern._inputs.problem import check_rows_agree, weights_by_target
 from jaxkern._solvers.problem import Process
@@ -36,14 +36,17 @@ class NewRows(NamedTuple):
         """Returns the weights, (m, 1) or (m, t), with the part that `tune` learnt."""
         check_rows_agree(self.given, None, given)
         weights = jnp.ones((1, 1), self.dtype) if given is None else self._given_weights(given)
+        if isinstance(noise, NoiseGroups):
+            labels = column_named(self.given, noise.name) if noise_groups is None else noise_groups
+            if labels is None:
+                return noise.weights(self.rows, weights)
+            own = noise.of_numbers(
+                group_numbers(labels, self.given, self.groups, row_count(self.rows), noise.labels)
+            )
+            return weights * jnp.where(only_mask(weights) | (noise_groups is not None), own[:, None], 1)
         if noise_groups is not None:
-            if not isinstance(noise, NoiseGroups):
-                raise ValueError("noise_groups is for a model that was tuned with them.")
-            numbers = group_numbers(noise_groups, self.given, self.groups, row_count(self.rows), noise.labels)
-            return weights * noise.of_numbers(numbers)[:, None]
-        if isinstance(noise, NoiseFunction):
-            return weights * noise.weights(self.given)[:, None].astype(self.dtype)
-        return noise.weights(self.rows)[:, None] if noise and given is None else weights
+            raise ValueError("noise_groups is for a model that was tuned with them.")
+        return weights * noise.weights(self.given, given)[:, None].astype(self.dtype) if noise else weights
 
     def _given_weights(self, weights: Tree) -> jax.Array:
         shape = row_count(self.rows), self.targets

@@ -63,7 +63,7 @@ class Columns:
             has = f"the columns {list(labels)}" if labels else f"{count} columns, which have no names"
             raise ValueError(
                 f"The kernel is on {self.__name__}, but the points have {has}. Each name or number must mean exactly "
-                "one column."
+                "one column. If a number is both a label and another position, rename the columns."
             )
         return tuple(one % count for one in positions)
 
@@ -198,7 +198,14 @@ class Table(NamedTuple):
             return as_codes(values, name) if use else values
         if self.keeps_numbers and not holds_text(values):
             return values
-        return np.zeros(np.shape(values)[:1] if np.shape(values) else len(jax.tree.leaves(values)[0]), bool)
+        return np.zeros(
+            len(
+                values
+                if reading.is_one_array(values) or hasattr(values, "shape")
+                else jax.tree.leaves(values)[0]
+            ),
+            bool,
+        )
 
 
 def _without_conversion(values: Tree, name: str) -> np.ndarray:

@@ -46,7 +46,9 @@ def feature_labels(X: Tree) -> Labels:
     names: list[Hashable] = []
     for path, leaf in jax.tree.leaves_with_path(X, is_leaf=lambda node: isinstance(node, list)):
         key = getattr(path[-1], "key", getattr(path[-1], "name", None))
-        if not _has_columns(leaf) and (key is None or np.shape(leaf)[1:] not in ((), (1,))):
+        if not _has_columns(leaf) and (
+            key is None or np.shape(leaf[:1] if isinstance(leaf, list) else leaf)[1:] not in ((), (1,))
+        ):
             return None
         names += column_labels(leaf) or [plain_label(key)]
     return tuple(names)

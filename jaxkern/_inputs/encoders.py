@@ -123,8 +123,10 @@ class TableEncoder:
     def _numbers(self, j: int, column: Tree) -> np.ndarray:
         try:
             return _as_floats(column)
-        except ValueError as error:
-            raise ValueError(f"{self._name(j)} held numbers in the training data: {error}.") from error
+        except (ValueError, TypeError) as error:
+            raise type(error)(
+                f"{self._name(j)} must hold numbers, or in training be text: {error}."
+            ) from error
 
     def refuse_infinity(self, X: Tree) -> None:
         rows, columns = np.nonzero(np.isinf(X))
@@ -133,12 +135,15 @@ class TableEncoder:
                 f"{self._name(columns[0])} holds infinity in row {rows[0]}. Replace it, or make it NaN."
             )
 
-    def fit_expansion(self, X: Tree) -> None:
+    def fit_expansion(self, X: Tree, weights: np.ndarray | None) -> None:
         """Learns from the coded rows that count."""
         self.sources = np.arange(X.shape[1])  # the column of X from which each feature comes
         if is_sparse(X):
             return
         self.imputer = SimpleImputer(keep_empty_features=True).set_output(transform="default").fit(X)
+        if weights is not None:  # the imputer takes none
+            means = np.ma.average(np.ma.masked_invalid(X), axis=0, weights=weights)
+            self.imputer.statistics_ = np.ma.filled(means, 0)
         self.indicators = {
             j: OneHotEncoder(handle_unknown="ignore", sparse_output=False)
             .set_output(transform="default")

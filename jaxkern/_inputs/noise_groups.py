@@ -8,7 +8,7 @@ import numpy as np
 from jaxkern._base.pytree import Tree, is_traced
 from jaxkern._base.rows import At, is_observation
 from jaxkern._base.types import Array
-from jaxkern._host.tables import check_same_rows, plain_label
+from jaxkern._host.tables import check_same_rows, column_labels, columns_of, plain_label
 from jaxkern._inputs.observations import Group, flattened, spread_over_groups
 
 
@@ -44,6 +44,26 @@ def group_numbers(
     if numbers.shape not in ((), (rows,), (rows, 1)):
         raise ValueError(f"noise_groups has shape {numbers.shape}, but must have a label a row: ({rows},).")
     return (numbers.ravel() + np.zeros(rows, numbers.dtype)).astype(np.int32)
+
+
+def _named_columns(X: Tree) -> dict[Hashable, Tree]:
+    if hasattr(X, "columns"):
+        return dict(zip(column_labels(X) or (), columns_of(X), strict=True))
+    return X if isinstance(X, dict) and not hasattr(X, "shape") else {}
+
+
+def name_of_column(ids: Tree, X: Tree) -> Hashable:
+    """Returns the name of the column of a table or a dict that holds these labels, or None."""
+
+    def holds_them(column: Tree) -> bool:
+        is_plain = getattr(column, "ndim", 0) == 1 and not is_traced(column)
+        return is_plain and np.array_equal(np.asarray(column).astype(str), np.asarray(ids).astype(str))
+
+    return next((name for name, column in _named_columns(X).items() if holds_them(column)), None)
+
+
+def column_named(X: Tree, name: Hashable) -> Tree:
+    return None if name is None else _named_columns(X).get(name)
 
 
 def _is_list(ids: Tree, X: Tree) -> bool:

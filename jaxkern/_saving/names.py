@@ -166,7 +166,7 @@ CLASSES = {
     "Model": _entry(Model, _MODEL),
     "ByTarget": _entry(ByTarget, _MODEL + " parts=_parts"),
     "NoiseFunction": _entry(NoiseFunction, "log level"),
-    "NoiseGroups": _entry(NoiseGroups, "labels by_group column values by_value"),
+    "NoiseGroups": _entry(NoiseGroups, "labels name by_group column values by_value"),
     "KernelPCA": _entry(KernelPCA, _EXPANSION + " eigenvalues info"),
     "Parzen": _entry(Parzen, "centers weights root=_root window labels=_labels"),
     "Smoother": _entry(Smoother, "density targets"),

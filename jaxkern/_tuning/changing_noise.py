@@ -26,7 +26,9 @@ from jaxkern._tuning.space import Bounds
 # The first round's errors come from a fit that smooths the quiet rows too much. `bench.intervals` gains nothing from a
 # third.
 ROUNDS = 2
-_LEAST_SQUARE = 1e-6  # as a share of the present noise. An error of exactly zero would pull log s to −∞
+# Errors cannot show a noise far below v, so this share of v is added to their squares. Without it, a stretch of
+# constant targets would get such weights that f's whole variance is tuned away.
+_UNRESOLVED = 0.05
 
 
 class LogVariance(Loss, built_in=True):
@@ -89,7 +91,13 @@ def _evidence(each: list[tuple[Tree, jax.Array]], base: jax.Array) -> tuple[jax.
         (mean, total, weights), seen = left_out.entries(), left_out.weights != 0
         errors = jnp.where(seen, Y, 0) - jnp.where(seen, mean, 0)
         total = jnp.where(seen, total, 1)
-        squares.append((errors**2 / total + _LEAST_SQUARE) * given / weights)
+        squares.append(
+            (
+                errors**2 / total / weights
+                + _UNRESOLVED * jnp.where(seen, left_out.variance, 0) / left_out.noise
+            )
+            * given
+        )
         shares.append(jnp.where(seen, left_out.noise / weights / total, 0))
     counts = jnp.hstack(shares).sum(axis=1)
     return jnp.sum(jnp.hstack(shares) * jnp.hstack(squares), axis=1) / jnp.where(

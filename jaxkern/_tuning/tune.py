@@ -33,7 +33,7 @@ from jaxkern._host.precision import can_widen, precisely, unrounded_result, with
 from jaxkern._host.tables import feature_labels
 from jaxkern._host.unrounded import exactly, holds_unrounded, rounded
 from jaxkern._host.user_code import UserCode, one_number, unbound
-from jaxkern._inputs.noise_groups import group_numbers, labels_in
+from jaxkern._inputs.noise_groups import group_numbers, labels_in, name_of_column
 from jaxkern._inputs.observations import read_groups
 from jaxkern._inputs.problem import (
     bind_loss,
@@ -243,6 +243,7 @@ class _Options(NamedTuple):
     subset: ArrayLike | None
     batch_size: int | None
     key: jax.Array | None
+    group_column: Hashable = None  # the name of X's column that holds those labels, if one does
 
 
 def _read_and_tune(
@@ -252,7 +253,9 @@ def _read_and_tune(
     problem, ids = read(*given[:-1], trust_lengths=not options.from_data), None
     if noise_groups is not None:
         groups = read_groups(X, problem.table, problem.y.dtype, "X") if is_observation(X) else None
-        options = options._replace(groups=labels_in(noise_groups, X))
+        options = options._replace(
+            groups=labels_in(noise_groups, X), group_column=name_of_column(noise_groups, X)
+        )
         ids = group_numbers(noise_groups, X, groups, problem.size, options.groups)
     elif getattr(options.loss, "_is_quadratic", False) and free_parameters(problem, options.freeze)[-1]:
         ids = units.noise_groups_by_units(X, problem)
@@ -337,7 +340,9 @@ def _tune(problem: Problem, options: _Options, settings: Settings) -> tuple[Mode
         model = fit_each(tuned, fit_one)
         if not options.groups:
             return model
-        return model._with_noise(NoiseGroups.of(problem, options.groups, tuned.lam / result.noises))
+        return model._with_noise(
+            NoiseGroups.of(problem, options.groups, options.group_column, tuned.lam / result.noises)
+        )
 
     try:
         with contextlib.closing(settings.monitor):

@@ -34,6 +34,8 @@ def test_a_masked_entry_counts_for_nothing():
         np.where(seen, model.log_prob(Z, targets), 0),
     )
     assert np.array_equal(np.isinf(model.interval(Z, weights=seen)[0]), ~seen)
+    holey = np.where(seen[:, :1], Z, np.nan)
+    assert_close(model.log_prob(holey, targets, seen[:, 0]), model.log_prob(Z, targets, seen[:, 0]))
 
 
 def test_observations_give_an_array_for_each_group():

@@ -47,7 +47,10 @@ FORMS = {
     "objects": (BY_NUMBER, TABLE.to_numpy()),
     "lists": (BY_NUMBER, TABLE.to_numpy().tolist()),
     "array": (kernel([-1, 1], [2]), CODED),
-    "dict": (kernel(), {name: column.to_numpy() for name, column in TABLE.items()}),
+    "dict": (
+        kernel(),
+        {name: column.to_numpy() for name, column in TABLE.items()} | {"tags": [[1], [1, 2]] * 15},
+    ),
     "nested": (kernel().on(["kind", "age", "size", "note"]), TABLE),
     "series": (jk.RBF(pd.Series({"age": 0.7, "size": 0.1})).on(["size", "age"]) * kernel().right, TABLE),
 }
@@ -135,9 +138,11 @@ def test_the_estimators_encode_and_impute_as_a_pipeline_would():
     for X, gamma in [(table, 0.2), (table.astype({"kind": "category"}), [0.2] * 3), (table.to_numpy(), 0.2)]:
         ours = KernelRegressor(gamma=gamma, lam=0.1, intercept=False).fit(X[:24], y[:24])
         assert_close(ours.predict(X[24:]), expected)
-    ours.fit(table, y)
+    counts = np.arange(30) % 3
+    repeated = ours.fit(table.loc[table.index.repeat(counts)], y.repeat(counts)).predict(table)
+    assert_close(ours.fit(table, y, counts).predict(table), repeated)
     for value, words in [
-        ("old", "Column 'age' of X held numbers"),
+        ("old", "Column 'age' of X must hold numbers"),
         (np.inf, "Column 'age' of X holds infinity"),
     ]:
         with pytest.raises(ValueError, match=words):

@@ -34,10 +34,17 @@ def test_intervals_follow_noise_that_grows_twentyfold(tmp_path):
     assert_close(
         model.log_prob(z, z), stats.norm.logpdf(z, model(z), np.sqrt(model.variance(z) + model.noise(z)))
     )
-    updated = model.update(z[:2], z[:2], [1.0, 3.0])
+    updated = model.update([np.nan, *z[:2]], [np.nan, *z[:2]], [0.0, 1.0, 3.0])
     assert_close(updated.lam / updated.weights[-2:], model.noise(z[:2], [1.0, 3.0]))
     jk.save(tmp_path / "model.npz", updated)
     assert_close(jax.jit(jk.Model.noise)(jk.load(tmp_path / "model.npz"), z), model.noise(z))
+
+    # A constant stretch has no noise at all, which must not silence the rest. This shares the programs above.
+    targets = np.where(x < 3, 0, np.sin(2 * x) + 0.1 * rng.normal(size=400))
+    model = jk.tune(
+        jk.RBF(), x, targets, weights=np.ones(400), noise=jk.RBF(), bounds={"noise.lengthscale": (0.3, None)}
+    )[0]
+    assert abs(model([4.0])[0] - np.sin(8)) < 0.1
 
 
 def test_a_new_row_gets_its_groups_noise_from_its_task_or_its_label():
@@ -72,3 +79,21 @@ def test_values_and_slopes_get_their_own_noises():
     model = jk.tune(jk.RBF(), both(x), targets, start="given")[0]
     assert_close(np.concatenate(model.noise(both(x + 0.1))), model.lam / model.weights)
     assert_close(model.noise(x + 0.1), model.lam / model.weights[:16])
+
+
+def test_the_column_of_labels_decides_even_if_the_kernel_ignores_it():
+    rng, x = np.random.default_rng(0), np.repeat(np.arange(8.0), 4)
+    rows = {"x": x, "site": np.where(x % 2, "B", "A")}
+    targets = np.sin(x / 2) + np.where(x % 2, 0.5, 0.02) * rng.normal(size=32)
+    model = jk.tune(jk.RBF().on("x"), rows, targets, noise_groups=rows["site"], start="given")[0]
+    assert_close(
+        model.noise({"x": [2.0, 2.5], "site": ["B", "A"]}), (model.lam / model.weights)[np.array([4, 0])]
+    )
+    mask = np.arange(32) % 3 > 0
+    assert_close(model.log_prob(rows, targets, 1 * mask), np.where(mask, model.log_prob(rows, targets), 0))
+    for call, words in [
+        (lambda: model.noise({"x": [2.0]}), "Pass noise_groups"),
+        (lambda: model.compact().noise(rows), "compacted"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            call()
