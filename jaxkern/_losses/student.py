@@ -7,23 +7,23 @@ still descends.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._base.info import nan_unless
 from jaxkern._base.pytree import Tree
 from jaxkern._host.parameters import positive
-from jaxkern._linalg.cg import conjugate_gradients
 from jaxkern._linalg.curvature import Curvature, root_above
-from jaxkern._linalg.implicit import relative_residual
-from jaxkern._linalg.saddle import transposable_solve
 from jaxkern._losses.base import Loss
 from jaxkern._losses.newton import first_point, inverse_of_true_hessian, size_of_targets
 from jaxkern._losses.smooth import log_rising
 from jaxkern._losses.terms import Terms, terms_of
 from jaxkern._solvers.problem import Problem
-from jaxkern._solvers.spans import Span, inverse_hessian
+from jaxkern._solvers.spans import Span, hessian_times, inverse_hessian
 
 # A step of the warm-up need only find roughly which rows are outliers, so its solve is loose.
 _WARM_UP_TOLERANCE = 1e-2
@@ -107,23 +107,62 @@ def _(terms: _StudentTerms, span: Span, F: jax.Array, tol: float) -> Callable[[T
 
     With C the covariance under the positive curvature alone, I − N C N is positive definite at a minimum.
     """
-    convex = inverse_hessian(span, terms.curvature(F), tol)
+    curvature = terms.curvature(F)
     N, zero = root_above(terms.weighted(-terms._second(F)), 0), span.constant(jnp.zeros_like(F[0]))
+    convex = inverse_hessian(span, curvature, tol)
 
-    def response(u: jax.Array) -> Tree:
-        return convex(span.conditions(zero, N * u))
+    def into(u: jax.Array) -> Tree:
+        return span.conditions(zero, N * u)
 
-    def times(u: jax.Array) -> jax.Array:
-        return u - N * span.values(response(u))
+    def out(coefficients: Tree) -> jax.Array:
+        return N * span.values(coefficients)
 
-    def solve(rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        found, _ = conjugate_gradients(times, lambda r: r, rhs, 10 * tol, _MAX_CG_STEPS)
-        return found.X, relative_residual(found.residual, rhs)
+    def hessian(v: Tree) -> Tree:
+        return jax.tree.map(jnp.subtract, hessian_times(span, curvature, v), into(out(v)))
 
-    def apply(rhs: Tree) -> Tree:
-        first = convex(rhs)
-        return jax.tree.map(
-            jnp.add, first, response(transposable_solve(times, solve)(N * span.values(first)))
-        )
+    def transposed(fn: Callable, like: Tree) -> Callable:
+        return lambda v: jax.linear_transpose(fn, like)(v)[0]
 
-    return apply
+    forwards = partial(_corrected, convex, into, out, 10 * tol)
+    backwards = partial(
+        _corrected, transposed(convex, zero), transposed(out, zero), transposed(into, F), 10 * tol
+    )
+    return lambda rhs: lax.custom_linear_solve(
+        hessian, rhs, lambda _, b: forwards(b), lambda _, b: backwards(b)
+    )
+
+
+class _Correction(NamedTuple):
+    solution: Tree
+    source: Tree  # the right-hand side of the next solve
+    residual: jax.Array
+    direction: jax.Array
+    goal: jax.Array  # for the residual's squared norm
+    steps: jax.Array
+
+
+def _corrected(solve: Callable, into: Callable, out: Callable, tol: float, rhs: Tree) -> Tree:
+    """Returns solve(rhs + into(u)), where u = out(that), by conjugate gradients on u. It is NaN if they fail.
+
+    The first step only solves for `rhs`. So `solve`, which is slow to compile, appears in the program once.
+    """
+
+    def step(old: _Correction) -> _Correction:
+        solved, is_first = solve(old.source), old.steps == 0
+        image, before = old.direction - out(solved), jnp.sum(old.residual**2)
+        length = jnp.where(is_first, 1, before / jnp.sum(old.direction * image))
+        residual = old.residual - length * image
+        after = jnp.sum(residual**2)
+        direction = residual + jnp.where(is_first, 0, after / before) * old.direction
+        solution = jax.tree.map(lambda total, part: total + length * part, old.solution, solved)
+        goal = jnp.where(is_first, tol**2 * after, old.goal)
+        return _Correction(solution, into(direction), residual, direction, goal, old.steps + 1)
+
+    def is_unfinished(state: _Correction) -> jax.Array:
+        return jnp.sum(state.residual**2) > state.goal
+
+    nothing = jax.tree.map(jnp.zeros_like, rhs)
+    zeros = jnp.zeros_like(out(nothing))
+    start = _Correction(nothing, rhs, zeros, zeros, jnp.full((), -1, zeros.dtype), jnp.int32(0))
+    end = lax.while_loop(lambda state: is_unfinished(state) & (state.steps < _MAX_CG_STEPS), step, start)
+    return jax.tree.map(partial(nan_unless, ~is_unfinished(end)), end.solution)
