@@ -100,10 +100,8 @@ def main():
                 partial(CONTENDERS[who], X[rows], y[rows], Z, truth, name == "argo")
             )
             shares = ", conformal ".join(f"{one:.3f}" for one in covers)
-            print(
-                f"{name}, {who}: log density {np.mean(logs):.3f}, RMSE {rmse(mean, truth):.3f}, cover {shares}, {taken:.0f} s",
-                flush=True,
-            )
+            scores = f"log density {np.mean(logs):.3f}, RMSE {rmse(mean, truth):.3f}, cover {shares}"
+            print(f"{name}, {who}: {scores}, {taken:.0f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     avoid_waits: bool  # whether to avoid branches and loops of unknown length, which wait for the host
     eigh_rows: float = math.inf  # the largest matrix that the platform's `eigh` takes
     one_call_rows: int = 0  # up to here a tiled factor still comes from one library call
+    batch_flops: int = 2**62  # arithmetic in one library call that factors a batch of matrices
     fused_columns: int = 0  # up to here a product computes the kernel for each column, and stores none of it
     fused_entries: int = 0  # kernel values in one launch of such a product
     network_values: int = 2**25  # entries of a network's gradients or activations stored at once
@@ -41,7 +42,11 @@ class Plan(NamedTuple):
 # values on a GPU.
 _ACCELERATOR = Plan(2**25, 1, 2**26, 8192, (1024, 8192), 2**17, avoid_waits=True, network_values=2**28)
 PLANS = {
-    "cpu": Plan(2**18, 4, 2**19, 1024, (256, 1024), 2**13, avoid_waits=False, one_call_rows=8192),
+    # From 200,000 operations, jaxlib shares a batch among its threads, and blocks one of them until it is done. If as
+    # many such calls run at once as there are cores, none ever ends.
+    "cpu": Plan(
+        2**18, 4, 2**19, 1024, (256, 1024), 2**13, avoid_waits=False, one_call_rows=8192, batch_flops=199_000
+    ),
     # cuSOLVER's eigh is reported to fail from about 25,000 rows.
     "gpu": _ACCELERATOR._replace(
         eigh_rows=24_576, fused_columns=2, fused_entries=2**28, scatters_in_order=False

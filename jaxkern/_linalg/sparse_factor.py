@@ -59,7 +59,7 @@ def systems_at_once(system: KernelSystem, size: int) -> int:
     entries = min(
         plan().kernel_entries, plan().pair_values // max(values_per_pair(system.kernel, system.rows), 1)
     )
-    return max(entries // size**2, 1)
+    return max(min(entries // size**2, 3 * plan().batch_flops // size**3), 1)
 
 
 def _map_factor(

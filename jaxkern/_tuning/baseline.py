@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxkern._base.pytree import Tree, is_traced
 from jaxkern._host.compiling import compiled
+from jaxkern._tuning.neighbours import with_neighbours_at
 from jaxkern._tuning.objectives import Criterion, Validation, log_of_scales
 from jaxkern._tuning.search import Outcome, evaluate
 from jaxkern._tuning.space import in_common_units
@@ -60,9 +61,9 @@ def judge(criterion: Criterion, outcome: Outcome) -> Verdict:
 def baseline_at(criterion: Criterion, position: Tree) -> Baseline:
     baseline, extra_lam = _baseline_terms(criterion, position)
     if baseline.constant is None:
-        baseline = baseline._replace(
-            constant=evaluate(criterion._replace(extra_lam=extra_lam), position).value
-        )
+        # With its neighbours in place, the criterion runs the program that the search has compiled.
+        silenced = with_neighbours_at(criterion, position)._replace(extra_lam=extra_lam)
+        baseline = baseline._replace(constant=evaluate(silenced, position).value)
     return baseline if is_traced(baseline) else jax.device_get(baseline)
 
 

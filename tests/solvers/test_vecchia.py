@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -187,3 +189,16 @@ def test_what_it_cannot_take_is_named():
         jk.fit(jk.RBF(), jk.at(X, lambda f, x: jax.grad(f)(x)), Y, solver=FEW)
     with pytest.raises(ValueError, match="Precomputed has only numbers"):
         jk.fit(jk.Precomputed(np.eye(3)), np.arange(3), np.ones(3), solver=FEW)
+
+
+@pytest.mark.parametrize("neighbors", [10, 30])
+def test_no_batch_of_factors_is_so_large_that_jaxlib_would_share_it_among_threads(neighbors):
+    """Two such batches at once can block both threads of a machine with two cores for good."""
+    points = np.random.default_rng(0).uniform(size=(5000, 2))
+    likelihood = jax.jit(
+        lambda k: jk.log_marginal_likelihood(k, points, points[:, 0], 0.1, solver=jk.Vecchia(neighbors))
+    )
+    text = likelihood.lower(ROUGH).as_text()
+    batches = re.findall(r"potrf.*-> \(tensor<(\d+)x(\d+)x\d+xf", text)
+    assert batches
+    assert all(int(count) * int(size) ** 3 / 3 < 200_000 for count, size in batches)
