@@ -3,10 +3,12 @@
 import argparse
 import functools
 import itertools
+import math
 import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkern as jk
 from tests.workloads import h100
@@ -40,6 +42,22 @@ def of_slopes(solver):
 
 def draws(gamma, X, y):
     return jk.fit(jk.RBF(gamma), X[:4096], y[:4096], 0.1).sample_functions(jax.random.key(0), 16)(X).sum()
+
+
+def observations(loss):
+    def run(gamma, X, y):
+        model = jk.fit(jk.RBF(gamma), X, y, 0.1, loss=loss)
+        return model.log_prob(X[:1024], y[:1024]).sum() + model.interval(X[:1024])[1].sum()
+
+    return run
+
+
+def on_a_grid(gamma, X, y):
+    """The cells must be known while tracing, so only the shape of `X` is used."""
+    side = math.isqrt(len(X))
+    return jk.log_marginal_likelihood(
+        jk.RBF(gamma), np.argwhere(np.ones((side, side))) / side, y, 0.1, solver=jk.Grid()
+    )
 
 
 def spectral(gamma):
@@ -90,6 +108,9 @@ def calls():
         ("likelihood, StateSpace", likelihood(jk.Matern, solver=jk.StateSpace()), shapes(10**6, 1)),
         ("fit, Vecchia", predictions(jk.Matern, solver=jk.Vecchia()), shapes(10**7, 2)),
         ("likelihood, Vecchia", likelihood(jk.Matern, solver=jk.Vecchia()), shapes(10**7, 2)),
+        ("likelihood, Grid", on_a_grid, shapes(10**6, 2)),
+        ("intervals, squared", observations(jk.Squared()), shapes(4096)),
+        ("intervals, Student", observations(jk.StudentT()), shapes(4096)),
         ("slopes, Cholesky", of_slopes(jk.Cholesky()), shapes(512)),
         ("slopes, CG", of_slopes(jk.CG()), shapes(12_500)),
         ("16 draws", draws, shapes(10**6)),
