@@ -23,8 +23,8 @@ from jaxkern._kernels.base import KernelLike, as_kernel
 from jaxkern._losses.base import Loss
 from jaxkern._tuning.space import Bounds
 
-# The first round's errors come from a fit that smooths the quiet rows too much. `bench.intervals` gains nothing from a
-# third.
+# The first round's errors come from a fit that smooths the quiet rows too much. Each further round would
+# cost two more searches.
 ROUNDS = 2
 # Errors cannot show a noise far below v, so this share of v is added to their squares. Without it, a stretch of
 # constant targets would get such weights that f's whole variance is tuned away.
