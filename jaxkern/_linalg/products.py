@@ -177,6 +177,8 @@ def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> ja
     tiles = split(rows, size), split(V, size, zeros=True)
     count = len(tiles[1])
     mine, real = devices.own(count)
+    # Each dropped tile gets a place of its own past the end, so that a GPU needs no atomic additions.
+    nowhere = count + jnp.arange(len(mine), dtype=mine.dtype)
 
     def pair(both: Tree) -> tuple[jax.Array, jax.Array]:
         (a, u), (b, v) = both
@@ -189,8 +191,10 @@ def _each_pair_once(k: Kernel, rows: Tree, V: jax.Array, devices: Devices) -> ja
             jax.checkpoint(pair, prevent_cse=False), (take(tiles, mine), take(tiles, theirs))
         )
         mirrored = real & (2 * offset % count != 0)  # else the other tile computes this pair too
-        total = jnp.zeros_like(tiles[1]).at[mine].add(jnp.where(real[:, None, None], direct, 0))
-        return total.at[theirs].add(jnp.where(mirrored[:, None, None], transposed, 0))
+        total = jnp.zeros_like(tiles[1])
+        for kept, places, part in (real, mine, direct), (mirrored, theirs, transposed):
+            total = total.at[jnp.where(kept, places, nowhere)].add(part, mode="drop", unique_indices=True)
+        return total
 
     return merge(sum_tiles(at_offset, jnp.arange(count // 2 + 1, dtype=jnp.int32)), len(V))
 

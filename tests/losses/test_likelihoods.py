@@ -133,5 +133,5 @@ def test_tune_learns_a_users_positive_fields_unless_they_are_frozen():
     assert trace.converged and model.loss.offset == 0
     assert_close(model.loss.variance, exact.lam, 1e-2)
     assert_close(model.interval(Z)[1], exact.interval(Z)[1], 1e-2)
-    frozen = jk.tune(jk.RBF(), X, y, intercept=False, loss=Gaussian(0.05), freeze="loss")[0]
-    assert frozen.loss.variance == 0.05
+    frozen = jk.tune(jk.RBF(), X, y, intercept=False, loss=Gaussian(0.01), freeze="loss")[0]
+    assert frozen.loss.variance == 0.01

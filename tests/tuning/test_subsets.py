@@ -49,7 +49,7 @@ def test_the_average_information_is_that_of_its_formula(route):
         uneven_weights() + 0.5,
     )
     problem = read_problem(k, X, Y, 0.1, weights, True)
-    free = free_parameters(problem.process, ())
+    free = free_parameters(problem, ())
     space = Space(problem, free, [None] * sum(free), np.zeros(()), Anchor(None, None), 0)
     values = Values(jax.tree.leaves((k, 0.1 * np.ones(()))), None)
     value, gradient, information = jax.jit(likelihood_terms)(space, values)
