@@ -26,10 +26,12 @@ def balanced_tile_size(n: int, largest: int) -> int:
 
 def tile_shape(entries: int, A: Tree, B: Tree) -> tuple[int, int]:
     """Returns the height and width of a tile of about `entries` values. It is square unless one side has few rows."""
-    widest = max(math.isqrt(entries), entries // max(1, row_count(A)), min(entries, VECTOR))
+    # The width takes what the height leaves. In taller tiles, a GPU would copy a whole factor to change its layout.
+    tallest = max(min(math.isqrt(entries), entries // VECTOR), entries // max(1, row_count(B)), 1)
+    height = balanced_tile_size(row_count(A), tallest)
+    widest = max(1, entries // max(1, height))
     # A CPU computes what is left of a row, after whole vectors, one value at a time.
-    width = balanced_tile_size(row_count(B), widest if widest >= row_count(B) else in_vectors(widest))
-    return balanced_tile_size(row_count(A), max(1, entries // max(1, width))), width
+    return height, balanced_tile_size(row_count(B), widest if widest >= row_count(B) else in_vectors(widest))
 
 
 def in_vectors(size: int) -> int:
