@@ -36,9 +36,7 @@ def fit(model: Model, ax: Axes | None = None, *, limits: ArrayLike | None = None
     mean = np.asarray(model.predict(x.astype(X.dtype))).reshape(len(x), -1)
     has_bands = model._posterior is not None
     variance = np.asarray(model.variance(x.astype(X.dtype))).reshape(len(x), -1) if has_bands else None
-    noises = float(model.lam) * np.square(
-        np.ones(mean.shape[1]) if model.target_scales is None else model.target_scales
-    )
+    noises = np.broadcast_to(model._unit_noise()[0], mean.shape[1])
     for target, values in enumerate(mean.T):
         colour, hide = f"C{target}", "_" * (target > 0)  # a legend skips labels with an underscore
         if y is not None:

@@ -381,7 +381,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             self._unit = scaler.scale_.reshape(y.shape[1:])
         model = self._fit(X, y, weights, loss).model_
         scales = self._unit * (1 if model.target_scales is None else np.asarray(model.target_scales))
-        self.noise_ = float(model.lam) * scales**2 if isinstance(loss, jk.Squared) else None
+        self.noise_ = (
+            float(model.lam) / float(model._copies) * scales**2 if isinstance(loss, jk.Squared) else None
+        )
         return self
 
     def _encoded(self, y: np.ndarray) -> np.ndarray:

@@ -198,6 +198,10 @@ class ByTarget(Model):
         return self._replace(_parts=tuple(part._with_noise(noise) for part in self._parts))
 
     @property
+    def _copies(self) -> jax.Array | int:
+        return self._parts[0]._copies
+
+    @property
     def _lacks_an_axis(self) -> bool:
         return self.loss._is_quadratic and self._parts[0].target_scales is None
 

@@ -381,6 +381,8 @@ class Model(Expansion):
     ) -> jax.Array:
         """The variance of the noise in a new observation, under the squared loss. It is `lam` over the row's weight.
 
+        If `tune` merged copied rows, it is also divided by the mean number of rows for each measurement.
+
         Args:
             Z: m points, in the form that X had, or observations from `at`.
             weights: (m,) or (m, t); all 1 by default. They multiply those that `tune(noise=...)` learnt.
@@ -569,9 +571,15 @@ class Model(Expansion):
         labels = self._problem.target_labels if self._problem else None
         return NewRows(Z, *queries, groups, labels, math.prod(self._target_shape()), self._float_type())
 
+    @property
+    def _copies(self) -> jax.Array | int:
+        return 1 if self._problem is None or self._problem.copies is None else self._problem.copies
+
     def _unit_noise(self) -> jax.Array:
         """Returns what `Forecast.noise` holds, (1, 1) or (1, t)."""
-        noise = (self.lam if self.loss._is_quadratic else jnp.zeros_like(self.lam)).reshape(1, 1)
+        noise = (self.lam / self._copies if self.loss._is_quadratic else jnp.zeros_like(self.lam)).reshape(
+            1, 1
+        )
         return noise if self.target_scales is None else noise * self.target_scales[None] ** 2
 
     def _forecast(self, new: NewRows, weights: jax.Array) -> Forecast:

@@ -157,7 +157,7 @@ CLASSES = {
     "Lattice": _entry(Lattice, "parts shape cells spacings"),
     "SparseRows": _entry(SparseRows, "indices values features"),
     "Problem": _entry(
-        Problem, "kernel X y given_weights lam intercept labels boolean target_labels target_scales"
+        Problem, "kernel X y given_weights lam intercept labels boolean target_labels target_scales copies"
     ),
     "Info": _entry(Info, "ok residual steps jitter standard_error gap wide"),
     "Unrounded": _entry(Unrounded, "parts"),
@@ -204,6 +204,7 @@ _ADDED_IN: dict[int, dict[str, dict[str, object]]] = {
         **dict.fromkeys(("Expansion", "KernelPCA"), {"predictor": None}),
         "Model": {"predictor": None, "noise": None},
         "Observed": {"output": None},
+        "Problem": {"copies": None},
     },
 }
 

@@ -156,6 +156,8 @@ class Problem(Pytree):
     noise_groups: jax.Array | None = None  # each row's group, from 0, while `tune` learns their noises
     # If `tune` gives these, target j has the covariance target_scales[j]² (K + λ/w). They change no prediction.
     target_scales: jax.Array | None = None
+    # If `tune` merged copied rows, the mean number of rows for each measurement. One measurement's noise is λ over it.
+    copies: jax.Array | None = None
     # If each target has its own weights, these (n, t) factors multiply the rows'. A solver sees only `for_target`.
     target_weights: jax.Array | None = None
     likelihood: Tree = None  # the loss, while `tune` learns its parameters

@@ -91,6 +91,14 @@ def without_copies(problem: Problem, floor: float) -> Problem:
     )
 
 
+def copies_a_measurement(problem: Problem, merged: Problem) -> jax.Array | None:
+    """Returns the `Problem.copies` of a λ that is tuned on `merged`."""
+    if merged is problem:
+        return None
+    before, after = (jnp.sum(one.weights != 0, dtype=problem.lam.dtype) for one in (problem, merged))
+    return jnp.maximum(before, 1) / jnp.maximum(after, 1)
+
+
 def with_copies_merged(problem: Problem, floor: float, *, ties_show_noise: bool) -> Problem:
     """Returns the problem with each group of copies' weight moved to one of its rows, which masks the others.
 

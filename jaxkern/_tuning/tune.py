@@ -438,7 +438,10 @@ def _prepared(problem: Problem, options: _Options) -> _Job:
     sample = sample if subset is None else rows.subset_of(sample, subset, keys()[0])
     floor = least_lam_ratio(problem.size, float if wide else problem.y.dtype)
     if not held_out if kind is Validation else loss._is_quadratic:
-        sample = with_copies_merged(sample, floor, ties_show_noise=kind is not Validation)
+        merged = with_copies_merged(sample, floor, ties_show_noise=kind is not Validation)
+        if loss._is_quadratic and free[-1]:
+            problem = problem._replace(copies=rows.copies_a_measurement(sample, merged))
+        sample = merged
     elif isinstance(loss, StudentT):  # copies would send its scale to zero, as they do λ
         sample = rows.without_copies(sample, floor)
     if kind is Validation:

@@ -7,6 +7,7 @@ from reference import assert_close
 from scipy import stats
 
 import jaxkern as jk
+from jaxkern.sklearn import KernelRegressor
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +98,20 @@ def test_the_column_of_labels_decides_even_if_the_kernel_ignores_it():
     ]:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_copied_rows_leave_the_noise_of_a_new_row_as_it_was(tmp_path):
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(0, 6, 60), np.linspace(0, 6, 5)
+    y = np.sin(x) + 0.2 * rng.normal(size=60)
+    plain, tripled = jk.tune(jk.RBF(), x, y)[0], jk.tune(jk.RBF(), np.tile(x, 3), np.tile(y, 3))[0]
+    traced = jax.jit(lambda y: jk.tune(jk.RBF(), np.tile(x, 3), y)[0])(np.tile(y, 3))
+    jk.save(tmp_path / "model.npz", tripled)
+    for model in (tripled, traced, jk.load(tmp_path / "model.npz")):
+        assert_close(model.noise(z), plain.noise(z), 1e-2)
+        assert_close(model.interval(z)[1], plain.interval(z)[1], 1e-2)
+    assert_close(tripled.update([1.0], [0.8]).noise(z), plain.noise(z), 1e-2)
+    wrapped = [KernelRegressor(tune=True).fit(np.tile(x, n)[:, None], np.tile(y, n)) for n in (1, 3)]
+    assert_close(wrapped[1].noise_, wrapped[0].noise_, 1e-2)
+    frozen = jk.tune(jk.RBF(), np.tile(x, 3), np.tile(y, 3), 0.1, freeze="lam")[0]
+    assert_close(frozen.noise(z), np.full(5, 0.1))
