@@ -32,9 +32,9 @@ class NoiseFunction(Pytree):
         """Returns the factors on the `given` weights, whose zeros mask their rows."""
         if is_observation(Z):
             raise ValueError("The noise was learnt for f's own values, so pass points, and not jk.at.")
+        rows = self.log._read(Z, given)
         return jnp.exp(
-            self.level
-            - twins.call_precisely(self.log, Expansion._values, self.log._process, self.log._read(Z, given))
+            self.level - twins.call_precisely(self.log, Expansion._values, self.log._process, rows)
         )
 
 

@@ -169,10 +169,13 @@ def _check_values(
     has_cure = by_target and y.size > len(y)
     cure = " To leave out that entry alone, pass weights=~np.isnan(y), which has y's shape." * has_cure
     reading.check_finite(y, "y", weights if factors is None else factors, cure)
-    if dtype is not None and factors is None:
+    if dtype is None:
+        return
+    if factors is None:
         check_rounding(y, "y", dtype, weights=weights, among=among)
-    for j in range(y.shape[1]) if dtype is not None and factors is not None else ():
-        check_rounding(y[:, j], f"y[:, {j}]", cast(np.dtype, dtype), weights=cast(Array, factors)[:, j])
+        return
+    for j in range(y.shape[1]):
+        check_rounding(y[:, j], f"y[:, {j}]", dtype, weights=factors[:, j])
 
 
 def read_without_targets(k: KernelLike, X: Points, lam: Scalar = 0.0) -> Problem:

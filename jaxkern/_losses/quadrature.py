@@ -47,9 +47,8 @@ def crossing(fn: Function, lowest: jax.Array, highest: jax.Array) -> jax.Array:
         is_below = lax.stop_gradient(fn(middle)) < 0
         return jnp.where(is_below, middle, ends[0]), jnp.where(is_below, ends[1], middle)
 
-    return lax.fori_loop(0, int(jnp.finfo(lowest.dtype).nmant), halve, lax.stop_gradient((lowest, highest)))[
-        1
-    ]
+    steps = int(jnp.finfo(lowest.dtype).nmant)
+    return lax.fori_loop(0, steps, halve, lax.stop_gradient((lowest, highest)))[1]
 
 
 def root(fn: Function, lowest: jax.Array, highest: jax.Array) -> jax.Array:

@@ -96,9 +96,8 @@ def _(terms: _StudentTerms, span: Span) -> Tree:
 
     start = first_point.dispatch(Terms)(terms, span), jnp.nan_to_num(size_of_targets(terms), posinf=0)
     # The second test ends the loop if the scale is invalid, which the fit then reports.
-    return lax.while_loop(lambda state: (state[1] > terms.loss.scale) & (terms.loss.scale > 0), step, start)[
-        0
-    ]
+    end = lax.while_loop(lambda state: (state[1] > terms.loss.scale) & (terms.loss.scale > 0), step, start)
+    return end[0]
 
 
 @inverse_of_true_hessian.register

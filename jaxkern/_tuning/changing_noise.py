@@ -47,7 +47,7 @@ class LogVariance(Loss, built_in=True):
 LOG_VARIANCE = LogVariance()
 
 
-def check(X: Tree, loss: Loss, noise_groups: Tree) -> None:
+def check(k: KernelLike, X: Tree, loss: Loss, noise_groups: Tree) -> None:
     if not getattr(loss, "_is_quadratic", False):
         raise ValueError(f"noise is for the squared loss, not {loss!r}.")
     if noise_groups is not None:
@@ -56,13 +56,13 @@ def check(X: Tree, loss: Loss, noise_groups: Tree) -> None:
         )
     if is_observation(X):
         raise ValueError("noise is for f's own values. For observations from jk.at, use noise_groups.")
+    as_kernel(k)  # This raises an error for what is no kernel, before the first search.
 
 
 def split_names(
-    freeze: str | Collection[str], bounds: Bounds | None, k: KernelLike
+    freeze: str | Collection[str], bounds: Bounds | None
 ) -> tuple[tuple[list[str], list[str]], tuple[Bounds | None, Bounds | None]]:
     """Returns `freeze` and `bounds`, each as a pair of f's part and the noise's."""
-    as_kernel(k)  # This raises an error for what is no kernel, before the first search.
 
     def is_own(name: str) -> bool:
         return isinstance(name, str) and name.startswith("noise.")
@@ -91,18 +91,12 @@ def _evidence(each: list[tuple[Tree, jax.Array]], base: jax.Array) -> tuple[jax.
         (mean, total, weights), seen = left_out.entries(), left_out.weights != 0
         errors = jnp.where(seen, Y, 0) - jnp.where(seen, mean, 0)
         total = jnp.where(seen, total, 1)
-        squares.append(
-            (
-                errors**2 / total / weights
-                + _UNRESOLVED * jnp.where(seen, left_out.variance, 0) / left_out.noise
-            )
-            * given
-        )
+        unresolved = _UNRESOLVED * jnp.where(seen, left_out.variance, 0) / left_out.noise
+        squares.append((errors**2 / total / weights + unresolved) * given)
         shares.append(jnp.where(seen, left_out.noise / weights / total, 0))
-    counts = jnp.hstack(shares).sum(axis=1)
-    return jnp.sum(jnp.hstack(shares) * jnp.hstack(squares), axis=1) / jnp.where(
-        counts > 0, counts, 1
-    ), counts
+    by_entry = jnp.hstack(shares)
+    counts = by_entry.sum(axis=1)
+    return jnp.sum(by_entry * jnp.hstack(squares), axis=1) / jnp.where(counts > 0, counts, 1), counts
 
 
 def as_function(fitted: Model) -> tuple[NoiseFunction, jax.Array]:

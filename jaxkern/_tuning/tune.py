@@ -276,25 +276,12 @@ def _with_changing_noise(
     given: _Given, k: KernelLike, noise_groups: Tree, options: _Options, settings: Callable[[], Settings]
 ) -> tuple[Model, Trace, Verdict]:
     """Tunes f and the logarithm of the noise in turn, as `changing_noise` describes."""
-    changing_noise.check(given.X, options.loss, noise_groups)
-    (freeze, own_freeze), (bounds, own_bounds) = changing_noise.split_names(options.freeze, options.bounds, k)
+    changing_noise.check(k, given.X, options.loss, noise_groups)
+    (freeze, own_freeze), (bounds, own_bounds) = changing_noise.split_names(options.freeze, options.bounds)
     options = options._replace(freeze=freeze, bounds=bounds)
     subset = _FIRST_ROWS if options.batch_size and options.subset is None else options.subset
-    own = _Options(
-        LOG_VARIANCE,
-        options.solver,
-        None,
-        None,
-        options.from_data,
-        (),
-        own_freeze,
-        own_bounds,
-        None,
-        0,
-        subset,
-        None,
-        options.key,
-    )
+    own = options._replace(loss=LOG_VARIANCE, freeze=own_freeze, bounds=own_bounds, subset=subset)
+    own = own._replace(objective=None, validation=None, prior=None, restarts=0, batch_size=None)
     model, trace, verdict = _read_and_tune(given, None, options, settings)
     base = model.weights
     for _ in range(changing_noise.ROUNDS):
