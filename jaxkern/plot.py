@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxkern import LambdaPath, Model, Parzen, Trace
 from jaxkern._base.pytree import Tree
 from jaxkern._base.types import ArrayLike
+from jaxkern._fitting.noise import NoiseFunction
 from jaxkern._host.tables import Labels
 from jaxkern._losses.base import Classifier
 
@@ -36,7 +37,11 @@ def fit(model: Model, ax: Axes | None = None, *, limits: ArrayLike | None = None
     mean = np.asarray(model.predict(x.astype(X.dtype))).reshape(len(x), -1)
     has_bands = model._posterior is not None
     variance = np.asarray(model.variance(x.astype(X.dtype))).reshape(len(x), -1) if has_bands else None
-    noises = np.broadcast_to(model._unit_noise()[0], mean.shape[1])
+    changes = isinstance(model._noise, NoiseFunction)
+    noises = (
+        np.asarray(model.noise(x.astype(X.dtype))).reshape(mean.shape) if changes else model._unit_noise()
+    )
+    noises = np.broadcast_to(noises, mean.shape)
     for target, values in enumerate(mean.T):
         colour, hide = f"C{target}", "_" * (target > 0)  # a legend skips labels with an underscore
         if y is not None:
@@ -51,7 +56,7 @@ def fit(model: Model, ax: Axes | None = None, *, limits: ArrayLike | None = None
             )
         ax.plot(x, values, color=colour, label=hide + "fit")
         if variance is not None:
-            for noise, alpha, label in [(0, 0.3, "95% for f"), (noises[target], 0.12, "95% for y")]:
+            for noise, alpha, label in [(0, 0.3, "95% for f"), (noises[:, target], 0.12, "95% for y")]:
                 half = 1.96 * np.sqrt(np.broadcast_to(variance, mean.shape)[:, target] + noise)
                 ax.fill_between(
                     x, values - half, values + half, color=colour, alpha=alpha, lw=0, label=hide + label

@@ -27,6 +27,16 @@ def test_fit_draws_the_mean_and_its_bands():
         )
 
 
+@pytest.mark.slow
+def test_the_band_for_y_follows_noise_that_changes():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 6, 100)
+    model = jk.tune(jk.RBF(), x, np.sin(x) + 0.03 * 20 ** (x / 6) * rng.normal(size=100), noise=jk.RBF())[0]
+    corners = plot.fit(model, limits=(0, 6)).collections[1].get_paths()[0].vertices
+    tops = np.array([corners[corners[:, 0] == end, 1].max() for end in (0, 6)])
+    assert_close(tops, model.interval([0.0, 6.0])[1], 1e-3)
+
+
 def test_boundary_colours_each_side():
     model = jk.fit(jk.Linear(), [[-1, 0], [1, 0]], [-1, 1], loss=jk.SquaredHinge())
     regions = plot.boundary(model).collections[0].get_array()
